@@ -1,0 +1,77 @@
+"""The place in the training data."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from trainbus._data import length
+
+
+class Cursor:
+    """Hands out an epoch's batches. It outlives a fit, so that the next one can carry on."""
+
+    def __init__(self) -> None:
+        self.source: object = None
+        """What the user passed. `loader` is what `prepare_loader` made of it."""
+        self.loader: Iterable[Any] = ()
+        self.limit: int | None = None
+        self.iterator: Iterator[Any] | None = None
+        self.pending: list[Any] = []
+        """Batches that were fetched and have not been trained on."""
+        self.exhausted = False
+        self.used = False
+        """Whether `loader` has been iterated."""
+        self.origin: dict[str, Any] | None = None
+        """The random states from which this epoch began."""
+        self.laps: list[int] = []
+        """For an iterator that spans epochs, the batches that each earlier epoch took."""
+        self.first_origin: dict[str, Any] | None = None
+
+    def attach(self, source: object, loader: Iterable[Any], limit: int | None) -> None:
+        if source is not self.source:
+            self.release()
+            self.laps, self.used = [], False
+        self.source, self.loader, self.limit = source, loader, limit
+
+    def release(self) -> None:
+        self.iterator, self.pending, self.exhausted = None, [], False
+
+    def fetch(self, size: int, done: int) -> list[Any]:
+        """Return the next `size` batches or fewer, given that `done` have been trained on.
+
+        They stay pending until `advance`, so an exception loses none.
+        """
+        if self.limit is not None:
+            size = max(0, min(size, self.limit - done))
+        pending = self.pending
+        if len(pending) < size and self.iterator is not None and not self.exhausted:
+            try:
+                pending.extend(itertools.islice(self.iterator, size - len(pending)))
+            except BaseException:
+                # An iterator that has raised may skip a batch or end early: open a new one.
+                if not isinstance(self.loader, Iterator):
+                    self.release()
+                raise
+            self.exhausted = len(pending) < size
+        return pending[:size]
+
+    def advance(self, count: int) -> None:
+        del self.pending[:count]
+
+    def at_end(self, done: int) -> bool:
+        """Whether the epoch is known to have no batch left."""
+        if done == 0:
+            return False
+        known = (self.limit, length(self.loader))
+        return (self.exhausted and not self.pending) or any(
+            n is not None and done >= n for n in known
+        )
+
+    def end_epoch(self, done: int) -> None:
+        if isinstance(self.loader, Iterator) and not self.exhausted:
+            self.first_origin = self.first_origin if self.laps else self.origin
+            self.laps.append(done)
+        else:
+            self.laps = []
+        self.origin = None
+        self.release()

@@ -1,0 +1,116 @@
+"""The core's own providers. Each yields to any other."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainbus._errors import ConfigurationError
+from trainbus._transfer import move
+from trainbus._watch import closure_parameter
+
+if TYPE_CHECKING:
+    from trainbus._trainer import Trainer
+
+
+class Defaults:
+    """What the plain loop would do, in one process."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self._takes_closure: dict[type, bool] = {}
+
+    def place_model(self, model: nn.Module) -> None:
+        model.to(self._trainer.device)
+
+    def window_size(self) -> int:
+        return 1
+
+    def should_run_window(self, batches: Sequence[Any]) -> bool:
+        return bool(batches)
+
+    def transfer_batch(self, batch: Any) -> Any:
+        return move(batch, self._trainer.device)
+
+    def train_batch(self, batch: Any, batch_idx: int) -> object:
+        return self._trainer.hook.training_step(batch, batch_idx, None)
+
+    def should_validate(self, applied: bool, epoch_done: bool) -> bool:
+        trainer = self._trainer
+        if trainer.validate_every is None or trainer.fast_dev_run:
+            return epoch_done
+        return applied and trainer.progress.step % trainer.validate_every == 0
+
+    def should_stop(self, requested: bool) -> bool:
+        return requested
+
+    def should_skip(self, requested: bool) -> bool:
+        return requested
+
+    def optimizer_zero_grad(self, optimizer: Optimizer, options: Mapping[str, Any]) -> None:
+        optimizer.zero_grad(**options)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return loss
+
+    def backward(self, loss: Tensor, options: Mapping[str, Any]) -> None:
+        loss.backward(**options)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], options: Mapping[str, Any]
+    ) -> None:
+        kind = type(optimizer)
+        if kind not in self._takes_closure:
+            self._takes_closure[kind] = closure_parameter(optimizer) is not None
+        if self._takes_closure[kind]:
+            optimizer.step(closure, **options)
+        else:
+            closure()
+            optimizer.step(**options)
+
+    def manual_closure(self, closure: Callable[[], Any]) -> Any:
+        return closure()
+
+    def replay_closure(self, closure: Callable[[], Any]) -> Any:
+        return closure()
+
+    def isolate_random(self) -> AbstractContextManager[object]:
+        trainer = self._trainer
+        return trainer._memory.streams(trainer.device, val=False).preserved()
+
+    def predict_step(self, model: nn.Module, batch: Any) -> object:
+        return model(batch)
+
+    def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows:
+            self._trainer._memory.metrics.update(row["values"])
+
+    def ranks_broadcast(self, value: Any, source: int) -> Any:
+        if source != 0:
+            raise ConfigurationError(f"There is no rank {source}: this run has one process.")
+        return value
+
+    def ranks_all_gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def ranks_reduce(self, value: Any) -> Any:
+        return value
+
+
+class Uncollected:
+    """Stands in when no plugin listens to `log_value`."""
+
+    def __init__(self) -> None:
+        self._warned = False
+
+    def log_value(self, name: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{name!r} was logged, but no plugin collects logged values, so they are dropped. "
+                "Install and enable the `metrics` plugin.",
+                stacklevel=4,
+            )

@@ -1,0 +1,204 @@
+"""The training loop."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from torch import Tensor
+
+from trainbus import _state
+from trainbus._data import empty
+from trainbus._errors import ConfigurationError, SkipUpdate
+from trainbus._evaluation import evaluate
+from trainbus._limits import check_count
+from trainbus._resume import place_of, seek
+
+if TYPE_CHECKING:
+    from trainbus._trainer import Trainer
+
+# With no `max_epochs`, this many windows in a row without an update mean that `max_steps` will
+# never come: the first if they cover a whole epoch, else the second. Loss scaling may skip the
+# first twenty or so, and a tiny dataset has one window an epoch.
+_IDLE_OVER_EPOCH, _IDLE = 100, 2000
+
+
+@attrs.define(eq=False)
+class Window:
+    """The batches of one update. Those up to `position`, the running one, are on the device."""
+
+    batches: list[Any]
+    first_batch_idx: int
+    position: int = 0
+
+
+class Loop:
+    """One fit, from `fit_start` to `fit_end`."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self._memory = trainer._memory
+        self._idle = 0
+
+    def run(self) -> None:
+        trainer, cursor = self._trainer, self._memory.cursor
+        hook, progress = trainer.hook, trainer.progress
+        epochs = progress.epoch + 1 if trainer.fast_dev_run else trainer.max_epochs
+        first_step = progress.step
+        hook.fit_start()
+        stopping = self._stopping()
+        while epochs is None or progress.epoch < epochs:
+            # A stop that falls on an epoch's last window still lets the epoch end.
+            if stopping and not all(trainer.all_gather(cursor.at_end(progress.batch_idx))):
+                break
+            if cursor.iterator is None:
+                self._enter_epoch()
+            size = hook.window_size(progress.epoch)
+            if type(size) is not int or size < 1:
+                check_count("window_size", size, least=1)
+            batches = cursor.fetch(size, progress.batch_idx)
+            epoch_done = not hook.should_run_window(batches)
+            if epoch_done:
+                self._end_epoch()
+            elif stopping:
+                break  # the loader is longer than its `len`
+            else:
+                applied = self._run_window(Window(batches, progress.batch_idx))
+                hook.window_end(applied)
+                if self._memory.val and hook.should_validate(applied, False):
+                    self._validate()
+                hook.step_end(applied)
+                self._check_idle(applied)
+            del batches
+            stopping = self._stopping()
+            hook.save_point(epoch_done, stopping)
+        if progress.step > first_step and self._out_of_steps() and cursor.iterator is not None:
+            self._validate_epoch()  # so that the metrics describe the final weights
+        if self._idle and progress.step == first_step:
+            warnings.warn(f"This fit applied no update. {_WHY_IDLE}", stacklevel=3)
+        hook.fit_end()
+
+    def _run_window(self, window: Window) -> bool:
+        trainer = self._trainer
+        hook, progress, batches = trainer.hook, trainer.progress, window.batches
+        tracker, step, applied = progress.batches, progress.step, False
+        before = tracker.completed
+        trainer.window, progress.validated = window, False
+        finished = False
+        try:
+            for position, fetched in enumerate(batches):
+                window.position = position
+                progress.batch_idx = batch_idx = window.first_batch_idx + position
+                tracker.ready += 1
+                batches[position] = batch = hook.transfer_batch(fetched, batch_idx)
+                try:
+                    hook.batch_start(batch, batch_idx)
+                except SkipUpdate as request:
+                    trainer.updates.skip(request)
+                tracker.started += 1
+                try:
+                    output = _as_output(hook.train_batch(batch, batch_idx))
+                except SkipUpdate:
+                    if trainer.updates._applied:
+                        raise
+                    output = {}
+                if trainer.updates._applied:
+                    progress.step = step + 1
+                hook.batch_end(batch, batch_idx, output)
+                tracker.completed += 1
+            finished = True
+        finally:
+            # After an exception the window runs again, unless it changed the parameters.
+            applied = trainer.updates._end_window()
+            done = len(batches) if finished or applied else 0
+            trainer.window = None
+            progress.step = step + applied
+            progress.batch_idx = window.first_batch_idx + done
+            self._memory.cursor.advance(done)
+            self._memory.batches_done = before + done
+        return applied
+
+    def _enter_epoch(self) -> None:
+        trainer, memory, cursor = self._trainer, self._memory, self._memory.cursor
+        streams = memory.streams(trainer.device)
+        if memory.resume is not None:
+            streams.restore(memory.resume["random"])
+            seek(cursor, memory.resume["data"], trainer.progress, streams, self._restart_epoch)
+            memory.resume = None
+        elif trainer.progress.batch_idx:
+            place = place_of(cursor, with_loader=False)
+            seek(cursor, place, trainer.progress, streams, self._restart_epoch)
+        if cursor.iterator is None:
+            cursor.origin = streams.capture()
+            trainer.hook.epoch_start()
+            cursor.iterator, cursor.used = iter(cursor.loader), True
+
+    def _restart_epoch(self) -> None:
+        """Emit `epoch_start` again for what it sets up. What it counts has been counted."""
+        trainer = self._trainer
+        plugins = trainer._bus.plugins
+        kept = _state.gather(trainer, trainer.model, plugins)
+        trainer.hook.epoch_start()
+        _state.apply(trainer, trainer.model, plugins, kept)
+
+    def _end_epoch(self) -> None:
+        trainer, cursor = self._trainer, self._memory.cursor
+        progress = trainer.progress
+        if not any(trainer.all_gather(progress.batch_idx)):
+            cursor.release()
+            raise empty(cursor.loader, f"training data of epoch {progress.epoch}")
+        if self._idle >= max(_IDLE_OVER_EPOCH, progress.batch_idx):
+            self._refuse_idle()
+        self._validate_epoch()
+        trainer.hook.epoch_end()
+        trainer.hook.step_schedulers("epoch", None)
+        cursor.end_epoch(progress.batch_idx)
+        progress.epoch, progress.batch_idx = progress.epoch + 1, 0
+
+    def _validate_epoch(self) -> None:
+        trainer = self._trainer
+        due = self._memory.val and not trainer.progress.validated
+        if due and trainer.hook.should_validate(False, True):
+            self._validate()
+
+    def _validate(self) -> None:
+        evaluate(self._trainer, "validate", self._memory.val)
+        self._trainer.progress.validated = True
+
+    def _stopping(self) -> bool:
+        return bool(self._trainer.hook.should_stop(self._trainer._stop)) or self._out_of_steps()
+
+    def _out_of_steps(self) -> bool:
+        limit = self._trainer.max_steps
+        return limit is not None and self._trainer.progress.step >= limit
+
+    def _check_idle(self, applied: bool) -> None:
+        self._idle = 0 if applied else self._idle + 1
+        if self._idle >= _IDLE:
+            self._refuse_idle()
+
+    def _refuse_idle(self) -> None:
+        trainer = self._trainer
+        if trainer.max_epochs is None and not trainer.fast_dev_run:
+            raise ConfigurationError(
+                f"max_steps={trainer.max_steps} cannot be reached: the last {self._idle} windows "
+                f"applied no update. {_WHY_IDLE} If this is meant, set `max_epochs` too."
+            )
+
+
+_WHY_IDLE = (
+    "Check that `training_step` returns a loss (or, under manual optimization, steps an "
+    "optimizer), and that not every update is skipped."
+)
+
+
+def _as_output(result: object) -> Mapping[str, Any]:
+    if isinstance(result, Tensor):
+        return {"loss": result.detach()}
+    if result is None:
+        return {}
+    if isinstance(result, Mapping):
+        return {k: v.detach() if isinstance(v, Tensor) else v for k, v in result.items()}
+    raise ConfigurationError(
+        f"`training_step` returned a {type(result).__name__}. Return a tensor, a mapping or None."
+    )

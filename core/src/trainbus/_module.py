@@ -1,0 +1,100 @@
+"""The model base class."""
+
+import itertools
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import nn
+
+from trainbus._errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from trainbus._trainer import Trainer
+
+
+class Module(nn.Module):
+    """An `nn.Module` whose methods implement the hooks they are named after."""
+
+    automatic_optimization: bool = True
+    """Set to False to call `manual_backward` and step the optimizers in `training_step`."""
+
+    evaluate_with_grad: bool = False
+    """Set to True if the evaluation steps need autograd."""
+
+    _trainer: "Trainer | None" = None
+    __jit_unused_properties__: ClassVar[list[str]] = ["trainer", "device"]
+
+    @property
+    def trainer(self) -> "Trainer":
+        """The trainer that runs this model, or last ran it."""
+        if self._trainer is None:
+            raise ConfigurationError(
+                f"This {type(self).__name__} has no trainer yet. Use `self.trainer` in a hook, "
+                "such as `setup` or `configure_optimizers`."
+            )
+        return self._trainer
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model's tensors are."""
+        for tensor in itertools.chain(self.parameters(), self.buffers()):
+            return tensor.device
+        return torch.device("cpu") if self._trainer is None else self._trainer.device
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        *,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: str = "mean",
+        batch_size: int | None = None,
+        prog_bar: bool = False,
+    ) -> None:
+        """Hand a value to the plugin that collects metrics."""
+        trainer = self._trainer
+        if trainer is None:
+            warnings.warn("`log` was called outside a trainer; the value is dropped.", stacklevel=2)
+        elif not trainer.updates.replaying:
+            trainer.hook.log_value(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar)
+
+    def log_dict(self, values: Mapping[str, Any], **options: Any) -> None:
+        """Call `log` for each item, with the same options."""
+        for name, value in values.items():
+            self.log(name, value, **options)
+
+    def optimizers(self) -> Any:
+        """Return the optimizer's handle, or a list if there are several.
+
+        A handle is an instance of the optimizer's class and shares its state. Its `step` and
+        `zero_grad` go through the hooks; `handle.raw` is the optimizer itself.
+        """
+        handles = self.trainer.updates.handles
+        return handles[0] if len(handles) == 1 else list(handles)
+
+    def manual_backward(self, loss: torch.Tensor, **options: Any) -> None:
+        """Backpropagate through the hooks. `options` go to `Tensor.backward`."""
+        if is_automatic(self.trainer.model):
+            raise ConfigurationError(
+                "`manual_backward` was called under automatic optimization. Return the loss "
+                "instead, or set `automatic_optimization = False` on the model."
+            )
+        self.trainer.updates.backward(loss, options=options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy or a pickle of the model must not take the trainer and its data along.
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_trainer", None)
+        return state
+
+
+def is_automatic(model: object) -> bool:
+    return bool(getattr(model, "automatic_optimization", True))
+
+
+def uncompiled(module: Any) -> Any:
+    """Return the module behind `torch.compile(module)`, whose wrapper shows no methods."""
+    return getattr(module, "_orig_mod", module) if isinstance(module, nn.Module) else module

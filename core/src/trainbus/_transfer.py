@@ -1,0 +1,59 @@
+"""Moving a nested batch to a device."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    """Return `batch` on `device`, in containers of the same types. The original is unchanged."""
+    if isinstance(batch, torch.Tensor):
+        # Only a copy to CUDA is ordered with the work that follows it. One to the host or to MPS
+        # can be read, or have its source freed, before it has arrived.
+        return batch.to(device, non_blocking=device.type == "cuda")
+    kind = type(batch)
+    if kind is tuple or kind is list:
+        return kind([move(item, device) for item in batch])
+    if isinstance(batch, type):
+        return batch
+    if callable(getattr(kind, "to", None)):
+        moved = batch.to(device)
+        return batch if moved is None else moved
+    if dataclasses.is_dataclass(kind):
+        clone = copy.copy(batch)
+        for field in dataclasses.fields(kind):
+            if hasattr(batch, field.name):
+                object.__setattr__(clone, field.name, move(getattr(batch, field.name), device))
+        return clone
+    if isinstance(batch, Mapping):
+        return _move_mapping(batch, device)
+    if isinstance(batch, (tuple, list)):
+        items = [move(item, device) for item in batch]
+        if all(map(operator.is_, items, batch)):
+            return batch
+        return kind(*items) if hasattr(batch, "_fields") else kind(items)
+    return batch
+
+
+def _move_mapping(batch: Mapping[Any, Any], device: torch.device) -> Any:
+    items = {key: move(value, device) for key, value in batch.items()}
+    if type(batch) is dict:
+        return items
+    if all(items[key] is value for key, value in batch.items()):
+        return batch
+    # A shallow copy of any other mapping may share its storage with the original.
+    if isinstance(batch, MutableMapping) and (
+        isinstance(batch, dict) or hasattr(batch, "__copy__")
+    ):
+        clone = copy.copy(batch)
+        for key, value in items.items():
+            clone[key] = value
+        return clone
+    try:
+        return type(batch)(items)  # type: ignore[call-arg]
+    except TypeError:
+        return items

@@ -1,0 +1,293 @@
+"""The three parts of an update, each sent through its hooks and counted."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from trainbus._errors import ConfigurationError, SkipUpdate
+from trainbus._handle import make_handle
+from trainbus._module import is_automatic
+from trainbus._progress import StepTracker
+from trainbus._watch import closure_parameter, watching
+
+if TYPE_CHECKING:
+    from trainbus._trainer import Trainer
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+class Updates:
+    """`trainer.updates`: what automatic and manual optimization are both built from."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.handles: Sequence[Any] = ()
+        """One handle for each of `trainer.optimizers`."""
+        self.replaying = False
+        """Whether an optimizer is evaluating its closure again."""
+        self.skipping: str | None = None
+        """Why the coming update will be dropped, if it will."""
+        self._trainer = trainer
+        self._applied = False  # in this window
+        self._stepping: int | None = None  # the optimizer inside `optimizer_step`
+        self._stepped = False
+        self._warned = False
+
+    def zero_grad(self, optimizer_idx: int, options: Mapping[str, Any] = _NONE) -> None:
+        """Emit `before_zero_grad` and `optimizer_zero_grad`."""
+        trainer = self._trainer
+        optimizer, batch_idx = trainer.optimizers[optimizer_idx], trainer.progress.batch_idx
+        try:
+            trainer.hook.before_zero_grad(optimizer, optimizer_idx, batch_idx)
+        except SkipUpdate as request:
+            self.skip(request)
+        trainer.hook.optimizer_zero_grad(optimizer, optimizer_idx, batch_idx, options)
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        optimizer_idx: int | None = None,
+        divisor: float = 1,
+        options: Mapping[str, Any] = _NONE,
+    ) -> None:
+        """Backpropagate `loss / divisor`. Listeners see `loss`."""
+        hook, batch_idx = self._trainer.hook, self._trainer.progress.batch_idx
+        try:
+            hook.before_backward(loss, optimizer_idx, batch_idx)
+        except SkipUpdate as request:
+            self.skip(request)  # and go on: other ranks may be waiting in this backward pass
+        try:
+            scaled = hook.scale_loss(loss if divisor == 1 else loss / divisor)
+            hook.backward(scaled, optimizer_idx, batch_idx, options)
+            hook.after_backward(loss, optimizer_idx, batch_idx)
+        except SkipUpdate as request:
+            self.skip(request)
+
+    def skip(self, reason: object) -> None:
+        """Drop this window's coming update, as raising `SkipUpdate` does."""
+        if self.replaying:
+            raise RuntimeError(
+                f"An update was to be skipped ({reason}) while the optimizer was evaluating its "
+                "closure again, when the parameters have already moved. Skip on the first "
+                "evaluation, or use an optimizer that evaluates once."
+            )
+        if self.skipping is None:
+            self.skipping = str(reason)
+
+    def needs_closure(self, optimizer_idx: int) -> bool:
+        """Whether the optimizer cannot step without a closure, which marks one that replays."""
+        parameter = closure_parameter(self._trainer.optimizers[optimizer_idx])
+        return (
+            parameter is not None
+            and parameter.kind is not parameter.VAR_POSITIONAL
+            and parameter.default is parameter.empty
+        )
+
+    def step(
+        self,
+        indices: Sequence[int],
+        closure: Callable[[], Any],
+        options: Mapping[str, Any] = _NONE,
+        *,
+        partial: bool = False,
+    ) -> Any:
+        """Emit `optimizer_step` for the optimizers that share `closure`, and return its loss.
+
+        The gradient hooks follow each evaluation of the closure. A `partial` step, for an engine
+        that accumulates by itself, has no gradient hooks and is not counted.
+        """
+        trainer = self._trainer
+        loss: Any = None
+        evaluated, calls = False, 0
+
+        def evaluate() -> Any:
+            nonlocal loss, evaluated, calls
+            if not torch.is_grad_enabled():
+                with torch.enable_grad():
+                    return evaluate()
+            calls += 1
+            if calls > 1:
+                return self._replay(indices, closure)
+            tracker.ready += 1
+            if not evaluated:
+                evaluated = True
+                try:
+                    loss = closure()
+                except SkipUpdate as request:
+                    self.skip(request)
+                if not partial:
+                    self._finish_gradients(indices)
+            tracker.started += 1
+            if self.skipping is not None and not partial:
+                raise SkipUpdate(self.skipping)
+            return loss
+
+        for index in indices:
+            optimizer, batch_idx = trainer.optimizers[index], trainer.progress.batch_idx
+            tracker = StepTracker() if partial else trainer.progress.optimizers[index].step
+            calls, dropped, outer = 0, False, self._stepping
+            self._stepping, self._stepped = index, False
+            try:
+                if (
+                    trainer.hook.optimizer_step(optimizer, index, batch_idx, evaluate, options)
+                    is True
+                ):
+                    self._stepped = True
+            except SkipUpdate as request:
+                if self._stepped or calls > 1:
+                    raise
+                self.skip(request)
+                dropped = True
+            finally:
+                self._stepping = outer
+                self._applied |= self._stepped and not partial
+            if self._stepped and not calls:
+                raise ConfigurationError(
+                    f"{type(optimizer).__name__} stepped without running the closure, so its "
+                    "gradients were stale. `optimizer_step` must call `optimizer.step(closure)`, "
+                    "or `closure()` and then `optimizer.step()`."
+                )
+            if (calls or dropped) and not partial:
+                self._count(index, self._stepped)
+        if not partial:
+            self.skipping = None
+        evaluate = None  # type: ignore[assignment]  # it refers to itself, and to the batch
+        return loss
+
+    def _finish_gradients(self, indices: Sequence[int]) -> None:
+        trainer = self._trainer
+        hook, batch_idx = trainer.hook, trainer.progress.batch_idx
+        group = [trainer.optimizers[index] for index in indices]
+        for index in indices:
+            try:
+                hook.sync_gradients(trainer.optimizers[index], index, batch_idx, group)
+            except SkipUpdate as request:
+                self.skip(request)
+        if self.skipping is None:
+            try:
+                for emit in (
+                    hook.prepare_gradients,
+                    hook.transform_gradients,
+                    hook.before_optimizer_step,
+                ):
+                    for index in indices:
+                        emit(trainer.optimizers[index], index, batch_idx, group)
+            except SkipUpdate as request:
+                self.skip(request)
+        if hook.should_skip(self.skipping is not None):
+            self.skip("`should_skip` asked for it")
+        else:
+            self.skipping = None
+
+    def _replay(self, indices: Sequence[int], closure: Callable[[], Any]) -> Any:
+        if len(indices) > 1:
+            raise ConfigurationError(
+                "An optimizer evaluated its closure twice, but it shares its loss with others. "
+                "Give `training_step` an `optimizer_idx` argument, so that each has its own."
+            )
+        self.replaying = True
+        try:
+            loss = self._trainer.hook.replay_closure(closure)
+            self._finish_gradients(indices)
+        except SkipUpdate as request:
+            self.skip(request)
+        finally:
+            self.replaying = False
+        return loss
+
+    def _count(self, index: int, applied: bool) -> None:
+        trainer = self._trainer
+        tracker = trainer.progress.optimizers[index].step
+        tracker.ready = tracker.started = tracker.completed = tracker.completed + 1
+        if applied:
+            tracker.applied += 1
+        else:
+            tracker.skipped += 1
+        optimizer = trainer.optimizers[index]
+        trainer.hook.after_optimizer_step(optimizer, index, trainer.progress.batch_idx, applied)
+        if applied:
+            trainer.hook.step_schedulers("step", index)
+
+    def _end_window(self) -> bool:
+        """Return whether the window changed the parameters, and forget it."""
+        applied, self._applied, self.skipping = self._applied, False, None
+        return applied
+
+    def _adopt(self, optimizers: Sequence[Optimizer]) -> None:
+        self.handles = [
+            make_handle(
+                optimizer,
+                functools.partial(self._handle_step, index),
+                functools.partial(self._handle_zero_grad, index),
+            )
+            for index, optimizer in enumerate(optimizers)
+        ]
+
+    @contextlib.contextmanager
+    def _counting(self) -> Iterator[None]:
+        """Count the optimizers' real calls, for the length of the block."""
+        self._warned = False
+        with contextlib.ExitStack() as stack:
+            for index, optimizer in enumerate(self._trainer.optimizers):
+                zeroing, zeroed, stepped = (
+                    functools.partial(saw, index)
+                    for saw in (self._saw_zeroing, self._saw_zeroed, self._saw_step)
+                )
+                stack.enter_context(watching(optimizer, "zero_grad", zeroing, zeroed))
+                stack.enter_context(watching(optimizer, "step", None, stepped))
+            yield
+
+    def _saw_zeroing(self, index: int) -> None:
+        tracker = self._trainer.progress.optimizers[index].zero_grad
+        tracker.ready += 1
+        tracker.started += 1
+
+    def _saw_zeroed(self, index: int) -> None:
+        self._trainer.progress.optimizers[index].zero_grad.completed += 1
+
+    def _saw_step(self, index: int) -> None:
+        trainer = self._trainer
+        if index == self._stepping:
+            self._stepped = True
+        elif trainer.window is not None:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"{type(trainer.optimizers[index]).__name__}.step was called directly, so "
+                    "clipping, loss scaling and other plugins did not see that update. Under "
+                    "manual optimization, step the handle from `self.optimizers()`.",
+                    stacklevel=3,
+                )
+            self._applied = True
+            self._count(index, True)
+
+    def _handle_step(
+        self, index: int, closure: Callable[[], Any] | None, options: Mapping[str, Any]
+    ) -> Any:
+        trainer = self._trainer
+        if trainer.current_hook == "optimizer_step" or trainer.stage is None:
+            given = () if closure is None else (closure,)
+            return trainer.optimizers[index].step(*given, **options)
+        if is_automatic(trainer.model):
+            raise ConfigurationError(
+                "An optimizer's handle was stepped under automatic optimization, which steps it "
+                "too. Remove the call, or set `automatic_optimization = False` on the model."
+            )
+        if closure is None and self.needs_closure(index):
+            raise ConfigurationError(
+                f"{type(trainer.optimizers[index]).__name__} needs a closure. Call "
+                "`step(closure)` with a function that clears and computes the gradients."
+            )
+        run = functools.partial(trainer.hook.manual_closure, closure) if closure else lambda: None
+        return self.step((index,), run, options)
+
+    def _handle_zero_grad(self, index: int, options: Mapping[str, Any]) -> None:
+        if self._trainer.current_hook == "optimizer_zero_grad" or self._trainer.stage is None:
+            self._trainer.optimizers[index].zero_grad(**options)
+        else:
+            self.zero_grad(index, options)
