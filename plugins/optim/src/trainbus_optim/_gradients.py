@@ -1,0 +1,114 @@
+"""Plugins that act on an update's true gradients."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import attrs
+import torch
+from attrs.validators import optional
+from torch import Tensor
+from torch.optim import Optimizer
+
+import trainbus as tb
+from trainbus_optim._options import positive, whole
+from trainbus_optim._parameters import gradients_of, parameters_of
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class ClipGradients:
+    """Clips each element to `value`, then the whole gradient to `norm`, whichever are given.
+
+    Optimizers that share a loss are clipped together, by one norm.
+    """
+
+    name: ClassVar[str] = "clip-gradients"
+
+    norm: float | None = attrs.field(default=None, validator=optional(positive))
+    value: float | None = attrs.field(default=None, validator=optional(positive))
+    norm_type: float = attrs.field(default=2.0, validator=positive)
+
+    def __attrs_post_init__(self) -> None:
+        if self.norm is None and self.value is None:
+            raise tb.ConfigurationError("ClipGradients() would do nothing. Give norm= or value=.")
+
+    def setup(self, trainer: tb.Trainer) -> None:
+        if sum(isinstance(plugin, ClipGradients) for plugin in trainer.plugins.values()) > 1:
+            raise tb.ConfigurationError(
+                "ClipGradients is listed twice, and the result would depend on their order. Use "
+                "one, as in ClipGradients(norm=..., value=...)."
+            )
+
+    def transform_gradients(self, optimizer: Optimizer, optimizers: Sequence[Optimizer]) -> None:
+        if optimizer is not optimizers[0]:
+            return
+        parameters = [p for p in parameters_of(optimizers) if p.grad is not None]
+        if any(p.grad is not None and p.grad.is_sparse for p in parameters):
+            parameters = [_dense_stand_in(parameter) for parameter in parameters]
+        if parameters and self.value is not None:
+            torch.nn.utils.clip_grad_value_(parameters, self.value)
+        if parameters and self.norm is not None:
+            torch.nn.utils.clip_grad_norm_(parameters, self.norm, self.norm_type)
+
+
+def _dense_stand_in(parameter: Tensor) -> Tensor:
+    """torch cannot clip a sparse gradient, but it can clip that gradient's values in place."""
+    if parameter.grad is None or not parameter.grad.is_sparse:
+        return parameter
+    parameter.grad = parameter.grad.coalesce()
+    stand_in = torch.empty_like(parameter.grad.values())
+    stand_in.grad = parameter.grad.values()
+    return stand_in
+
+
+@attrs.define(eq=False, kw_only=True)
+class SkipNonFinite:
+    """Drops each update whose loss or gradient is not finite. It waits for the device each step.
+
+    Args:
+        patience: How many updates in a row may be dropped before the run fails.
+    """
+
+    name: ClassVar[str] = "skip-non-finite"
+    # Clipping by value would hide an infinite gradient, and loss scaling must see its overflows.
+    after: ClassVar[tuple[str, ...]] = ("precision",)
+
+    patience: int = attrs.field(default=100, validator=whole)
+
+    _losses: list[Tensor] = attrs.field(factory=list, init=False, repr=False)
+    _in_a_row: dict[int, int] = attrs.field(factory=dict, init=False, repr=False)
+
+    def fork(self) -> "SkipNonFinite":
+        return attrs.evolve(self)
+
+    def fit_start(self) -> None:
+        self._losses, self._in_a_row = [], {}
+
+    def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
+        if not trainer.updates.replaying:
+            self._losses.append(loss.detach())
+
+    def prepare_gradients(
+        self,
+        trainer: tb.Trainer,
+        optimizer: Optimizer,
+        optimizer_idx: int,
+        optimizers: Sequence[Optimizer],
+    ) -> None:
+        if optimizer is not optimizers[0]:
+            return
+        gradients = (g.coalesce().values() if g.is_sparse else g for g in gradients_of(optimizers))
+        finite = [t.isfinite().all().to(trainer.device) for t in (*self._losses, *gradients)]
+        if not finite or torch.stack(finite).all():
+            self._in_a_row[optimizer_idx] = 0
+            return
+        count = self._in_a_row[optimizer_idx] = self._in_a_row.get(optimizer_idx, 0) + 1
+        if count > self.patience:
+            raise FloatingPointError(
+                f"The loss or gradient was not finite for {count} updates in a row, from step "
+                f"{trainer.progress.step} on. Lower the learning rate or check the data; if it "
+                "will pass, raise SkipNonFinite's `patience`."
+            )
+        raise tb.SkipUpdate("the loss or a gradient is not finite")
+
+    def after_optimizer_step(self) -> None:
+        self._losses.clear()

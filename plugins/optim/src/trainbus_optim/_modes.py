@@ -1,0 +1,43 @@
+"""Optimizers with `train()` and `eval()`, such as the schedule-free ones."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainbus_optim._parameters import parameters_of
+
+
+def with_modes(optimizers: Sequence[Any]) -> list[Any]:
+    return [o for o in optimizers if all(callable(getattr(o, m, None)) for m in ("train", "eval"))]
+
+
+@contextlib.contextmanager
+def evaluating(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Switch to eval mode and back. The round trip would round the weights, so they are kept."""
+    with kept(parameters_of(optimizers)):
+        try:
+            for optimizer in optimizers:
+                optimizer.eval()
+            yield
+        finally:
+            for optimizer in optimizers:
+                optimizer.train()
+
+
+@contextlib.contextmanager
+def kept(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Give the tensors their values back afterwards, from a copy in host memory."""
+    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    try:
+        yield
+    finally:
+        overwrite(tensors, copies)
+
+
+@torch.no_grad()
+def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)

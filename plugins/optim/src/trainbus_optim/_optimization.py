@@ -1,0 +1,164 @@
+"""The `optim` plugin."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import attrs
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+import trainbus as tb
+from trainbus_optim import hookspecs
+from trainbus_optim._closure import Closure
+from trainbus_optim._finite import LossCheck
+from trainbus_optim._modes import evaluating, with_modes
+from trainbus_optim._parameters import gradients_of
+from trainbus_optim._schedulers import Stepper
+
+
+@attrs.define(eq=False)
+class Optimization:
+    """Runs automatic optimization, steps schedulers, and fails a run whose loss is not finite.
+
+    Args:
+        check_finite: Whether an applied update with a non-finite loss is an error.
+    """
+
+    name: ClassVar[str] = "optim"
+    hookspecs: ClassVar[object] = hookspecs
+
+    check_finite: bool = attrs.field(default=True, kw_only=True)
+
+    _automatic: bool = attrs.field(default=True, init=False, repr=False)
+    _separate: bool = attrs.field(default=False, init=False, repr=False)
+    _engine_accumulates: bool = attrs.field(default=False, init=False, repr=False)
+    _warned: bool = attrs.field(default=False, init=False, repr=False)
+    _closure: Closure | None = attrs.field(default=None, init=False, repr=False)
+    _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
+    _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
+    _losses: LossCheck = attrs.field(factory=LossCheck, init=False, repr=False)
+
+    def fork(self) -> "Optimization":
+        return attrs.evolve(self)
+
+    def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
+        step = trainer.provider("training_step")
+        self._automatic = getattr(model, "automatic_optimization", True)
+        self._separate = step is not None and "optimizer_idx" in step.arguments
+        self._engine_accumulates = any(
+            getattr(plugin, "accumulates_gradients", False) for plugin in trainer.plugins.values()
+        )
+        self._warned, self._stepper, self._losses = False, Stepper(), LossCheck()
+        if self._automatic and not self._separate and len(trainer.optimizers) > 1:
+            _refuse_shared_replays(trainer)
+        self._switched = with_modes(trainer.optimizers)
+        for optimizer in self._switched:
+            optimizer.train()
+
+    @tb.provides(default=True)
+    def train_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> object:
+        if not self._automatic:
+            return trainer.hook.training_step(batch, batch_idx, None)
+        window, updates = trainer.window, trainer.updates
+        assert window is not None
+        closure = self._closure
+        if closure is None or window.position == 0:
+            closure = self._closure_for(trainer, 0)
+        if window.position < len(window.batches) - 1:
+            self._closure = closure
+            if self._engine_accumulates:
+                updates.step(closure.indices, closure, partial=True)
+            else:
+                closure()
+            return closure.output
+        self._closure, closure.output = None, {}
+        updates.step(closure.indices, closure)
+        return self._other_optimizers(trainer, closure.output) if self._separate else closure.output
+
+    @tb.provides(default=True)
+    def window_weight(self, total: float) -> float:
+        return total
+
+    @tb.provides(default=True)
+    def rescale_gradients(self, optimizers: Sequence[Optimizer], factor: float) -> None:
+        with torch.no_grad():
+            for gradient in gradients_of(optimizers):
+                gradient.mul_(factor)
+
+    @tb.provides(default=True)
+    def step_schedulers(
+        self, trainer: tb.Trainer, interval: str, optimizer_idx: int | None
+    ) -> None:
+        if trainer.schedulers:
+            self._stepper.step(trainer, interval, optimizer_idx)
+
+    def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
+        # A line search may well try a point where the loss is infinite.
+        if self.check_finite and not trainer.updates.replaying:
+            self._losses.add(trainer, loss)
+
+    def after_optimizer_step(self, applied: bool) -> None:
+        self._losses.settle(applied)
+
+    def step_end(self, trainer: tb.Trainer) -> None:
+        self._losses.check_if_due()
+        self._stepper.step_waiting(trainer)
+
+    def evaluation_weights(self) -> AbstractContextManager[None] | None:
+        self._losses.check()
+        return evaluating(self._switched) if self._switched else None
+
+    def epoch_end(self) -> None:
+        self._losses.check()
+
+    def fit_end(self) -> None:
+        self._losses.check()
+
+    def teardown(self, error: BaseException | None) -> None:
+        # The weights that the user is left with are the ones meant for use.
+        switched, self._switched, self._closure = self._switched, [], None
+        for optimizer in switched:
+            optimizer.eval()
+        losses, self._losses = self._losses, LossCheck()
+        if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
+            losses.check()  # the likely cause, which the core adds to the error as a note
+
+    def _closure_for(self, trainer: tb.Trainer, index: int) -> Closure:
+        if self._separate:
+            return Closure(trainer, (index,), index, self._warn_skipped)
+        return Closure(trainer, range(len(trainer.optimizers)), None, self._warn_skipped)
+
+    def _other_optimizers(self, trainer: tb.Trainer, first: Mapping[str, Any]) -> dict[str, Any]:
+        """Give each later optimizer the whole window, and merge the last batch's outputs."""
+        outputs = [first]
+        for index in range(1, len(trainer.optimizers)):
+            closure = self._closure_for(trainer, index)
+            trainer.updates.step(closure.indices, closure)
+            outputs.append(closure.output)
+        merged = {key: value for output in reversed(outputs) for key, value in output.items()}
+        losses = {
+            i: output["loss"].detach() for i, output in enumerate(outputs) if "loss" in output
+        }
+        return {"losses": losses, **merged}
+
+    def _warn_skipped(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "`training_step` returned None, so its batch is skipped. If that is not meant, "
+                "return the loss. This is said once a run.",
+                stacklevel=2,
+            )
+
+
+def _refuse_shared_replays(trainer: tb.Trainer) -> None:
+    for index, optimizer in enumerate(trainer.optimizers):
+        if trainer.updates.needs_closure(index):
+            raise tb.ConfigurationError(
+                f"{type(optimizer).__name__} evaluates the loss several times a step, so it cannot "
+                "share one loss with other optimizers. Give `training_step` an `optimizer_idx` "
+                "argument, so that each has its own."
+            )

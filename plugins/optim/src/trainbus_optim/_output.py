@@ -1,0 +1,57 @@
+"""Reading what `training_step` returned."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+import trainbus as tb
+
+_ALLOWED = (
+    'It may return a scalar loss tensor with a graph, a mapping with such a "loss" (and perhaps a '
+    '"loss_weight"), or None to skip the batch.'
+)
+
+
+def read_output(result: object) -> tuple[Tensor | None, float, Mapping[str, Any]]:
+    """Return the loss (None for a skipped batch), its weight, and the output for listeners."""
+    weight = 1.0
+    if isinstance(result, Tensor):
+        loss, output = result, {"loss": result}
+    elif result is None:
+        return None, 0.0, {}
+    elif not isinstance(result, Mapping):
+        raise _refusal(f"a {type(result).__name__}")
+    elif "loss" not in result:
+        raise _refusal(f'a mapping without "loss" (its keys are {list(result)})')
+    elif result["loss"] is None:
+        return None, 0.0, {key: value for key, value in result.items() if key != "loss"}
+    else:
+        loss, output = result["loss"], dict(result)
+        if not isinstance(loss, Tensor):
+            raise _refusal(f'a {type(loss).__name__} as its "loss"')
+        if "loss_weight" in result:
+            weight = _read_weight(result["loss_weight"])
+    if loss.numel() != 1:
+        raise _refusal(f"a loss of shape {tuple(loss.shape)}, which needs a mean or a sum")
+    if weight and not loss.requires_grad:
+        raise _refusal("a loss with no graph: it is detached, or no parameter requires a gradient")
+    return loss, weight, output
+
+
+def _read_weight(given: Any) -> float:
+    try:
+        weight = float(given.detach() if isinstance(given, Tensor) else given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if isinstance(given, (str, bytes)) or not 0 <= weight < math.inf:
+        raise tb.ConfigurationError(
+            f'`training_step` returned the "loss_weight" {given!r}. It must be one finite number, '
+            "0 or more: how many samples or tokens the loss is the mean of."
+        )
+    return weight
+
+
+def _refusal(found: str) -> tb.ConfigurationError:
+    return tb.ConfigurationError(f"`training_step` returned {found}. {_ALLOWED}")

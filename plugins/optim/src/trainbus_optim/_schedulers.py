@@ -1,0 +1,61 @@
+"""Stepping the schedulers that came with the optimizers."""
+
+import inspect
+
+import trainbus as tb
+
+
+class Stepper:
+    """Steps each scheduler when it is due, going by the trainer's own counters."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tb.Schedule] = []
+
+    def step(self, trainer: tb.Trainer, interval: str, optimizer_idx: int | None) -> None:
+        for schedule in trainer.schedulers:
+            if schedule.interval != interval or optimizer_idx not in (None, schedule.optimizer_idx):
+                continue
+            count = trainer.progress.epoch + 1
+            if interval == "step":
+                count = trainer.progress.optimizers[schedule.optimizer_idx].step.applied
+            if count % schedule.frequency:
+                continue
+            if interval == "step" and _watches(schedule):
+                self._waiting.append(schedule)  # for this step's validation
+            else:
+                _step(trainer, schedule)
+
+    def step_waiting(self, trainer: tb.Trainer) -> None:
+        while self._waiting:
+            _step(trainer, self._waiting.pop(0))
+
+
+def _watches(schedule: tb.Schedule) -> bool:
+    # torch's other schedulers would take the metric for an epoch number.
+    if schedule.monitor is None:
+        return False
+    return next(iter(inspect.signature(schedule.scheduler.step).parameters), "epoch") != "epoch"
+
+
+def _step(trainer: tb.Trainer, schedule: tb.Schedule) -> None:
+    if not _watches(schedule):
+        schedule.scheduler.step()
+        return
+    metrics = trainer.metrics
+    if schedule.monitor in metrics:
+        schedule.scheduler.step(metrics[schedule.monitor])
+    elif not _validation_to_come(trainer):
+        raise tb.ConfigurationError(
+            f"{type(schedule.scheduler).__name__} monitors {schedule.monitor!r}, which has not "
+            f"been logged. The metrics are: {sorted(metrics) or 'none'}. Log it, or monitor one "
+            "of those."
+        )
+
+
+def _validation_to_come(trainer: tb.Trainer) -> bool:
+    """Whether the first validation, which may log the metric, is still ahead."""
+    if not trainer.loaders.get("validate") or trainer.progress.validated:
+        return False
+    if trainer.validate_every is None:
+        return trainer.progress.epoch == 0
+    return trainer.progress.step < trainer.validate_every

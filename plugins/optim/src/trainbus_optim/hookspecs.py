@@ -1,0 +1,23 @@
+"""The hooks that automatic optimization adds, for strategies that hold or share gradients."""
+
+# mypy: disable-error-code="empty-body"
+
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
+
+import trainbus as tb
+
+
+@tb.hookspec(kind="action")
+def window_weight(total: float, last: float) -> float:
+    """Return what to divide the window's weighted losses by; 0 skips the update.
+
+    Emitted between the last batch's forward and backward passes. `total` is the sum of this
+    process's loss weights, and the default. `last` is that batch's: if 0, no backward follows.
+    """
+
+
+@tb.hookspec(kind="action")
+def rescale_gradients(optimizers: Sequence[Optimizer], factor: float) -> None:
+    """Multiply the gradients that the window has accumulated so far by `factor`."""
