@@ -1,0 +1,154 @@
+"""Real pip installs into fresh environments outside the checkout.
+
+Each environment borrows this one's third-party packages, and pip runs with no index, so nothing
+is downloaded and no `trainbus*` name can come from a stranger.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, run_python, write
+
+PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
+
+PROBE = """
+    import importlib.metadata, json, torch, trainbus as tb
+
+    class Model(tb.Module):
+        def __init__(self, automatic):
+            super().__init__()
+            self.w, self.automatic_optimization = torch.nn.Parameter(torch.zeros(())), automatic
+        def training_step(self):
+            if self.automatic_optimization:
+                return self.w * 2
+            self.manual_backward(self.w * 2)
+            self.optimizers().step()
+        def configure_optimizers(self):
+            return torch.optim.SGD([self.w], lr=1.0)
+
+    found = {"version": importlib.metadata.version("trainbus"), "core": tb.__file__}
+    for mode in ("manual", "automatic"):
+        try:
+            model = Model(mode == "automatic")
+            tb.Trainer(max_steps=1).fit(model, [0])
+            found[mode] = model.w.item()
+        except tb.ConfigurationError as error:
+            found[mode] = str(error)
+    points = importlib.metadata.entry_points(group="trainbus.plugins")
+    loaded = {name: __import__(tb.load_plugin(name).__module__) for name in points.names}
+    found["plugins"] = {module.__name__: module.__file__ for module in loaded.values()}
+    print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def borrowed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("borrowed")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "trainbus" not in entry.name and entry.suffix != ".pth":
+            (folder / entry.name).symlink_to(entry)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A committed copy of what the root distribution is built from."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("core", "plugins"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy", "--no-gpg-sign"]):
+        subprocess.run([*git, *command], check=True)
+    return folder
+
+
+class Environment:
+    def __init__(self, folder, borrowed):
+        venv.create(folder / "env", symlinks=True)
+        self.folder, self.python = folder, folder / "env/bin/python"
+        self.site = folder / f"env/lib/python3.{sys.version_info.minor}/site-packages"
+        write(self.site / "borrowed.pth", f"{borrowed}\n")
+
+    def pip(self, *arguments):
+        run_python("-m", "pip", *arguments, python=self.python, cwd=self.folder)
+
+    def install(self, *arguments):
+        self.pip("install", "--no-index", "--no-build-isolation", "--no-compile", *arguments)
+
+    def probe(self, **env):
+        script = write(self.folder / "probe.py", PROBE)
+        done = run_python(script, python=self.python, cwd=self.folder, env=env)
+        return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture
+def env(tmp_path, borrowed):
+    return Environment(tmp_path, borrowed)
+
+
+def assert_whole(found, inside):
+    version = tomllib.loads((ROOT / "core/pyproject.toml").read_text())["project"]["version"]
+    assert (found["version"], found["manual"], found["automatic"]) == (f"{version}+all", -2, -2)
+    assert sorted(found["plugins"]) == [f"trainbus_{name}" for name in PLUGINS]
+    assert all(
+        Path(file).is_relative_to(inside) for file in [found["core"], *found["plugins"].values()]
+    )
+
+
+@pytest.mark.parametrize("how", ["path", "wheel", "sdist", "git", "editable"])
+def test_the_root_installs_with_every_plugin(env, source, how):
+    if how in ("wheel", "sdist"):
+        run_python("-m", "build", "--no-isolation", f"--{how}", "-o", env.folder / "dist", source)
+    built = list(env.folder.glob("dist/*"))
+    env.install(
+        *{"path": [source], "git": [f"git+file://{source}"], "editable": ["-e", source]}.get(
+            how, built
+        )
+    )
+    assert_whole(env.probe(), source if how == "editable" else env.site)
+
+
+def test_the_bundle_is_found_where_no_pth_file_is_read(env, source):
+    env.install("--no-deps", "--target", env.folder / "target", source)
+    assert_whole(env.probe(PYTHONPATH=str(env.folder / "target")), env.folder / "target")
+
+
+def test_the_core_alone_then_with_one_plugin_then_without_it(env, source):
+    env.install(source / "core")
+    alone = env.probe()
+    assert (alone["manual"], alone["plugins"]) == (-2, {})
+    assert "no active plugin provides it" in alone["automatic"]
+    env.install(source / "plugins/optim")
+    found = env.probe()
+    assert (found["automatic"], list(found["plugins"])) == (-2, ["trainbus_optim"])
+    env.pip("uninstall", "-y", "trainbus-optim")
+    assert env.probe() == alone
+
+
+def test_the_root_replaces_the_core_and_a_separate_plugin_wins_until_it_is_removed(env, source):
+    env.install(source / "core", source / "plugins/optim")
+    env.install(source)
+    found = env.probe()
+    assert_whole(found, env.site)
+    assert "trainbus_bundled" not in found["plugins"]["trainbus_optim"]
+    env.pip("uninstall", "-y", "trainbus-optim")
+    found = env.probe()
+    assert_whole(found, env.site)
+    assert "trainbus_bundled" in found["plugins"]["trainbus_optim"]
+
+
+def test_the_import_rules_cover_every_plugin():
+    rules = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layers, forbidden = rules["contracts"]
+    packages = [f"trainbus_{name}" for name in PLUGINS]
+    assert layers["layers"][0].split(" | ") == forbidden["source_modules"] == packages
