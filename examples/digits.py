@@ -20,7 +20,7 @@ class Classifier(tb.Module):
 
     def predict_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         images, labels = batch
-        return self.net(images).argmax(1) == labels
+        return torch.eq(self.net(images).argmax(1), labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=3e-3)

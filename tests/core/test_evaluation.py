@@ -166,3 +166,17 @@ def test_an_exhausted_validation_generator_is_an_error():
 def test_a_bad_seed_is_refused(seed):
     with pytest.raises(tb.ConfigurationError, match="seed="):
         tb.seed_everything(seed)
+
+
+def test_validation_leaves_the_models_own_generator_alone():
+    model = Regressor()
+    model.net.noise = torch.Generator().manual_seed(1)
+    trainer, before = tb.Trainer(), model.net.noise.get_state()
+    trainer.on("eval_batch_end")(lambda: torch.rand(1, generator=model.net.noise))
+    trainer.validate(model, batches(1))
+    assert torch.equal(model.net.noise.get_state(), before)
+
+
+def test_validate_refuses_to_do_nothing():
+    with pytest.raises(tb.ConfigurationError, match="limit_val_batches=0"):
+        tb.Trainer(limit_val_batches=0).validate(Regressor(), batches())

@@ -397,3 +397,47 @@ def test_a_nested_run_points_to_fork_which_works():
     trainer.fit(model, batches())
     assert len(outputs) == 2
     assert model.trainer is trainer
+
+
+@pytest.mark.parametrize("new_trainer", [False, True])
+def test_what_epoch_start_changes_is_changed_once_in_an_epoch_that_is_reopened(new_trainer):
+    class Model(Scalar):
+        def epoch_start(self):
+            self.w.data *= 10
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 2
+
+    model, trainer = Model(), tb.Trainer(max_steps=5)
+    trainer.fit(model, ONES)
+    if new_trainer:
+        state, model, trainer = trainer.state_dict(), Model(), tb.Trainer()
+        trainer.load_state_dict(state)
+    trainer.max_steps = 6
+    trainer.fit(model, list(ONES))
+    assert model.w.item() == -(4 * 2 * 10 + 2 * 4)
+
+
+def test_a_hook_replaced_between_fits_is_the_one_that_runs():
+    model, trainer = type("Model", (Scalar,), {})(), tb.Trainer(max_steps=1)
+    trainer.fit(model, ONES)
+    type(model).training_step, trainer.max_steps = lambda self: self.w * 10, 2
+    trainer.fit(model, ONES)
+    assert model.w.item() == -11
+
+
+def test_another_trainer_used_inside_a_hook_gives_the_model_back():
+    trainer, model, owners = tb.Trainer(max_epochs=1), Regressor(), []
+    trainer.on("step_end")(lambda: tb.Trainer().validate(model, batches(1)))
+    trainer.on("batch_start")(lambda: owners.append(model.trainer))
+    trainer.fit(model, batches(2))
+    assert owners == [trainer] * 2
+
+
+def test_an_optimizer_of_another_model_is_pointed_out():
+    with pytest.warns(UserWarning, match="No optimizer holds a parameter of this model"):
+        tb.Trainer(max_steps=1).fit(Scalar(), ONES, optimizers=Scalar().configure_optimizers())
+
+
+def test_total_steps_is_quick_with_an_enormous_max_epochs():
+    trainer = tb.Trainer(max_epochs=10**12, max_steps=3)
+    trainer.fit(Scalar(), ONES)
+    assert trainer.total_steps == 3

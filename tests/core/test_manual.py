@@ -259,3 +259,24 @@ def test_an_optimizers_module_hooks_outlive_a_dropped_handle():
         tb.Trainer(max_epochs=1).fit(model, batches(2), optimizers=optimizer)
         gc.collect()
     assert optimizer.seen == ["forward", "backward"] * 6
+
+
+def test_a_wrapper_that_steps_its_inner_optimizer_under_another_name_is_counted():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.inner = torch.optim.SGD(self.param_groups)
+            self.param_groups = self.inner.param_groups
+
+        def second_step(self):
+            self.inner.step()
+
+    class Model(Manual):
+        def training_step(self, batch):
+            self.manual_backward(mse(self.net, batch))
+            self.optimizers().second_step()
+
+    trainer = core(max_steps=3)
+    with pytest.warns(UserWarning, match="called directly"):
+        trainer.fit(Model(Wrapper), batches())
+    assert trainer.progress.batches.completed == 3

@@ -22,6 +22,9 @@ class Registered:
             # pluggy reads attributes in sorted order and calls the last one first.
             setattr(self, f"adapter{9999 - number}", function)
 
+    def __dir__(self) -> list[str]:
+        return list(vars(self))  # pluggy is slow to rule out each inherited attribute
+
 
 def spec_namespace(specs: Iterable[Spec]) -> type:
     """Return the specs as pluggy reads them, with the ambient arguments spelled out."""

@@ -23,6 +23,8 @@ class Cursor:
         """Whether `loader` has been iterated."""
         self.origin: dict[str, Any] | None = None
         """The random states from which this epoch began."""
+        self.opened: dict[str, Any] | None = None
+        """The same after `epoch_start`, when the data was opened."""
         self.laps: list[int] = []
         """For an iterator that spans epochs, the batches that each earlier epoch took."""
         self.first_origin: dict[str, Any] | None = None
@@ -69,9 +71,9 @@ class Cursor:
 
     def end_epoch(self, done: int) -> None:
         if isinstance(self.loader, Iterator) and not self.exhausted:
-            self.first_origin = self.first_origin if self.laps else self.origin
+            self.first_origin = self.first_origin if self.laps else self.opened
             self.laps.append(done)
         else:
             self.laps = []
-        self.origin = None
+        self.origin = self.opened = None
         self.release()

@@ -79,7 +79,7 @@ class Defaults:
 
     def isolate_random(self) -> AbstractContextManager[object]:
         trainer = self._trainer
-        return trainer._memory.streams(trainer.device, val=False).preserved()
+        return trainer._memory.streams(trainer.device, trainer.model, val=False).preserved()
 
     def predict_step(self, model: nn.Module, batch: Any) -> object:
         return model(batch)

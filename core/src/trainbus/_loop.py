@@ -94,7 +94,7 @@ class Loop:
                 try:
                     hook.batch_start(batch, batch_idx)
                 except SkipUpdate as request:
-                    trainer.updates.skip(request)
+                    trainer.updates.skipping = trainer.updates._window_skip = str(request)
                 tracker.started += 1
                 try:
                     output = _as_output(hook.train_batch(batch, batch_idx))
@@ -120,17 +120,23 @@ class Loop:
 
     def _enter_epoch(self) -> None:
         trainer, memory, cursor = self._trainer, self._memory, self._memory.cursor
-        streams = memory.streams(trainer.device)
+        streams = memory.streams(trainer.device, trainer.model)
         if memory.resume is not None:
             streams.restore(memory.resume["random"])
             seek(cursor, memory.resume["data"], trainer.progress, streams, self._restart_epoch)
             memory.resume = None
         elif trainer.progress.batch_idx:
+            trainer.notify(
+                f"Carrying on in mid-epoch: the data's first {trainer.progress.batch_idx} batches "
+                "count as done, and are skipped."
+            )
+            # What `epoch_start` did in this process still stands.
             place = place_of(cursor, with_loader=False)
-            seek(cursor, place, trainer.progress, streams, self._restart_epoch)
+            seek(cursor, place, trainer.progress, streams, lambda: streams.restore(place["opened"]))
         if cursor.iterator is None:
             cursor.origin = streams.capture()
             trainer.hook.epoch_start()
+            cursor.opened = streams.capture()
             cursor.iterator, cursor.used = iter(cursor.loader), True
 
     def _restart_epoch(self) -> None:
@@ -138,6 +144,9 @@ class Loop:
         trainer = self._trainer
         plugins = trainer._bus.plugins
         kept = _state.gather(trainer, trainer.model, plugins)
+        for key, value in kept["model"].items():
+            if isinstance(value, Tensor):
+                kept["model"][key] = value.to("cpu", copy=True)
         trainer.hook.epoch_start()
         _state.apply(trainer, trainer.model, plugins, kept)
 
@@ -174,8 +183,9 @@ class Loop:
 
     def _check_idle(self, applied: bool) -> None:
         self._idle = 0 if applied else self._idle + 1
-        if self._idle >= _IDLE:
+        if self._idle == _IDLE:
             self._refuse_idle()
+            warnings.warn(f"The last {_IDLE} windows applied no update. {_WHY_IDLE}", stacklevel=4)
 
     def _refuse_idle(self) -> None:
         trainer = self._trainer

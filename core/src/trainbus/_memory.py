@@ -9,6 +9,7 @@ from torch import nn
 
 from trainbus._cursor import Cursor
 from trainbus._data import Loaders
+from trainbus._module import uncompiled
 from trainbus._randomness import Streams
 
 
@@ -29,9 +30,10 @@ class Memory:
     resume: Mapping[str, Any] | None = None
     """The "random" and "data" of a loaded state, until the loop has gone to that place."""
 
-    def streams(self, device: torch.device, *, val: bool = True) -> Streams:
+    def streams(self, device: torch.device, model: nn.Module, *, val: bool = True) -> Streams:
         """Return the random streams of this training, with or without its validation data's."""
         loaders: dict[str, object] = {"train": self.cursor.loader, "source": self.cursor.source}
+        loaders |= {f"model.{name}": part for name, part in uncompiled(model).named_modules()}
         if val:
             loaders |= {f"val[{name}]": loader for name, loader in self.val.items()}
         return Streams(device, loaders)

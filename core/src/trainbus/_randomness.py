@@ -28,7 +28,7 @@ def seed_everything(seed: int) -> int:
 
 
 class Streams:
-    """The global random streams, and the generators that some loaders own."""
+    """The global random streams, and the generators that some loaders and modules own."""
 
     def __init__(self, device: torch.device, loaders: Mapping[str, object]) -> None:
         self._streams: dict[str, Any] = {"python": random, "torch": torch.default_generator}

@@ -23,6 +23,7 @@ def place_of(cursor: Cursor, *, with_loader: bool = True) -> dict[str, Any]:
     ask = with_loader and fit_to_ask and cursor.used and hasattr(loader, "state_dict")
     return {
         "origin": cursor.origin,
+        "opened": cursor.opened,
         "exhausted": cursor.exhausted and not cursor.pending,
         "laps": list(cursor.laps),
         "first_origin": cursor.first_origin if cursor.laps else None,
@@ -61,7 +62,7 @@ def seek(
             for count in cursor.laps:
                 _skip(iter(loader), count)
         if done:
-            cursor.origin = place["origin"]
+            cursor.origin, cursor.opened = place["origin"], place["opened"]
             streams.restore(place["origin"])
             start_epoch()
         if own_state is not None:

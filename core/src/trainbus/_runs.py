@@ -64,6 +64,8 @@ def fit(trainer: "Trainer", model: nn.Module, train: Any, val: Any, optimizers: 
 
 def evaluate_once(trainer: "Trainer", stage: str, model: nn.Module, data: Any) -> list[list[Any]]:
     named = _data.named_loaders(data, stage)
+    if batch_limit(trainer, stage) == 0:
+        raise ConfigurationError("`validate` would do nothing with limit_val_batches=0. Raise it.")
     with _running(trainer, model, stage):
         hook = trainer.hook
         _require(trainer, STEPS[stage])
@@ -91,6 +93,14 @@ def configure_optimizers(trainer: "Trainer", given: object) -> None:
         raise ConfigurationError(
             "A scheduler was given, but no plugin steps schedulers. Install and enable the "
             "`optim` plugin, or keep the scheduler on the model and step it yourself."
+        )
+    own = set(trainer.model.parameters())
+    held = (p for o in optimizers for group in o.param_groups for p in group["params"])
+    if own and own.isdisjoint(held):
+        warnings.warn(
+            "No optimizer holds a parameter of this model, so the model will not change. Build "
+            "the optimizer from the parameters of the model that is passed to `fit`.",
+            stacklevel=4,
         )
     trainer.optimizers, trainer.schedulers = optimizers, schedulers
     trainer.updates._adopt(optimizers)
@@ -131,8 +141,8 @@ def _running(trainer: "Trainer", model: nn.Module, stage: str) -> Iterator[None]
             trainer._bus.teardown(error)
         finally:
             trainer.stage, error = None, None
-            if trainer.is_fork:
-                for module, owner in zip(modules, owners, strict=True):
+            for module, owner in zip(modules, owners, strict=True):
+                if trainer.is_fork or (owner is not None and owner.stage is not None):
                     module._trainer = owner
 
 

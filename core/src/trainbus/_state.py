@@ -60,7 +60,10 @@ def apply(
         strict=True,
     ):
         # These keep the tensors and lists they are given, and go on to change them.
+        groups = getattr(target, "param_groups", None)
         target.load_state_dict(copy.deepcopy(saved["state"]))
+        if isinstance(groups, list):
+            groups[:] = target.param_groups  # a wrapped optimizer may still hold the old list
     load_progress(trainer.progress, state["progress"])
 
 

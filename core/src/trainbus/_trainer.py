@@ -197,7 +197,8 @@ class Trainer:
             epochs = 1 if self.fast_dev_run else self.max_epochs
             batches = self.batches("train")
             if epochs is not None and batches is not None:
-                sizes = (self.hook.window_size(epoch) for epoch in range(epochs))
+                # Each epoch makes a step at least, so later ones than `max_steps` cannot matter.
+                sizes = map(self.hook.window_size, range(min([epochs, *totals])))
                 totals.append(sum(-(-batches // size) for size in sizes))
             self._total_steps = (min(totals, default=None),)
         return self._total_steps[0]
@@ -261,7 +262,10 @@ class Trainer:
         if memory.resume is not None:
             random, data = memory.resume["random"], memory.resume["data"]
         else:
-            random, data = memory.streams(self.device).capture(), place_of(memory.cursor)
+            random, data = (
+                memory.streams(self.device, memory.model).capture(),
+                place_of(memory.cursor),
+            )
         return state | {"metrics": metrics, "random": random, "data": data}
 
     def load_state_dict(self, state: Mapping[str, Any], *, replay_workers: bool = True) -> None:
@@ -304,16 +308,15 @@ class Trainer:
 
     def _bind(self, model: nn.Module) -> None:
         """Make `model` the one that hooks are given, and attach its own hooks."""
-        if model is not self.model:
-            before = self.model, self._own
-            original = uncompiled(model)
-            hooks = [Plugin("model", original, "", "model")] if isinstance(original, Module) else []
-            self.model, self._own = model, [self._own[0], *hooks]
-            try:
-                self._register()
-            except BaseException:
-                self.model, self._own = before
-                raise
+        before = self.model, self._own
+        original = uncompiled(model)
+        hooks = [Plugin("model", original, "", "model")] if isinstance(original, Module) else []
+        self.model, self._own = model, [self._own[0], *hooks]
+        try:
+            self._register()
+        except BaseException:
+            self.model, self._own = before
+            raise
 
     def _register(self) -> None:
         for plugin in self._listed:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import torch
 from torch.optim import Optimizer
 
@@ -14,7 +15,7 @@ from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._handle import make_handle
 from trainbus._module import is_automatic
 from trainbus._progress import StepTracker
-from trainbus._watch import closure_parameter, watching
+from trainbus._watch import closure_parameter, stepped_by, watching
 
 if TYPE_CHECKING:
     from trainbus._trainer import Trainer
@@ -34,6 +35,7 @@ class Updates:
         """Why the coming update will be dropped, if it will."""
         self._trainer = trainer
         self._applied = False  # in this window
+        self._window_skip: str | None = None  # a reason to drop all of the window's updates
         self._stepping: int | None = None  # the optimizer inside `optimizer_step`
         self._stepped = False
         self._warned = False
@@ -102,62 +104,48 @@ class Updates:
         that accumulates by itself, has no gradient hooks and is not counted.
         """
         trainer = self._trainer
-        loss: Any = None
-        evaluated, calls = False, 0
-
-        def evaluate() -> Any:
-            nonlocal loss, evaluated, calls
-            if not torch.is_grad_enabled():
-                with torch.enable_grad():
-                    return evaluate()
-            calls += 1
-            if calls > 1:
-                return self._replay(indices, closure)
-            tracker.ready += 1
-            if not evaluated:
-                evaluated = True
-                try:
-                    loss = closure()
-                except SkipUpdate as request:
-                    self.skip(request)
-                if not partial:
-                    self._finish_gradients(indices)
-            tracker.started += 1
-            if self.skipping is not None and not partial:
-                raise SkipUpdate(self.skipping)
-            return loss
-
+        update = _Update(self, indices, closure, partial)
         for index in indices:
             optimizer, batch_idx = trainer.optimizers[index], trainer.progress.batch_idx
-            tracker = StepTracker() if partial else trainer.progress.optimizers[index].step
-            calls, dropped, outer = 0, False, self._stepping
+            update.tracker = StepTracker() if partial else trainer.progress.optimizers[index].step
+            update.calls, dropped, outer = 0, False, self._stepping
             self._stepping, self._stepped = index, False
             try:
-                if (
-                    trainer.hook.optimizer_step(optimizer, index, batch_idx, evaluate, options)
-                    is True
-                ):
-                    self._stepped = True
+                said = trainer.hook.optimizer_step(optimizer, index, batch_idx, update.run, options)
+                self._stepped |= said is True
             except SkipUpdate as request:
-                if self._stepped or calls > 1:
+                if self._stepped or update.calls > 1:
                     raise
                 self.skip(request)
                 dropped = True
+            except BaseException as error:
+                self._interrupted(index, error, replayed=update.calls > 1, counted=not partial)
+                raise
             finally:
                 self._stepping = outer
                 self._applied |= self._stepped and not partial
-            if self._stepped and not calls:
+            if self._stepped and not update.calls:
                 raise ConfigurationError(
                     f"{type(optimizer).__name__} stepped without running the closure, so its "
                     "gradients were stale. `optimizer_step` must call `optimizer.step(closure)`, "
                     "or `closure()` and then `optimizer.step()`."
                 )
-            if (calls or dropped) and not partial:
+            if (update.calls or dropped) and not partial:
                 self._count(index, self._stepped)
         if not partial:
-            self.skipping = None
-        evaluate = None  # type: ignore[assignment]  # it refers to itself, and to the batch
-        return loss
+            self.skipping = self._window_skip
+        return update.loss
+
+    def _interrupted(self, index: int, error: BaseException, replayed: bool, counted: bool) -> None:
+        optimizer = self._trainer.optimizers[index]
+        if self._stepped and counted:  # a listener failed, but the update stands
+            self._count(index, True, announce=False)
+        elif replayed and not self._stepped:
+            error.add_note(
+                "trainbus: the optimizer was cut short, and left a trial point's weights"
+            )
+            if isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.state.clear()  # its half-written history would break the next step
 
     def _finish_gradients(self, indices: Sequence[int]) -> None:
         trainer = self._trainer
@@ -200,7 +188,7 @@ class Updates:
             self.replaying = False
         return loss
 
-    def _count(self, index: int, applied: bool) -> None:
+    def _count(self, index: int, applied: bool, *, announce: bool = True) -> None:
         trainer = self._trainer
         tracker = trainer.progress.optimizers[index].step
         tracker.ready = tracker.started = tracker.completed = tracker.completed + 1
@@ -209,13 +197,19 @@ class Updates:
         else:
             tracker.skipped += 1
         optimizer = trainer.optimizers[index]
-        trainer.hook.after_optimizer_step(optimizer, index, trainer.progress.batch_idx, applied)
-        if applied:
-            trainer.hook.step_schedulers("step", index)
+        try:
+            if announce:
+                trainer.hook.after_optimizer_step(
+                    optimizer, index, trainer.progress.batch_idx, applied
+                )
+        finally:
+            if applied:
+                trainer.hook.step_schedulers("step", index)
 
     def _end_window(self) -> bool:
         """Return whether the window changed the parameters, and forget it."""
-        applied, self._applied, self.skipping = self._applied, False, None
+        applied, self._applied = self._applied, False
+        self.skipping = self._window_skip = None
         return applied
 
     def _adopt(self, optimizers: Sequence[Optimizer]) -> None:
@@ -239,7 +233,7 @@ class Updates:
                     for saw in (self._saw_zeroing, self._saw_zeroed, self._saw_step)
                 )
                 stack.enter_context(watching(optimizer, "zero_grad", zeroing, zeroed))
-                stack.enter_context(watching(optimizer, "step", None, stepped))
+                stack.enter_context(watching(stepped_by(optimizer), "step", None, stepped))
             yield
 
     def _saw_zeroing(self, index: int) -> None:
@@ -291,3 +285,39 @@ class Updates:
             self._trainer.optimizers[index].zero_grad(**options)
         else:
             self.zero_grad(index, options)
+
+
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class _Update:
+    """The closure that optimizers are given. Those that share it share its first evaluation."""
+
+    updates: Updates
+    indices: Sequence[int]
+    closure: Callable[[], Any]
+    partial: bool
+    tracker: StepTracker = attrs.field(init=False)
+    calls: int = 0  # by the optimizer whose turn it is
+    evaluated: bool = False
+    loss: Any = None
+
+    def run(self) -> Any:
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.run()
+        updates = self.updates
+        self.calls += 1
+        if self.calls > 1:
+            return updates._replay(self.indices, self.closure)
+        self.tracker.ready += 1
+        if not self.evaluated:
+            self.evaluated = True
+            try:
+                self.loss = self.closure()
+            except SkipUpdate as request:
+                updates.skip(request)
+            if not self.partial:
+                updates._finish_gradients(self.indices)
+        self.tracker.started += 1
+        if updates.skipping is not None and not self.partial:
+            raise SkipUpdate(updates.skipping)
+        return self.loss

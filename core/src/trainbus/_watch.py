@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
+from torch.optim import Optimizer
+
 
 @contextlib.contextmanager
 def watching(
@@ -42,6 +44,14 @@ def watching(
                 delattr(optimizer, method)
             else:
                 setattr(optimizer, method, shadowed)
+
+
+def stepped_by(optimizer: Any) -> Any:
+    """Return the optimizer that does the stepping: the inner one, for a wrapper such as SAM."""
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
+            return inner
+    return optimizer
 
 
 def closure_parameter(optimizer: Any) -> inspect.Parameter | None:

@@ -368,3 +368,14 @@ def test_a_reevaluating_optimizer_cannot_share_a_loss(kind):
 
     with pytest.raises(tb.ConfigurationError, match="`optimizer_idx`"):
         tb.Trainer(max_epochs=1).fit(Regressor(configure), batches())
+
+
+def test_a_skip_from_batch_start_holds_for_every_optimizer():
+    trainer = tb.Trainer(max_epochs=1)
+
+    @trainer.on("batch_start", every=2)
+    def skip():
+        raise tb.SkipUpdate
+
+    trainer.fit(Gan(), batches(6))
+    assert [optimizer.steps for optimizer in trainer.optimizers] == [3, 3]

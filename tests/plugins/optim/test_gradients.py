@@ -160,3 +160,45 @@ def test_averaging_can_start_late():
     tb.Trainer([plugin], max_steps=4).fit(model, [[1.0]])
     plugin.copy_to(model)
     assert model.w.item() == -3.5
+
+
+class ByHand(Scalar):
+    automatic_optimization = False
+
+    def __init__(self, careful):
+        super().__init__()
+        self.careful = careful
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.optimizers().zero_grad()
+        self.manual_backward(loss) if self.careful else loss.backward()
+        if not self.careful or self.w.grad.isfinite():
+            self.optimizers().step()
+        return loss
+
+
+@pytest.mark.parametrize("plugins", [[], [SkipNonFinite]])
+def test_a_bad_loss_that_the_user_does_not_step_on_is_no_failure(plugins):
+    model = ByHand(careful=True)
+    tb.Trainer([kind() for kind in plugins], max_epochs=1).fit(model, [[1.0], [math.nan], [2.0]])
+    assert model.w.item() == -3
+
+
+class EveryOther(Scalar):
+    def optimizer_zero_grad(self, optimizer, batch_idx):
+        if batch_idx % 2 == 0:
+            optimizer.zero_grad()
+
+    def optimizer_step(self, optimizer, closure, batch_idx):
+        closure()
+        if batch_idx % 2:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("model", [lambda: ByHand(careful=False), EveryOther])
+def test_a_bad_loss_that_reaches_the_weights_by_the_users_own_steps_fails(model):
+    with pytest.raises(
+        FloatingPointError, match=r"batch 2\), and the weights are no longer finite"
+    ):
+        tb.Trainer(max_epochs=1).fit(model(), [[1.0], [1.0], [math.nan], [1.0]])

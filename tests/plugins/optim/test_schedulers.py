@@ -120,6 +120,18 @@ def test_plateau_reads_the_validation_that_just_ran(options, limits):
     assert trainer.optimizers[0].param_groups[0]["lr"] == 0.05
 
 
+def test_plateau_does_not_count_one_validation_many_times():
+    def configure(parameters):
+        optimizer = torch.optim.SGD(parameters, lr=0.1)
+        return entry(optimizer, ReduceLROnPlateau(optimizer, patience=1), monitor="score")
+
+    trainer = tb.Trainer(max_epochs=12, validate_every=8)
+    trainer.on("evaluation_end")(lambda: trainer.metrics.update(score=1 / trainer.progress.step))
+    trainer.fit(Regressor(configure), batches(2), batches(1))
+    assert trainer.schedulers[0].scheduler.last_epoch == 3
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.1
+
+
 def schedule_free(parameters):
     return schedulefree.AdamWScheduleFree(parameters, lr=0.05)
 

@@ -59,7 +59,7 @@ class WeightAverage:
         self._model = self._average = self._loaded = None
 
     def fit_start(self, model: nn.Module) -> None:
-        if self._model not in (None, model) and self._loaded is None:
+        if self._loaded is None and not self._is_ours(model):
             self.start_over()
         self._model = model
 
@@ -68,7 +68,7 @@ class WeightAverage:
             self._built(model).update_parameters(self._stand_in(model))
 
     def evaluation_weights(self, model: nn.Module) -> AbstractContextManager[None] | None:
-        started = self._loaded is not None or (self._average is not None and model is self._model)
+        started = self._loaded is not None or (self._average is not None and self._is_ours(model))
         return self._swapped(model) if started else None
 
     def copy_to(self, model: nn.Module) -> None:
@@ -90,6 +90,11 @@ class WeightAverage:
         with kept(self._tensors(model)):
             self.copy_to(model)
             yield
+
+    def _is_ours(self, model: nn.Module) -> bool:
+        # By parameters, since a compiled model is another object.
+        ours = () if self._model is None else self._model.parameters()
+        return list(map(id, model.parameters())) == list(map(id, ours))
 
     def _tensors(self, model: nn.Module) -> list[Tensor]:
         buffers = [b for b in model.buffers() if b.is_floating_point()] if self.buffers else []

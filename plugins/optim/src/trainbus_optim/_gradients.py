@@ -83,8 +83,9 @@ class SkipNonFinite:
     def fit_start(self) -> None:
         self._losses, self._in_a_row = [], {}
 
-    def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
-        if not trainer.updates.replaying:
+    def before_backward(self, trainer: tb.Trainer, model: object, loss: Tensor) -> None:
+        # Under manual optimization a loss may never reach a step, so only gradients count.
+        if getattr(model, "automatic_optimization", True) and not trainer.updates.replaying:
             self._losses.append(loss.detach())
 
     def prepare_gradients(

@@ -51,7 +51,10 @@ class Optimization:
         self._engine_accumulates = any(
             getattr(plugin, "accumulates_gradients", False) for plugin in trainer.plugins.values()
         )
-        self._warned, self._stepper, self._losses = False, Stepper(), LossCheck()
+        providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
+        usual = all(link is None or link.plugin != "model" for link in providers)
+        self._losses = LossCheck(traceable=self._automatic and usual)
+        self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
         self._switched = with_modes(trainer.optimizers)
@@ -61,7 +64,11 @@ class Optimization:
     @tb.provides(default=True)
     def train_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> object:
         if not self._automatic:
-            return trainer.hook.training_step(batch, batch_idx, None)
+            result = trainer.hook.training_step(batch, batch_idx, None)
+            loss = result.get("loss") if isinstance(result, Mapping) else result
+            if isinstance(loss, Tensor) and self.check_finite:
+                self._losses.add(trainer, loss)  # it may have bypassed `manual_backward`
+            return result
         window, updates = trainer.window, trainer.updates
         assert window is not None
         closure = self._closure
@@ -104,27 +111,26 @@ class Optimization:
         self._losses.settle(applied)
 
     def step_end(self, trainer: tb.Trainer) -> None:
-        self._losses.check_if_due()
+        self._losses.end_window(trainer)
         self._stepper.step_waiting(trainer)
 
-    def evaluation_weights(self) -> AbstractContextManager[None] | None:
-        self._losses.check()
+    def evaluation_weights(self, trainer: tb.Trainer) -> AbstractContextManager[None] | None:
+        self._losses.check(trainer)
         return evaluating(self._switched) if self._switched else None
 
-    def epoch_end(self) -> None:
-        self._losses.check()
+    def epoch_end(self, trainer: tb.Trainer) -> None:
+        self._losses.check(trainer)
 
-    def fit_end(self) -> None:
-        self._losses.check()
+    fit_end = epoch_end
 
-    def teardown(self, error: BaseException | None) -> None:
+    def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
         # The weights that the user is left with are the ones meant for use.
         switched, self._switched, self._closure = self._switched, [], None
         for optimizer in switched:
             optimizer.eval()
         losses, self._losses = self._losses, LossCheck()
         if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
-            losses.check()  # the likely cause, which the core adds to the error as a note
+            losses.check(trainer)  # the likely cause, which the core adds to the error as a note
 
     def _closure_for(self, trainer: tb.Trainer, index: int) -> Closure:
         if self._separate:

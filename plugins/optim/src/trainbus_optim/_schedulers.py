@@ -1,6 +1,7 @@
 """Stepping the schedulers that came with the optimizers."""
 
 import inspect
+from typing import Any
 
 import trainbus as tb
 
@@ -43,13 +44,25 @@ def _step(trainer: tb.Trainer, schedule: tb.Schedule) -> None:
         return
     metrics = trainer.metrics
     if schedule.monitor in metrics:
-        schedule.scheduler.step(metrics[schedule.monitor])
+        if _is_news(trainer, schedule.scheduler, metrics[schedule.monitor]):
+            schedule.scheduler.step(metrics[schedule.monitor])
     elif not _validation_to_come(trainer):
         raise tb.ConfigurationError(
             f"{type(schedule.scheduler).__name__} monitors {schedule.monitor!r}, which has not "
             f"been logged. The metrics are: {sorted(metrics) or 'none'}. Log it, or monitor one "
             "of those."
         )
+
+
+def _is_news(trainer: tb.Trainer, scheduler: Any, value: float) -> bool:
+    """Whether `value` is more than the last validation's, seen again. That is no plateau."""
+    if not trainer.loaders.get("validate"):
+        return True
+    every, progress = trainer.validate_every, trainer.progress
+    seen = [progress.step // every if every else progress.epoch + progress.validated, value]
+    # Kept on the scheduler, so that it is saved and restored with it.
+    before, scheduler.last_monitored = getattr(scheduler, "last_monitored", None), seen
+    return seen != before
 
 
 def _validation_to_come(trainer: tb.Trainer) -> bool:
