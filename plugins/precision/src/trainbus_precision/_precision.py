@@ -1,0 +1,178 @@
+"""The `precision` plugin."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+import trainbus as tb
+from trainbus_precision._scaling import Scaling, held_by
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_LEAST_SCALE = 2.0**-14
+
+Wrapper = Generator[None, Any, Any]
+
+
+@attrs.define(eq=False)
+class Precision:
+    """Runs every step under autocast. With "fp16" it also scales the loss.
+
+    Args:
+        mode: "bf16" or "fp16".
+        init_scale: The first loss scale, a power of 2.
+        growth_interval: After this many updates with no overflow, the scale doubles.
+    """
+
+    name: ClassVar[str] = "precision"
+
+    mode: str = attrs.field()
+    init_scale: float = attrs.field(default=2.0**16, kw_only=True)
+    growth_interval: int = attrs.field(default=2000, kw_only=True)
+
+    _state: dict[str, Any] = attrs.field(factory=dict, init=False, repr=False)
+    _scaling: Scaling | None = attrs.field(default=None, init=False, repr=False)
+    _manual: bool = attrs.field(default=False, init=False, repr=False)
+    _always_true: bool = attrs.field(default=False, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.mode not in tuple(_DTYPES):
+            raise tb.ConfigurationError(
+                f'Precision({self.mode!r}) is unknown. Use "bf16" or "fp16", or leave the plugin '
+                "out for full precision."
+            )
+        if not isinstance(self.init_scale, (int, float)) or math.frexp(self.init_scale)[0] != 0.5:
+            raise tb.ConfigurationError(
+                f"init_scale={self.init_scale!r} would round the gradients. Give a power of 2."
+            )
+        if not isinstance(self.growth_interval, int) or self.growth_interval < 1:
+            raise tb.ConfigurationError(
+                f"growth_interval={self.growth_interval!r} is not allowed. Give a whole number, "
+                "1 or more."
+            )
+
+    def fork(self) -> "Precision":
+        copy = attrs.evolve(self)
+        copy.load_state_dict(self.state_dict())
+        return copy
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state) if self._scaling is None else self._scaling.scaler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._state = dict(state)
+        if self._scaling is not None:
+            self._scaling.scaler.load_state_dict(self._state or self._first_state())
+
+    def start_over(self) -> None:
+        self._state = {}
+
+    def setup(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        self._manual = not getattr(model, "automatic_optimization", True)
+        if self.mode == "bf16" and trainer.device.type == "cuda":
+            with torch.cuda.device(trainer.device):
+                if not torch.cuda.is_bf16_supported():
+                    raise tb.ConfigurationError('This GPU has no bf16. Use Precision("fp16").')
+
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        if self.mode != "fp16":
+            return
+        for index, optimizer in enumerate(trainer.optimizers):
+            if trainer.updates.needs_closure(index):
+                raise _no_replays(type(optimizer).__name__)
+        if any(p.dtype == torch.float16 and p.requires_grad for p in held_by(trainer.optimizers)):
+            raise tb.ConfigurationError(
+                'Precision("fp16") needs float32 parameters, but some are float16. Remove the '
+                "call to `half()`, or call `float()` on the trainable ones: autocast does the rest."
+            )
+        # Where the user decides when gradients are read or cleared, they must never be left scaled.
+        providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
+        self._always_true = self._manual or any(p and p.plugin != "core" for p in providers)
+        self._scaling = Scaling(trainer.device, self._state or self._first_state())
+
+    def teardown(self) -> None:
+        self._state, self._scaling = self.state_dict(), None
+
+    @tb.hookimpl(wrapper=True)
+    def training_step(self, trainer: tb.Trainer) -> Wrapper:
+        with self._autocast(trainer):
+            return (yield)
+
+    validation_step = test_step = predict_step = manual_closure = training_step
+
+    @tb.hookimpl(wrapper=True)
+    def optimizer_step(self, trainer: tb.Trainer) -> Wrapper:
+        with self._full_precision(trainer):
+            return (yield)
+
+    @tb.hookimpl(wrapper=True)
+    def backward(self, trainer: tb.Trainer, model: nn.Module) -> Wrapper:
+        with self._full_precision(trainer):
+            if self._scaling is None or not self._always_true:
+                return (yield)
+            parameters = itertools.chain(model.parameters(), held_by(trainer.optimizers))
+            with self._scaling.true_around(parameters):
+                return (yield)
+
+    @tb.hookimpl(wrapper=True)
+    def replay_closure(self) -> Wrapper:
+        if self._scaling is not None:
+            raise _no_replays("The optimizer")
+        return (yield)
+
+    @tb.provides
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        # A loss that is itself in half precision would overflow at the usual scale.
+        if self._scaling is None:
+            return loss
+        return self._scaling.scaler.scale(loss.float() if loss.element_size() < 4 else loss)
+
+    def prepare_gradients(
+        self, trainer: tb.Trainer, optimizer: Optimizer, optimizers: Sequence[Optimizer]
+    ) -> None:
+        scaling = self._scaling
+        if scaling is None or optimizer is not optimizers[0]:
+            return
+        if scaling.unscale(held_by(optimizers), true_already=self._always_true):
+            return
+        if scaling.scaler.get_scale() <= _LEAST_SCALE:
+            raise FloatingPointError(
+                f"The gradients at step {trainer.progress.step} are not finite at any loss scale, "
+                "so the fault is in the forward pass or the data. Lower the learning rate, or use "
+                'Precision("bf16"), which has the range of float32.'
+            )
+        raise tb.SkipUpdate("the fp16 gradients overflowed")
+
+    def window_end(self) -> None:
+        if self._scaling is not None:
+            self._scaling.end_window()
+
+    def _autocast(self, trainer: tb.Trainer) -> torch.autocast:
+        # A manual step changes weights inside the block, and cached casts of them would go stale.
+        return torch.autocast(
+            trainer.device.type, _DTYPES[self.mode], cache_enabled=not self._manual
+        )
+
+    def _full_precision(self, trainer: tb.Trainer) -> contextlib.AbstractContextManager[object]:
+        """Suspend autocast for what a manual `training_step` does besides its forward pass."""
+        if self._manual:
+            return torch.autocast(trainer.device.type, enabled=False)
+        return contextlib.nullcontext()
+
+    def _first_state(self) -> dict[str, Any]:
+        scaler = GradScaler("cpu", float(self.init_scale), growth_interval=self.growth_interval)
+        return scaler.state_dict()
+
+
+def _no_replays(who: str) -> tb.ConfigurationError:
+    return tb.ConfigurationError(
+        f"{who} evaluates the loss several times a step, and an fp16 overflow after the first "
+        'could not be skipped. Use Precision("bf16"), or an optimizer that evaluates once.'
+    )
