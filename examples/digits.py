@@ -16,11 +16,13 @@ class Classifier(tb.Module):
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         images, labels = batch
-        return F.cross_entropy(self.net(images), labels)
+        loss = F.cross_entropy(self.net(images), labels)
+        self.log("loss", loss, prog_bar=True)
+        return loss
 
-    def predict_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
         images, labels = batch
-        return torch.eq(self.net(images).argmax(1), labels)
+        self.log("accuracy", (self.net(images).argmax(1) == labels).float().mean(), prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
@@ -32,10 +34,12 @@ def main() -> None:
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     train, held_out = random_split(digits, [0.8, 0.2])
 
-    model, trainer = Classifier(), tb.Trainer(max_epochs=20)
-    trainer.fit(model, DataLoader(train, batch_size=32, shuffle=True))
-    correct = torch.cat(trainer.predict(model, DataLoader(held_out, batch_size=128)))
-    print(f"held-out accuracy: {correct.float().mean():.1%}")
+    metrics = tb.Trainer(max_epochs=40).fit(
+        Classifier(),
+        DataLoader(train, batch_size=32, shuffle=True),
+        DataLoader(held_out, batch_size=128),
+    )
+    print(f"held-out accuracy: {metrics['accuracy']:.1%}")
 
 
 if __name__ == "__main__":

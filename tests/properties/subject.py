@@ -9,6 +9,7 @@ import trainbus as tb
 from properties.runs import configure, row_losses, tensors, weights
 from support import Unsized
 from trainbus_accumulate import Accumulate
+from trainbus_metrics import Metrics
 from trainbus_optim import ClipGradients, Optimization, SkipNonFinite, WeightAverage
 from trainbus_precision import Precision
 
@@ -31,12 +32,13 @@ class Shared(tb.Module):
         if plan.fate == "skipped":
             return None
         loss = row_losses(self.w, *tensors(index, plan.rows)).mean()
+        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=plan.rows)
         if plan.fate == "overflows":
             loss.register_hook(lambda gradient: gradient * math.inf)
         return loss if plan.weight is None else {"loss": loss, "loss_weight": plan.weight}
 
     def validation_step(self):
-        return row_losses(self.w, *tensors(99, 2)).mean()
+        self.log("val_loss", row_losses(self.w, *tensors(99, 2)).mean())
 
     def configure_optimizers(self):
         optimizers, schedulers = configure(self.run, self.w)
@@ -62,6 +64,7 @@ class Subject:
         }
         plugins = [
             Optimization(),
+            Metrics(),
             Accumulate(run.schedule),
             WeightAverage(0.5),
             *guard[run.guard],

@@ -24,8 +24,8 @@ def evaluate(trainer: "Trainer", stage: str, loaders: Loaders) -> list[list[Any]
         stack.callback(setattr, trainer, "stage", outer)
         trainer.stage = stage
         stack.enter_context(hook.isolate_random() or contextlib.nullcontext())
-        for weights in hook.evaluation_weights():
-            stack.enter_context(weights)
+        for context in (*hook.evaluation_context(), *hook.evaluation_weights()):
+            stack.enter_context(context)
         stack.enter_context(_eval_mode(model))
         stack.enter_context(torch.set_grad_enabled(getattr(model, "evaluate_with_grad", False)))
         hook.evaluation_start(stage)

@@ -71,9 +71,9 @@ class Loop:
                 self._check_idle(applied)
             del batches
             stopping = self._stopping()
-            hook.save_point(epoch_done, stopping)
-        if progress.step > first_step and self._out_of_steps() and cursor.iterator is not None:
-            self._validate_epoch()  # so that the metrics describe the final weights
+            if stopping and not epoch_done and self._out_of_steps():
+                self._validate_epoch()  # so that the metrics describe the final weights
+            hook.save_point(epoch_done, stopping or progress.epoch == epochs)
         if self._idle and progress.step == first_step:
             warnings.warn(f"This fit applied no update. {_WHY_IDLE}", stacklevel=3)
         hook.fit_end()

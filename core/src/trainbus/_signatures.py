@@ -119,17 +119,15 @@ def read_implementation(
 
 
 def _shape_fault(spec: Spec, function: Callable[..., Any], options: Mapping[str, Any]) -> str:
-    # A `contextmanager` function wraps a generator, but returns an ordinary object.
-    returns_context = spec.name in ("isolate_random", "evaluation_weights")
-    inner = function if returns_context else inspect.unwrap(function)
-    generator = inspect.isgeneratorfunction(function) or inspect.isgeneratorfunction(inner)
+    inner = inspect.unwrap(function)
+    generator = inspect.isgeneratorfunction(function)
     if inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner):
         return "is `async`, and nothing would await it. Make it a plain function."
     if options.get("hookwrapper"):
         return "uses the old `hookwrapper=True`. Use `wrapper=True` and `return (yield)`."
     if options.get("wrapper") and spec.kind == "chain":
         return "is a wrapper on a chained hook. Make it a plain function that returns the value."
-    if options.get("wrapper") and not generator:
+    if options.get("wrapper") and not (generator or inspect.isgeneratorfunction(inner)):
         return "has `wrapper=True` but never yields. Write `return (yield)` where the hook runs."
     if generator and not options.get("wrapper"):
         return (

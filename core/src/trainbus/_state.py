@@ -28,7 +28,11 @@ def gather(trainer: "Trainer", model: nn.Module, plugins: Sequence[Plugin]) -> d
         "schedulers": [_typed(schedule.scheduler) for schedule in trainer.schedulers],
         "progress": attrs.asdict(trainer.progress),
         "plugins": {
-            plugin.name: {"version": _version(plugin), "state": plugin.target.state_dict()}
+            plugin.name: {
+                "version": _version(plugin),
+                "optional": getattr(plugin.target, "state_optional", False),
+                "state": plugin.target.state_dict(),
+            }
             for plugin in plugins
             if plugin.stateful
         },
@@ -130,7 +134,8 @@ def _shape(value: object) -> tuple[int, ...] | None:
 def _plugin_states(
     plugins: Sequence[Plugin], saved: Mapping[str, Any]
 ) -> list[tuple[Plugin, object]]:
-    if missing := [name for name in saved if all(plugin.name != name for plugin in plugins)]:
+    active = {plugin.name for plugin in plugins}
+    if missing := [name for name in saved if name not in active and not saved[name]["optional"]]:
         raise ConfigurationError(
             f"The state holds that of the plugin {missing[0]!r}, which is not active. Add it to "
             "the plugin list, or leave its state out on purpose."
@@ -138,10 +143,11 @@ def _plugin_states(
     states = []
     for plugin in plugins:
         if plugin.name not in saved:
-            warnings.warn(
-                f"The state holds nothing for the plugin {plugin.name!r}, which starts afresh.",
-                stacklevel=2,
-            )
+            if not getattr(plugin.target, "state_optional", False):
+                warnings.warn(
+                    f"The state holds nothing for the plugin {plugin.name!r}, which starts afresh.",
+                    stacklevel=2,
+                )
             continue
         version, state = saved[plugin.name]["version"], saved[plugin.name]["state"]
         if version < _version(plugin) and hasattr(plugin.target, "migrate_state"):

@@ -181,7 +181,7 @@ class Trainer:
     @property
     def metrics(self) -> dict[str, float]:
         """The latest value of each metric. Reading it waits for the device if any is buffered."""
-        self.hook.flush_metrics()
+        self.hook.flush_metrics(self._memory.metrics)
         return self._memory.metrics
 
     @property
@@ -222,7 +222,9 @@ class Trainer:
     ) -> None:
         """Hand a value to the plugin that collects metrics."""
         if not self.updates.replaying:
-            self.hook.log_value(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar)
+            self.hook.log_value(
+                name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, self.current_hook
+            )
 
     def notify(self, message: str) -> None:
         """Log `message`, and show it wherever progress is shown."""

@@ -22,7 +22,7 @@ A fit::
 
 An evaluation, inside a fit or between `setup` and `teardown` of its own::
 
-    [isolate_random], evaluation_weights, evaluation_start
+    [isolate_random], evaluation_context, evaluation_weights, evaluation_start
       [transfer_batch], eval_batch_start
       [validation_step] or [test_step] or [predict_step]
       eval_batch_end
@@ -190,7 +190,10 @@ def should_stop(requested: bool) -> bool:
 
 @hookspec
 def save_point(epoch_done: bool, stopping: bool) -> None:
-    """Every listener has seen the window or epoch, so `trainer.state_dict()` is whole."""
+    """Every listener has seen the window or epoch, so `trainer.state_dict()` is whole.
+
+    `stopping`: no further window will run.
+    """
 
 
 # One update
@@ -312,6 +315,11 @@ def isolate_random() -> AbstractContextManager[object]:
 
 
 @hookspec
+def evaluation_context() -> AbstractContextManager[object] | None:
+    """Return a context to hold for the whole evaluation. It is left on an exception too."""
+
+
+@hookspec
 def evaluation_weights() -> AbstractContextManager[object] | None:
     """Return a context inside which the model holds the weights to evaluate."""
 
@@ -365,21 +373,23 @@ def log_value(
     reduce_fx: str,
     batch_size: int | None,
     prog_bar: bool,
+    source: str | None,
 ) -> None:
-    """`log` was called. Not emitted while a closure is replayed."""
+    """`log` was called, from the hook `source`. Not emitted while a closure is replayed."""
 
 
 @hookspec
-def flush_metrics() -> None:
-    """`trainer.metrics` is being read: report whatever is still buffered."""
+def flush_metrics(metrics: dict[str, float]) -> None:
+    """`trainer.metrics` is being read: report what is buffered, or write it to `metrics`."""
 
 
 @hookspec
 def metrics_ready(rows: Sequence[Mapping[str, Any]]) -> None:
     """Reduced values are ready. The core copies them to `trainer.metrics`.
 
-    A row has "stage", "scope" ("step" or "epoch"), "epoch", "step", "values" (names to floats)
-    and "prog_bar" (the names meant for a progress bar).
+    A row has "stage", "scope", "epoch", "step", "values" (names to floats) and "prog_bar" (the
+    names meant for a progress bar). Its scope is "step", "epoch" (a whole evaluation too), or
+    "partial" for an epoch that the fit ended in.
     """
 
 

@@ -1,0 +1,274 @@
+"""The `metrics` plugin: from `log` calls to `trainer.metrics` and `metrics_ready`."""
+
+import contextlib
+import time
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+import trainbus as tb
+from trainbus_metrics import _objects, _storage
+from trainbus_metrics._ledger import Ledger, Row
+from trainbus_metrics._series import Series, leaves
+from trainbus_metrics._sizes import checked_size, sizes_in, unknown_size
+from trainbus_metrics._totals import epoch_values
+
+_REPORT_STEPS, _REPORT_SECONDS = 50, 1.0
+_STEP_HOOKS = ("window_end", "step_end")
+
+Wrapper = Generator[None, Any, Any]
+
+
+class Metrics:
+    """Collects logged values. It reports every 50 steps, or once a second if that is sooner."""
+
+    name = "metrics"
+    state_optional = True
+    state_per_rank = True
+
+    def __init__(self) -> None:
+        self._training = self._ledger = Ledger()
+        self._model: nn.Module | None = None
+        self._known: dict[tuple[Any, ...], Series] = {}  # by the arguments of the `log` call
+        self._loader: str | None = None
+        self._batch: Any = None  # of an evaluation
+        self._sized: tuple[Any, set[int]] | None = None  # the last batch that was measured
+        self._occasional: dict[Series, None] = {}  # logged outside any batch, and not reported
+        self._steps = 0
+        self._due = 0.0
+
+    def fork(self) -> "Metrics":
+        return Metrics()
+
+    def start_over(self) -> None:
+        self._training = Ledger()
+
+    def setup(self, model: nn.Module, stage: str) -> None:
+        self._model, self._ledger = model, self._training if stage == "fit" else Ledger()
+        self._known.clear()
+
+    def log_value(
+        self,
+        trainer: tb.Trainer,
+        name: str,
+        value: Any,
+        on_step: bool | None,
+        on_epoch: bool | None,
+        reduce_fx: str,
+        batch_size: int | None,
+        prog_bar: bool,
+        source: str | None,
+    ) -> None:
+        call = (source, name, on_step, on_epoch, reduce_fx, prog_bar)
+        kind = type(value)
+        try:
+            series = self._known[call]
+        except (KeyError, TypeError):
+            self._log_slowly(trainer, call, value, batch_size)
+            return
+        if kind is Tensor and not value.dim():
+            # A copy, because the user may go on to write `loss += penalty`.
+            value = value.detach().clone() if value.requires_grad else value.clone()
+        elif kind is not float:
+            self._log_slowly(trainer, call, value, batch_size)
+            return
+        self._ledger.pending.append((series, value, self._weight(trainer, series, batch_size)))
+
+    def _log_slowly(
+        self, trainer: tb.Trainer, call: tuple[Any, ...], value: Any, batch_size: int | None
+    ) -> None:
+        source, name, on_step, on_epoch, reduce_fx, prog_bar = call
+        if not isinstance(name, str) or not name:
+            raise tb.ConfigurationError(f"A metric's name is a string, but `log` got {name!r:.40}.")
+        scope = trainer.stage or "script"
+        training = scope == "train" and (trainer.window is not None or source in _STEP_HOOKS)
+        if on_step is None:
+            on_step = training or on_epoch is False
+        on_epoch = not (training and on_step) if on_epoch is None else on_epoch
+        full_name = name if self._loader is None else f"{self._loader}/{name}"
+        for key, item in leaves(full_name, value):
+            options = (bool(on_step), bool(on_epoch), reduce_fx, bool(prog_bar))
+            series = self._ledger.find(
+                Series(scope, source, key, *options, _objects.is_metric(item))
+            )
+            self._ledger.add(series, item, self._weight(trainer, series, batch_size))
+            if not training and self._batch is None:
+                self._occasional[series] = None
+            elif item is value and not series.is_metric:
+                self._known[call] = series
+        if trainer.stage is None:
+            self._end_scope(trainer, scope, self._ledger.of(scope))
+            self._ledger.reset(scope)
+
+    def _weight(self, trainer: tb.Trainer, series: Series, batch_size: int | None) -> float:
+        if batch_size is not None:
+            return checked_size(series.name, batch_size)
+        window, batch = trainer.window, self._batch
+        needed = series.needs_size and series.on_epoch
+        if window is not None:
+            if not needed and len(window.batches) == 1:
+                return 1
+            batch = window.batches[trainer.progress.batch_idx - window.first_batch_idx]
+        elif batch is None:
+            return 1
+        if self._sized is None or self._sized[0] is not batch:
+            self._sized = batch, sizes_in(batch)
+        sizes = self._sized[1]
+        if len(sizes) != 1 and needed:
+            raise unknown_size(series.name, sizes)
+        return next(iter(sizes)) if len(sizes) == 1 else 1
+
+    def should_stop(self, trainer: tb.Trainer) -> None:
+        """End the step's row: this hook follows all that may log, and precedes any save."""
+        self._end_step(trainer)
+
+    def flush_metrics(self, trainer: tb.Trainer, metrics: dict[str, float]) -> None:
+        self._report(trainer)
+        metrics.update({series.step_key: value for series, (value, _) in self._ledger.open.items()})
+        if self._occasional and trainer.world_size == 1:
+            metrics.update(epoch_values(list(self._occasional)))
+
+    @tb.hookimpl(wrapper=True)
+    def epoch_end(self, trainer: tb.Trainer) -> Wrapper:
+        result = yield from self._closing(trainer, "train", "epoch")
+        self._ledger.reset("train")
+        return result
+
+    @tb.hookimpl(wrapper=True)
+    def fit_end(self, trainer: tb.Trainer) -> Wrapper:
+        return (yield from self._closing(trainer, "train", "partial"))
+
+    @tb.hookimpl(wrapper=True)
+    def evaluation_end(self, trainer: tb.Trainer, stage: str) -> Wrapper:
+        self._switch_loader(None)
+        return (yield from self._closing(trainer, stage, "epoch"))
+
+    @contextlib.contextmanager
+    def evaluation_context(self, trainer: tb.Trainer) -> Generator[None, None, None]:
+        """Give the evaluation fresh series, and fresh states in objects that training uses too."""
+        self._end_step(trainer, "train")
+        self._known.clear()
+        shared = list(self._training.logged_metrics.get("train", {}).values())
+        occasional, self._occasional = self._occasional, {}
+        with _objects.preserved(shared):
+            for metric in shared:
+                metric.reset()
+            try:
+                yield
+            finally:
+                self._end_step(trainer)
+                self._loader = self._batch = None
+                self._occasional = occasional
+                self._known.clear()
+                self._ledger.reset(trainer.stage)
+
+    @tb.hookimpl(wrapper=True)
+    def eval_batch_start(self, batch: Any, loader_name: str | None) -> Wrapper:
+        self._switch_loader(loader_name)
+        self._batch = () if batch is None else batch
+        return (yield)
+
+    @tb.hookimpl(wrapper=True)
+    def eval_batch_end(self, trainer: tb.Trainer) -> Wrapper:
+        result = yield
+        self._batch = None
+        self._end_step(trainer)
+        return result
+
+    @tb.hookimpl(wrapper=True)
+    def replay_closure(self, model: nn.Module) -> Wrapper:
+        logged = self._ledger.logged_metrics.get("train", {}).values()
+        with _objects.preserved([*_objects.metrics_in(model).values(), *logged]):
+            return (yield)
+
+    @tb.hookimpl(wrapper=True)
+    def teardown(self, trainer: tb.Trainer) -> Wrapper:
+        """Report before the loggers close."""
+        self._end_step(trainer)
+        self._report(trainer)
+        self._known.clear()
+        return (yield)
+
+    def state_dict(self) -> dict[str, Any]:
+        attached = self._attached()
+        states = {path: _objects.on_host(_objects.snapshot(m)) for path, m in attached.items()}
+        return {"series": _storage.dump(self._training, attached), "objects": states}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        attached = self._attached()
+        _storage.load(self._training, state["series"], attached)
+        self._known.clear()
+        self._occasional.clear()
+        for path, metric in attached.items():
+            if path in state["objects"]:
+                _objects.restore(metric, state["objects"][path])
+
+    def _attached(self) -> dict[str, Any]:
+        return {} if self._model is None else _objects.metrics_in(self._model)
+
+    def _switch_loader(self, name: str | None) -> None:
+        """Set aside what the last loader gave, so that one object can serve every loader."""
+        if name == self._loader:
+            return
+        if self._loader is not None:
+            done = [
+                series
+                for series in self._ledger.of(None)
+                if series.scope != "train" and series.metric is not None and not series.set_aside
+            ]
+            for series in done:
+                series.set_aside = _objects.snapshot(series.metric)
+            for series in done if name is not None else ():
+                series.metric.reset()
+        self._loader = name
+        self._known.clear()
+
+    def _end_step(self, trainer: tb.Trainer, stage: str | None = None) -> None:
+        ledger, self._sized = self._ledger, None
+        if ledger.pending or ledger.open:
+            ledger.pending.append((None, _row(trainer, stage or trainer.stage, "step"), 0))
+            self._steps += 1
+            if self._steps >= _REPORT_STEPS or time.monotonic() >= self._due:
+                self._report(trainer)
+
+    def _report(self, trainer: tb.Trainer) -> None:
+        ledger = self._ledger
+        if ledger.pending:
+            ledger.settle()
+            self._steps, self._due = 0, time.monotonic() + _REPORT_SECONDS
+        if ledger.rows:
+            rows, ledger.rows = ledger.rows, []
+            trainer.hook.metrics_ready(rows)
+
+    def _closing(self, trainer: tb.Trainer, stage: str, scope: str) -> Wrapper:
+        """Report the epoch before the hook's listeners run, and what they logged after them."""
+        occasional = self._occasional
+        self._end_scope(trainer, scope, self._ledger.of(stage))
+        occasional.clear()
+        result = yield
+        self._end_scope(trainer, scope, list(occasional))
+        occasional.clear()
+        return result
+
+    def _end_scope(self, trainer: tb.Trainer, scope: str, series: Sequence[Series]) -> None:
+        self._end_step(trainer)
+        self._ledger.settle()
+        values = epoch_values(series, trainer.all_gather if trainer.world_size > 1 else None)
+        if values:
+            shown = tuple(s.epoch_key for s in series if s.prog_bar)
+            row = _row(trainer, trainer.stage, "epoch" if scope == "script" else scope)
+            row["values"] = values
+            row["prog_bar"] = [k for k in values if k in shown or k.rpartition("/")[0] in shown]
+            self._ledger.rows.append(row)
+        self._report(trainer)
+
+
+def _row(trainer: tb.Trainer, stage: str | None, scope: str) -> Row:
+    progress = trainer.progress
+    return {
+        "stage": stage or "script",
+        "scope": scope,
+        "epoch": progress.epoch,
+        "step": progress.step,
+    }

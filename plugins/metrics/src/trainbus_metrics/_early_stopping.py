@@ -1,0 +1,130 @@
+"""Stopping when a metric no longer improves."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import attrs
+
+import trainbus as tb
+
+
+@attrs.define(eq=False)
+class EarlyStopping:
+    """Stops the fit after `patience` checks in a row without improvement.
+
+    A check is each new epoch value of `monitor`, from a validation or a training epoch. A value
+    that is only logged on steps is checked at each epoch's end.
+
+    Args:
+        monitor: The metric's name.
+        mode: Whether "min" or "max" is better.
+        patience: The number of checks.
+        min_delta: How much better than the best a value must be to count.
+        name: The name under which the state is saved.
+    """
+
+    monitor: str
+    mode: str = "min"
+    patience: int = 3
+    min_delta: float = 0.0
+    name: str = attrs.field(default="early-stopping", kw_only=True)
+
+    best: float | None = attrs.field(default=None, init=False)
+    _waited: int = attrs.field(default=0, init=False, repr=False)
+    _checked: bool = attrs.field(default=False, init=False, repr=False)
+    _validated: bool = attrs.field(default=False, init=False, repr=False)
+    _fitting: bool = attrs.field(default=False, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        rules = {
+            "monitor": (isinstance(self.monitor, str), "a metric's name"),
+            "mode": (self.mode in ("min", "max"), '"min" or "max"'),
+            "patience": (isinstance(self.patience, Integral) and self.patience >= 0, "a count"),
+            "min_delta": (isinstance(self.min_delta, Real) and self.min_delta >= 0, "0 or more"),
+        }
+        for option, (good, wanted) in rules.items():
+            if not good:
+                raise tb.ConfigurationError(
+                    f"EarlyStopping({option}={getattr(self, option)!r}) is not allowed. "
+                    f"Give {wanted}."
+                )
+
+    def fork(self) -> None:
+        """Stay out of scratch runs."""
+
+    def start_over(self) -> None:
+        self.best, self._waited, self._checked, self._validated = None, 0, False, False
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("monitor", "mode", "best", "_waited", "_checked", "_validated")
+        return {name.lstrip("_"): getattr(self, name) for name in names}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.start_over()
+        if (state["monitor"], state["mode"]) == (self.monitor, self.mode):
+            self.best, self._waited = state["best"], state["waited"]
+            self._checked, self._validated = state["checked"], state["validated"]
+
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        self._fitting = True
+        self._stop_if_due(trainer)
+
+    def teardown(self) -> None:
+        self._fitting = False
+
+    def metrics_ready(self, trainer: tb.Trainer, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows:
+            if self._fitting and row["scope"] == "epoch" and self.monitor in row["values"]:
+                self._checked = True
+                self._check(trainer, row["values"][self.monitor])
+
+    def evaluation_end(self) -> None:
+        self._validated |= self._fitting
+
+    def step_schedulers(self, trainer: tb.Trainer, interval: str) -> None:
+        """At an epoch's very end, when everything is logged, look for a step value."""
+        if interval != "epoch" or self._checked:
+            return
+        value = trainer.broadcast(trainer.metrics.get(self.monitor))
+        if value is not None:
+            self._check(trainer, value)
+        elif self._validated or not trainer.loaders.get("validate"):
+            raise self._never_logged(trainer)
+
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        ran_out = (
+            trainer.progress.step == trainer.max_steps
+            or trainer.progress.epoch == trainer.max_epochs
+        )
+        if (
+            ran_out
+            and trainer.progress.step
+            and not trainer.broadcast(self.monitor in trainer.metrics)
+        ):
+            raise self._never_logged(trainer)
+
+    def _check(self, trainer: tb.Trainer, value: float) -> None:
+        sign = 1 if self.mode == "min" else -1
+        if math.isfinite(value) and (
+            self.best is None or sign * (self.best - value) > self.min_delta
+        ):
+            self.best, self._waited = value, 0
+        else:
+            self._waited += 1
+            self._stop_if_due(trainer)
+
+    def _stop_if_due(self, trainer: tb.Trainer) -> None:
+        if self._waited >= max(self.patience, 1):
+            trainer.notify(
+                f"Stopping early: {self.monitor!r} has not improved on {self.best} in "
+                f"{self._waited} checks."
+            )
+            trainer.stop()
+
+    def _never_logged(self, trainer: tb.Trainer) -> tb.ConfigurationError:
+        return tb.ConfigurationError(
+            f"EarlyStopping monitors {self.monitor!r}, which has not been logged. The metrics are: "
+            f"{sorted(trainer.metrics) or 'none'}. Log it, or monitor one of those."
+        )

@@ -1,0 +1,122 @@
+"""All that is known here about torchmetrics objects, without importing torchmetrics.
+
+torchmetrics has no public name for a metric's batch value, update count, cached result or
+reductions, so this file, and only this one, uses the private ones.
+"""
+
+# ruff: noqa: SLF001
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+State = list[dict[str, Any]]
+"""The states of a metric and of each metric inside it."""
+
+
+def is_metric(value: object) -> bool:
+    return _is(value, "Metric")
+
+
+def is_collection(value: object) -> bool:
+    return _is(value, "MetricCollection")
+
+
+def _is(value: object, kind: str) -> bool:
+    module = sys.modules.get("torchmetrics")
+    return module is not None and isinstance(value, getattr(module, kind))
+
+
+def metrics_in(model: nn.Module) -> dict[str, Any]:
+    if "torchmetrics" not in sys.modules:
+        return {}
+    return {path: module for path, module in model.named_modules() if is_metric(module)}
+
+
+def batch_value(metric: Any) -> Any:
+    """Return what the metric's latest call returned; None if it was only updated."""
+    return metric._forward_cache
+
+
+def snapshot(metric: Any) -> State:
+    return [
+        {"count": part.update_count, "values": _copied(part.metric_state, None)}
+        for part in _parts(metric)
+    ]
+
+
+def restore(metric: Any, state: State) -> None:
+    for part, saved in zip(_parts(metric), state, strict=True):
+        for name, value in _copied(saved["values"], part.device).items():
+            setattr(part, name, value)
+        part._update_count, part._computed = saved["count"], None
+
+
+@contextlib.contextmanager
+def preserved(metrics: Sequence[Any]) -> Iterator[None]:
+    """Undo whatever the block does to the metrics."""
+    saved = [(metric, snapshot(metric), metric._forward_cache) for metric in metrics]
+    try:
+        yield
+    finally:
+        for metric, state, cached in saved:
+            restore(metric, state)
+            metric._forward_cache = cached
+
+
+def compute(metric: Any, states: Sequence[State]) -> Any:
+    """Return the metric over these states together, with no exchange between ranks."""
+    with preserved([metric]), contextlib.ExitStack() as stack:
+        for part in _parts(metric):
+            stack.callback(setattr, part, "distributed_available_fn", part.distributed_available_fn)
+            part.distributed_available_fn = lambda: False
+        restore(metric, merged(metric, states))
+        return metric.compute()
+
+
+def merged(metric: Any, states: Sequence[State]) -> State:
+    """Combine states by the metric's own reductions, as its exchange between ranks would."""
+    used = [state for state in states if any(part["count"] for part in state)]
+    if len(used) < 2:
+        return (used or states)[0]
+    return [
+        {
+            "count": sum(share["count"] for share in shares),
+            "values": {
+                name: _reduced([_copied(s["values"][name], part.device) for s in shares], reduction)
+                for name, reduction in part._reductions.items()
+            },
+        }
+        for part, *shares in zip(_parts(metric), *used, strict=True)
+    ]
+
+
+def _reduced(shares: Sequence[Any], reduction: Any) -> Any:
+    if isinstance(shares[0], list):
+        return [item for share in shares for item in share]
+    if getattr(reduction, "__name__", "") == "dim_zero_cat":
+        return torch.cat([torch.atleast_1d(share) for share in shares])
+    stacked = torch.stack(list(shares))
+    return stacked if reduction is None else reduction(stacked)
+
+
+def on_host(state: State) -> State:
+    return [{**part, "values": _copied(part["values"], torch.device("cpu"))} for part in state]
+
+
+def _parts(metric: Any) -> list[Any]:
+    return [module for module in metric.modules() if is_metric(module)]
+
+
+def _copied(value: Any, device: torch.device | None) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(item, device) for key, item in value.items()}
+    if isinstance(value, list):  # metrics append to these and leave the items alone
+        return [item.to(device) if device and isinstance(item, Tensor) else item for item in value]
+    return (
+        value.detach().to(device or value.device, copy=True) if isinstance(value, Tensor) else value
+    )

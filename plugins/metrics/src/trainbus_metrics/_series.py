@@ -1,0 +1,104 @@
+"""One logged name: its options, and what it has added up to."""
+
+import math
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+import trainbus as tb
+from trainbus_metrics import _objects
+
+REDUCTIONS = ("mean", "sum", "min", "max")
+
+
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+class Series:
+    """`total` and `weight` are Python floats, so they are float64 whatever the device."""
+
+    scope: str
+    source: str | None
+    name: str
+    on_step: bool
+    on_epoch: bool
+    reduce_fx: str
+    prog_bar: bool
+    is_metric: bool = False
+    last: float | None = None
+    total: float = 0.0
+    weight: float = 0.0
+    metric: Any = None
+    """The torchmetrics object that was logged since the last reset."""
+    set_aside: _objects.State | None = None
+    """Its state, if the object has gone on to other data or is not there yet."""
+    computed: Mapping[str, float] | None = None
+    """Its value in a saved state, for want of the object."""
+    step_key: str = attrs.field(init=False)
+    epoch_key: str = attrs.field(init=False)
+    needs_size: bool = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.reduce_fx not in REDUCTIONS:
+            raise refusal(self.name, f"has reduce_fx={self.reduce_fx!r}. Use one of {REDUCTIONS}.")
+        if not (self.on_step or self.on_epoch):
+            raise refusal(self.name, "would be dropped. Set `on_step` or `on_epoch`.")
+        forks = self.on_step and self.on_epoch
+        self.step_key = f"{self.name}_step" if forks else self.name
+        self.epoch_key = f"{self.name}_epoch" if forks else self.name
+        self.needs_size = self.reduce_fx == "mean" and not self.is_metric
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.step_key] * self.on_step + [self.epoch_key] * self.on_epoch
+
+    @property
+    def options(self) -> dict[str, Any]:
+        names = ("on_step", "on_epoch", "reduce_fx", "prog_bar", "is_metric")
+        return {name: getattr(self, name) for name in names}
+
+    def clear(self) -> None:
+        self.last, self.total, self.weight = None, 0.0, 0.0
+        self.metric = self.set_aside = self.computed = None
+
+
+def combine(reduce_fx: str, first: float, second: float) -> float:
+    """Join two totals. A mean's total is the weighted sum."""
+    if reduce_fx in ("mean", "sum"):
+        return first + second
+    if math.isnan(second):
+        return second
+    return min(first, second) if reduce_fx == "min" else max(first, second)
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the single values in a mapping or a MetricCollection, as `NAME/KEY`."""
+    if isinstance(value, Mapping) or _objects.is_collection(value):
+        for key, item in value.items():
+            yield from leaves(f"{name}/{key}", item)
+    else:
+        yield name, value
+
+
+def scalar(name: str, value: Any) -> float | Tensor:
+    """Return a float, or a tensor that no graph holds and nobody can change."""
+    if isinstance(value, Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            return value.detach().reshape(()).clone()
+        found = f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    elif isinstance(value, Real):
+        return float(value)
+    elif getattr(value, "size", None) == 1 and getattr(value.dtype, "kind", "?") in "biuf":
+        return float(value.item())
+    else:
+        found = f"the {type(value).__name__} {value!r:.40}"
+    raise refusal(
+        name,
+        f"is {found}. Log one real number, a mapping of them, or a torchmetrics object that "
+        "gives those. Reduce a tensor first, for example with `.mean()`.",
+    )
+
+
+def refusal(name: str, rest: str) -> tb.ConfigurationError:
+    return tb.ConfigurationError(f"The metric {name!r} {rest}")

@@ -1,0 +1,75 @@
+"""Epoch values: what the series add up to, over one process or over all ranks."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trainbus_metrics import _objects
+from trainbus_metrics._series import Series, combine, leaves, refusal, scalar
+
+Gather = Callable[[Any], list[Any]]
+
+
+def epoch_values(everything: Sequence[Series], gather: Gather | None = None) -> dict[str, float]:
+    """Reduce the series. With `gather`, they are matched by name with every other rank's."""
+    mine = {series.epoch_key: series for series in everything if series.on_epoch}
+    if gather is None:
+        return {k: v for series in mine.values() for k, v in _local(series).items()}
+    ranks = gather({key: share for key, series in mine.items() if (share := _share(series))})
+    values: dict[str, float] = {}
+    uneven = False
+    for key in dict.fromkeys(key for rank in ranks for key in rank):
+        shares = [rank[key] for rank in ranks if key in rank]
+        if len({share[0] for share in shares}) > 1:
+            raise refusal(key, "is reduced differently on different ranks. Log it the same way.")
+        if shares[0][0] != "metric":
+            values[key] = _reduced(shares)
+            continue
+        uneven |= len(shares) < len(ranks)
+        if key in mine and mine[key].metric is not None:
+            result = _objects.compute(mine[key].metric, [share[1] for share in shares])
+            values.update(_numbers(key, result))
+    if uneven:  # a rank that lacks the object cannot compute it, and has to be told
+        return {key: value for rank in gather(values) for key, value in rank.items()}
+    return values
+
+
+def _local(series: Series) -> Mapping[str, float]:
+    if series.metric is not None:
+        result = (
+            series.metric.compute()
+            if series.set_aside is None and not _in_a_group()
+            else _objects.compute(series.metric, [metric_state(series)])
+        )
+        return dict(_numbers(series.epoch_key, result))
+    if series.weight:
+        return {series.epoch_key: _reduced([(series.reduce_fx, series.total, series.weight)])}
+    return series.computed or {}
+
+
+def _in_a_group() -> bool:
+    """Whether a metric's own `compute` would wait for other processes."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def metric_state(series: Series) -> _objects.State:
+    return series.set_aside or _objects.snapshot(series.metric)
+
+
+def _share(series: Series) -> tuple[Any, ...] | None:
+    if series.metric is not None:
+        return "metric", _objects.on_host(metric_state(series))
+    return (series.reduce_fx, series.total, series.weight) if series.weight else None
+
+
+def _reduced(shares: Sequence[tuple[str, float, float]]) -> float:
+    reduce_fx = shares[0][0]
+    total = functools.reduce(functools.partial(combine, reduce_fx), (s[1] for s in shares))
+    return total / sum(share[2] for share in shares) if reduce_fx == "mean" else total
+
+
+def _numbers(key: str, result: object) -> Iterator[tuple[str, float]]:
+    for name, value in leaves(key, result):
+        yield name, float(scalar(name, value))

@@ -1,0 +1,76 @@
+"""A log that spreadsheets open."""
+
+import csv
+import itertools
+import os
+import re
+from collections.abc import Sequence
+
+import trainbus as tb
+from trainbus_report._log import PLACE, Log, Row, file_in, flat, sync
+
+# What a spreadsheet would take for a formula, a number, a truth value or a date.
+_NOT_TEXT = re.compile(
+    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s/.-]*\d",
+    re.IGNORECASE,
+)
+
+
+class CSVLog(Log):
+    """Writes `metrics.csv` in `directory`, and rewrites it when a new column appears.
+
+    Args:
+        directory: A folder, or the path of a `.csv` file.
+        every: Write the rows of every so many steps. Epoch rows are all written.
+        name: The name under which the state is saved.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "csv-log"
+    ) -> None:
+        super().__init__(file_in(directory, ".csv"), every, name)
+        self._columns: list[str] = []
+        self._rows = 0
+
+    def _open(self, mark: int | None) -> None:
+        self._columns = list(PLACE)
+        if self.path.exists() and self.path.stat().st_size:
+            with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+                self._columns = [cell.removeprefix("'") for cell in next(csv.reader(file))]
+            if tuple(self._columns[: len(PLACE)]) != PLACE:
+                raise tb.ConfigurationError(
+                    f"{self.path} does not begin with the columns {', '.join(PLACE)}, so rows "
+                    "cannot be added to it. Move it away, or log to another folder."
+                )
+        self._rewrite(mark)
+
+    def _append(self, rows: Sequence[Row]) -> None:
+        records = [flat(row) for row in rows]
+        names = dict.fromkeys(itertools.chain(self._columns, *records))
+        if len(names) > len(self._columns):
+            self._columns = list(names)
+            self._rewrite(None)
+        with self.path.open("a", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([record.get(n, "") for n in names] for record in records)
+        self._rows += len(records)
+
+    def _secure(self) -> int:
+        sync(self.path)
+        return self._rows
+
+    def _rewrite(self, keep: int | None) -> None:
+        """Replace the file, in one step, by one with all columns and its first `keep` rows."""
+        self.path.touch()
+        scratch, self._rows = self.path.with_name(f".{self.path.name}.tmp"), 0
+        with (
+            self.path.open(encoding="utf-8-sig", newline="") as old,
+            scratch.open("w", encoding="utf-8", newline="") as new,
+        ):
+            writer = csv.writer(new)
+            writer.writerow(f"'{n}" if _NOT_TEXT.match(n) else n for n in self._columns)
+            whole = (line for line in old if line.endswith(("\n", "\r")))  # a kill may tear one
+            for cells in itertools.islice(csv.reader(whole), 1, None if keep is None else keep + 1):
+                writer.writerow(cells + [""] * (len(self._columns) - len(cells)))
+                self._rows += 1
+        sync(scratch)
+        scratch.replace(self.path)

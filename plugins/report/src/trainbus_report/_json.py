@@ -1,0 +1,47 @@
+"""A log with one JSON object a line."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+
+from trainbus_report._log import Log, Row, file_in, flat, sync
+
+
+class JSONLog(Log):
+    """Writes `metrics.jsonl` in `directory`. JSON has no NaN, so it is the text "nan" or "inf".
+
+    Args:
+        directory: A folder, or the path of a `.jsonl` file.
+        every: Write the rows of every so many steps. Epoch rows are all written.
+        name: The name under which the state is saved.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "json-log"
+    ) -> None:
+        super().__init__(file_in(directory, ".jsonl"), every, name)
+
+    def _open(self, mark: int | None) -> None:
+        self.path.touch()
+        with self.path.open("r+b") as file:
+            whole = 0  # a kill may have torn the last line
+            for line in file:
+                if not line.endswith(b"\n") or (mark is not None and whole >= mark):
+                    break
+                whole += len(line)
+            file.truncate(whole)
+
+    def _append(self, rows: Sequence[Row]) -> None:
+        with self.path.open("a", encoding="utf-8", newline="\n") as file:
+            for row in rows:
+                fields = {k: _valid(v) for k, v in flat(row).items()}
+                file.write(json.dumps(fields, allow_nan=False) + "\n")
+
+    def _secure(self) -> int:
+        sync(self.path)
+        return self.path.stat().st_size
+
+
+def _valid(value: object) -> object:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

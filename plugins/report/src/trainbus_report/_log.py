@@ -1,0 +1,191 @@
+"""What the three logs share: which rows there are, and keeping them right across a resume."""
+
+import abc
+import itertools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+import trainbus as tb
+
+PLACE = ("stage", "scope", "epoch", "step")
+"""The fields that say where a row is from."""
+
+_FLUSH_SECONDS = 1.0
+
+Row = Mapping[str, Any]
+
+
+class Log(abc.ABC):
+    """Writes `metrics_ready` rows from rank 0, adding learning rates and throughput."""
+
+    state_optional = True
+
+    def __init__(self, path: Path, every: int, name: str) -> None:
+        if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:
+            raise tb.ConfigurationError(f"every={every!r} is not allowed. Give a count, 1 or more.")
+        self.path: Path = path
+        self.every: int = every
+        self.name: str = name
+        self._writing: bool = False
+        self._is_open: bool = False
+        self._is_ours: bool = False  # whether this object began the file
+        self._mark: Any = None  # how much of the file belongs to this run
+        self._own: dict[int, dict[str, Any]] = {}  # rows of rates and throughput, by step
+        self._rates: dict[str, float] = {}
+        self._last: tuple[int, float] = (0, 0.0)  # the step and time of the last such row
+        self._due: float = 0.0
+
+    @abc.abstractmethod
+    def _open(self, mark: Any) -> None:
+        """Get ready to append, after dropping what was written since `mark`, unless it is None."""
+
+    @abc.abstractmethod
+    def _append(self, rows: Sequence[Row]) -> None:
+        """Write the rows, and hand them to the operating system."""
+
+    @abc.abstractmethod
+    def _secure(self) -> Any:
+        """Put everything on disk, and return a mark of how much there is."""
+
+    def _close(self) -> None:  # noqa: B027 (most logs hold nothing open)
+        """Let go of the files."""
+
+    def _set_aside(self) -> Path | None:
+        """Move an earlier run's log out of the way, and return where it went."""
+        if not self.path.exists():
+            return None
+        return self.path.rename(unused(self.path))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.path)!r})"
+
+    def fork(self) -> None:  # noqa: B027
+        """Stay out of scratch runs."""
+
+    def start_over(self) -> None:
+        self._mark, self._is_ours = None, False
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._is_open:
+            self._write([], everything=True)
+            self._mark = self._secure()
+        return {"mark": self._mark}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._mark = state["mark"]
+        if self._is_open:
+            self._close()
+            self._open(self._mark)
+
+    def setup(self, trainer: tb.Trainer) -> None:
+        self._writing = trainer.rank == 0 and not trainer.fast_dev_run
+        for name, other in trainer.plugins.items():
+            if other is not self and type(other) is type(self) and other.path == self.path:
+                raise tb.ConfigurationError(
+                    f"{self.name!r} and {name!r} both write {self.path}. Keep one."
+                )
+
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        self._last = trainer.progress.step, time.monotonic()
+        if not self._writing:
+            return
+        fresh = self._mark is None and not trainer.progress.batches.completed
+        if self._is_open:
+            self._close()
+        elif fresh and not self._is_ours and (moved := self._set_aside()):
+            trainer.notify(f"An earlier run's log is now {moved}.")
+        self._begin(self._mark)
+
+    def before_optimizer_step(
+        self, trainer: tb.Trainer, optimizer: Optimizer, optimizer_idx: int
+    ) -> None:
+        if self._writing and (trainer.progress.step + 1) % self.every == 0:
+            stem = "lr" if len(trainer.optimizers) == 1 else f"lr/optimizer{optimizer_idx}"
+            groups = optimizer.param_groups
+            for number, group in enumerate(groups):
+                if group.get("lr") is not None:
+                    self._rates[stem if len(groups) == 1 else f"{stem}/group{number}"] = float(
+                        group["lr"]
+                    )
+
+    def window_end(self, trainer: tb.Trainer, applied: bool) -> None:
+        progress, now = trainer.progress, time.monotonic()
+        if not (self._writing and applied) or progress.step % self.every:
+            return
+        if now >= self._due:
+            self._due = now + _FLUSH_SECONDS
+            _ = (
+                trainer.metrics
+            )  # so that earlier steps' values arrive before their rates are written
+            self._write([], everything=True)
+        speed = (progress.step - self._last[0]) / max(now - self._last[1], 1e-9)
+        place = {"stage": "train", "scope": "step", "epoch": progress.epoch, "step": progress.step}
+        self._own[progress.step] = {**place, "values": {**self._rates, "steps_per_second": speed}}
+        self._rates, self._last = {}, (progress.step, now)
+
+    def metrics_ready(self, trainer: tb.Trainer, rows: Sequence[Row]) -> None:
+        if trainer.rank != 0 or trainer.fast_dev_run:
+            return
+        if not self._is_open:
+            self._begin(None)
+        self._write(rows)
+        if trainer.stage is None:
+            self.teardown()
+
+    def teardown(self) -> None:
+        if self._is_open:
+            try:
+                self.state_dict()
+            finally:
+                self._is_open = False
+                self._close()
+
+    def _begin(self, mark: Any) -> None:
+        self._is_ours |= not self.path.exists()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._open(mark)
+        self._is_open = True
+
+    def _write(self, rows: Sequence[Row], *, everything: bool = False) -> None:
+        ready: list[Row] = []
+        for row in rows:
+            per_step = row["stage"] == "train" and row["scope"] == "step"
+            if per_step and row["step"] % self.every:
+                continue
+            while self._own and next(iter(self._own)) < row["step"] + (not per_step):
+                ready.append(self._own.pop(next(iter(self._own))))
+            own = self._own.pop(row["step"], None) if per_step else None
+            ready.append(row if own is None else {**row, "values": own["values"] | row["values"]})
+        if everything:
+            ready += self._own.values()
+            self._own.clear()
+        if ready:
+            self._append(ready)
+
+
+def file_in(given: str | os.PathLike[str], suffix: str) -> Path:
+    """Return `given` if it names such a file, and else the file `metrics` in that folder."""
+    path = Path(given).expanduser().absolute()
+    return path if path.suffix == suffix else path / f"metrics{suffix}"
+
+
+def unused(path: Path) -> Path:
+    names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def flat(row: Row) -> dict[str, Any]:
+    """Return the place and the values side by side. A metric named like a place gives way."""
+    values = {f"{k} (logged)" if k in PLACE else k: v for k, v in row["values"].items()}
+    return {name: row[name] for name in PLACE} | values
+
+
+def sync(path: Path) -> None:
+    with path.open("ab") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,131 @@
+"""The `progress` plugin."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+from torch import nn
+
+import trainbus as tb
+from trainbus_report._display import Bar, is_live, say
+
+
+@attrs.define(eq=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
+class Progress:
+    """Shows a run on standard error, from rank 0. The clock decides when to draw, not the step.
+
+    Args:
+        refresh_seconds: The time between redraws in a terminal or notebook.
+        line_seconds: The time between plain lines, when output goes anywhere else.
+    """
+
+    name: ClassVar[str] = "progress"
+
+    refresh_seconds: float = 0.2
+    line_seconds: float = 30.0
+
+    _training: Bar | None = attrs.field(default=None, init=False, repr=False)
+    _evaluation: Bar | None = attrs.field(default=None, init=False, repr=False)
+    _shown: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
+    _reported: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
+    _due: float = attrs.field(default=0.0, init=False, repr=False)
+    _began: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
+    _evaluated: int = attrs.field(default=0, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        for seconds in (self.refresh_seconds, self.line_seconds):
+            if not isinstance(seconds, (int, float)) or not seconds >= 0:
+                raise tb.ConfigurationError(f"Progress got {seconds!r} seconds. Give 0 or more.")
+
+    def fork(self) -> "Progress":
+        return attrs.evolve(self)
+
+    def setup(self, trainer: tb.Trainer) -> None:
+        self._shown, self._reported = {}, {}
+        self._wait(trainer)
+
+    def notice(self, trainer: tb.Trainer, message: str) -> None:
+        if trainer.rank == 0:
+            say(message)
+
+    def fit_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        if trainer.rank == 0:
+            if not trainer.is_fork:
+                say(_summary(trainer, model))
+            self._began["train"] = time.monotonic()
+            step, total = trainer.progress.step, trainer.total_steps
+            self._training = Bar(total, step, "step", keep=not trainer.is_fork)
+
+    def step_end(self, trainer: tb.Trainer) -> None:
+        if time.monotonic() >= self._due:
+            self._draw(trainer)
+
+    def evaluation_start(self) -> None:
+        self._evaluated, self._began["evaluation"] = 0, time.monotonic()
+
+    def eval_batch_end(self, trainer: tb.Trainer) -> None:
+        self._evaluated += 1
+        now, stage = time.monotonic(), trainer.stage or ""
+        elapsed = now - self._began["evaluation"]
+        # An evaluation that is over in a blink gets no bar, which would only flicker.
+        if now >= self._due and elapsed >= self.refresh_seconds:
+            if self._evaluation is None:
+                self._evaluation = Bar(trainer.batches(stage), 0, "batch", keep=False)
+            self._evaluation.draw(stage, self._evaluated, "", elapsed)
+            self._wait(trainer)
+
+    def evaluation_end(self) -> None:
+        if self._evaluation is not None:
+            self._evaluation.close()
+            self._evaluation = None
+
+    def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows:
+            values = row["values"]
+            self._reported.update(values)
+            for name in row["prog_bar"]:
+                self._shown[name] = values[name]
+
+    def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
+        self.evaluation_end()
+        if self._training is not None:
+            try:
+                self._draw(trainer, over=True)
+            finally:
+                self._training.close()
+                self._training = None
+        if self._reported and error is None and trainer.rank == 0 and not trainer.is_fork:
+            say(_listing(self._reported))
+
+    def _draw(self, trainer: tb.Trainer, *, over: bool = False) -> None:
+        if self._training is not None:
+            progress, latest = trainer.progress, trainer.metrics
+            epoch = progress.epoch + (not over or progress.batch_idx > 0)
+            label = f"epoch {epoch}" + (f"/{trainer.max_epochs}" if trainer.max_epochs else "")
+            values = _listing({name: latest.get(name, old) for name, old in self._shown.items()})
+            elapsed = time.monotonic() - self._began["train"]
+            self._training.draw(label, progress.step, values, elapsed)
+        self._wait(trainer)
+
+    def _wait(self, trainer: tb.Trainer) -> None:
+        pause = self.refresh_seconds if is_live() else self.line_seconds
+        self._due = time.monotonic() + pause if trainer.rank == 0 else float("inf")
+
+
+def _listing(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{name}={value:.4g}" for name, value in values.items())
+
+
+def _summary(trainer: tb.Trainer, model: nn.Module) -> str:
+    parameters = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
+    total = sum(p.numel() for p in parameters)
+    trainable = sum(p.numel() for p in parameters if p.requires_grad)
+    parts = [f"{total:,} parameters" + (f" ({trainable:,} trainable)" if trainable < total else "")]
+    if resting := sum(not module.training for module in model.modules()):
+        parts.append(f"{resting} submodules in eval mode")
+    ranks = f" x {trainer.world_size} ranks" if trainer.world_size > 1 else ""
+    return (
+        f"{type(model).__name__}: {', '.join(parts)}, on {trainer.device}{ranks}. "
+        f"Plugins: {', '.join(trainer.plugins)}."
+    )

@@ -1,0 +1,102 @@
+"""Reading a run's curves back from any of the three logs."""
+
+import csv
+import importlib
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import trainbus as tb
+from trainbus_report._log import PLACE
+
+Curves = dict[str, list[tuple[float, float]]]
+"""Each metric's steps and values."""
+
+
+def read_curves(run: Path) -> Curves:
+    files = [run] if run.is_file() else [run / "metrics.csv", run / "metrics.jsonl"]
+    for file in files:
+        if file.is_file():
+            return _from_records(file)
+    if any(run.glob("events.out.tfevents.*")):
+        return _from_events(run)
+    raise tb.ConfigurationError(
+        f"{run} holds no metrics.csv, metrics.jsonl or TensorBoard events. Give the folder that "
+        "CSVLog, JSONLog or TensorBoard wrote to."
+    )
+
+
+def _from_records(file: Path) -> Curves:
+    raw = file.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")  # saved again by a spreadsheet
+    curves: Curves = {}
+    try:
+        for line, record in (_json_records if text.lstrip().startswith("{") else _csv_records)(
+            text
+        ):
+            for name, value in record.items():
+                if name not in PLACE and value not in ("", None):
+                    point = _number(record.get("step"), line), _number(value, line)
+                    curves.setdefault(name, []).append(point)
+    except (ValueError, csv.Error) as error:
+        raise tb.ConfigurationError(f"{file} is not a log of metrics: {error}.") from error
+    return curves
+
+
+def _json_records(text: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield number, dict(json.loads(line))
+        except (ValueError, TypeError) as error:
+            if number < len(lines):  # else the run is writing that line now
+                raise ValueError(f"line {number} is not a JSON object") from error
+
+
+def _csv_records(text: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        headers = (row for row in reader if "step" in (cell.strip().lower() for cell in row))
+        if header := next(headers, None):
+            break
+    else:
+        raise ValueError("it has no `step` column")
+    names = [
+        c.strip().lower() if c.strip().lower() in PLACE else c.strip().removeprefix("'")
+        for c in header
+    ]
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if any(cells[len(names) :]):
+            raise ValueError(f"line {reader.line_num} has more cells than the header")
+        if delimiter != ",":  # then a comma is the decimal sign
+            cells = [re.sub(r"^(-?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2", cell) for cell in cells]
+        yield (
+            reader.line_num,
+            {name: cell for name, cell in zip(names, cells, strict=False) if name},
+        )
+
+
+def _number(value: Any, line: int) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"line {line} has {value!r} where a number belongs") from None
+
+
+def _from_events(run: Path) -> Curves:
+    try:
+        module = importlib.import_module("tensorboard.backend.event_processing.event_accumulator")
+    except ImportError as error:
+        raise tb.ConfigurationError("Reading events needs the `tensorboard` extra.") from error
+    events = module.EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
+    return {
+        tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }

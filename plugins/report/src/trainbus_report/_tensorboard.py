@@ -1,0 +1,73 @@
+"""A log for TensorBoard."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import trainbus as tb
+from trainbus_report._log import Log, Row, sync, unused
+
+_SUFFIX = ".trainbus"
+
+
+class TensorBoard(Log):
+    """Writes each value as a scalar against the step. `writer` takes images and the like.
+
+    Args:
+        directory: The run's folder.
+        every: Write the rows of every so many steps. Epoch rows are all written.
+        name: The name under which the state is saved.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "tensorboard"
+    ) -> None:
+        if importlib.util.find_spec("tensorboard") is None:
+            raise tb.ConfigurationError(
+                "TensorBoard is not installed. Install trainbus with its `tensorboard` extra, or "
+                "run `pip install tensorboard`."
+            )
+        super().__init__(Path(directory).expanduser().absolute(), every, name)
+        self.writer: Any = None
+        """torch's `SummaryWriter` while a run is writing, and else None."""
+
+    def _files(self) -> list[Path]:
+        return sorted(self.path.glob(f"events.out.tfevents.*{_SUFFIX}"))
+
+    def _set_aside(self) -> Path | None:
+        files, folder = self._files(), unused(self.path / "earlier")
+        for file in files:
+            folder.mkdir(exist_ok=True)
+            file.rename(folder / file.name)
+        return folder if files else None
+
+    def _open(self, mark: Mapping[str, int] | None) -> None:
+        # TensorBoard purges by step, which cannot tell an epoch's row from its last step's.
+        files = self._files()
+        if mark is not None and any(file.name in mark for file in files):
+            for file in files:
+                if file.name not in mark:
+                    file.unlink()
+                elif file.stat().st_size > mark[file.name]:
+                    os.truncate(file, mark[file.name])
+        writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
+        self.writer = writer(self.path, filename_suffix=_SUFFIX, max_queue=1000)
+
+    def _append(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            for name, value in row["values"].items():
+                self.writer.add_scalar(name, value, row["step"])
+        self.writer.flush()
+
+    def _secure(self) -> dict[str, int]:
+        self.writer.flush()
+        files = self._files()
+        for file in files:
+            sync(file)
+        return {file.name: file.stat().st_size for file in files}
+
+    def _close(self) -> None:
+        self.writer.close()
+        self.writer = None
