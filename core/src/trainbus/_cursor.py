@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainbus._data import length
+from trainbus._data import holds_workers, length
 
 
 class Cursor:
@@ -37,6 +37,11 @@ class Cursor:
 
     def release(self) -> None:
         self.iterator, self.pending, self.exhausted = None, [], False
+
+    def pause(self) -> None:
+        """End the workers that only the open iterator keeps alive. Carrying on replays them."""
+        if getattr(self.loader, "num_workers", 0) and not holds_workers(self.loader):
+            self.release()
 
     def fetch(self, size: int, done: int) -> list[Any]:
         """Return the next `size` batches or fewer, given that `done` have been trained on.

@@ -19,6 +19,12 @@ def length(loader: object, limit: int | None = None) -> int | None:
     return size if limit is None else min(size, limit)
 
 
+def holds_workers(loader: object) -> bool:
+    """Whether the loader itself keeps its last iterator, and so that iterator's workers."""
+    keeps = getattr(loader, "persistent_workers", False) or hasattr(loader, "state_dict")
+    return bool(keeps and getattr(loader, "num_workers", 0))
+
+
 def check_loader(loader: Any, what: str) -> None:
     iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     if not iterable or isinstance(loader, (str, bytes, os.PathLike, Mapping, type)):

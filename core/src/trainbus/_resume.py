@@ -92,7 +92,17 @@ def _can_load(place: Mapping[str, Any], loader: Any) -> bool:
     same = place["length"] == length(loader) and hasattr(loader, "load_state_dict")
     workers = getattr(loader, "num_workers", 0) > 0
     same_size = place["batch_size"] == getattr(loader, "batch_size", None)
-    return same and same_size and not (workers and place.get("replay_workers", True))
+    if workers and place.get("replay_workers", True):
+        return False
+    return same and same_size and (workers or not _would_fast_forward(place["loader"], loader))
+
+
+def _would_fast_forward(state: Any, loader: Any) -> bool:
+    """torchdata replays a stream that has no state too, and then counts those batches twice."""
+    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, IterableDataset):
+        return False
+    fetcher = (state or {}).get("fetcher_state") or {}
+    return not (hasattr(loader.dataset, "load_state_dict") or fetcher.get("dataset_iter_state"))
 
 
 def _converted(place: Mapping[str, Any], loader: Any, progress: Progress) -> int:
@@ -100,7 +110,7 @@ def _converted(place: Mapping[str, Any], loader: Any, progress: Progress) -> int
     if isinstance(old, int) and isinstance(new, int) and old != new:
         _warn(f"the batch size changed from {old} to {new}", "It goes on from the nearest sample.")
         progress.batch_idx = progress.batch_idx * old // new
-    elif progress.batch_idx and place["length"] != length(loader):
+    elif progress.batch_idx and place["length"] not in (None, length(loader)):
         cause = f"the loader's length changed from {place['length']} to {length(loader)}"
         _warn(cause, f"It goes on from batch {progress.batch_idx}.")
     return progress.batch_idx

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -54,12 +55,15 @@ def fit(trainer: "Trainer", model: nn.Module, train: Any, val: Any, optimizers: 
                 f"`trainer.{finished}` to carry on.",
                 stacklevel=3,
             )
-        hook.tune()
+        hook.tune(train)
         trainer._bus.wrap_steps(
             ("training_step", "validation_step") if named else ("training_step",)
         )
-        with trainer.updates._counting():
-            Loop(trainer).run()
+        try:
+            with trainer.updates._counting():
+                Loop(trainer).run()
+        finally:
+            memory.cursor.pause()
 
 
 def evaluate_once(trainer: "Trainer", stage: str, model: nn.Module, data: Any) -> list[list[Any]]:
@@ -141,9 +145,22 @@ def _running(trainer: "Trainer", model: nn.Module, stage: str) -> Iterator[None]
             trainer._bus.teardown(error)
         finally:
             trainer.stage, error = None, None
+            _outlive(trainer)
             for module, owner in zip(modules, owners, strict=True):
                 if trainer.is_fork or (owner is not None and owner.stage is not None):
                     module._trainer = owner
+
+
+def _outlive(trainer: "Trainer") -> None:
+    """Keep loaders with workers out of the trainer's reference cycles.
+
+    The cycle collector would close their queues first, and then wait 5 s for each worker.
+    """
+    loaders = (loader for stage in trainer.loaders.values() for loader in stage.values())
+    if held := [loader for loader in loaders if _data.holds_workers(loader)]:
+        if trainer._held is not None:
+            trainer._held.detach()
+        trainer._held = weakref.finalize(trainer, held.clear)
 
 
 def _remember(trainer: "Trainer", model: nn.Module) -> None:

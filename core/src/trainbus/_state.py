@@ -138,7 +138,7 @@ def _plugin_states(
     if missing := [name for name in saved if name not in active and not saved[name]["optional"]]:
         raise ConfigurationError(
             f"The state holds that of the plugin {missing[0]!r}, which is not active. Add it to "
-            "the plugin list, or leave its state out on purpose."
+            "the plugin list, or load the weights alone."
         )
     states = []
     for plugin in plugins:

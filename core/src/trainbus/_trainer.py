@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from trainbus._module import Module, uncompiled
 from trainbus._optimizers import Schedule
 from trainbus._plugin import Plugin
 from trainbus._progress import Progress
+from trainbus._randomness import Streams
 from trainbus._records import record
 from trainbus._resume import place_of
 from trainbus._scripts import SHAPING, script_plugin
@@ -86,6 +88,7 @@ class Trainer:
         self.updates = Updates(self)
         self._memory = Memory()
         self._stop = False
+        self._held: Any = None
         self._total_steps: tuple[int | None, ...] = ()
         self._bus = Bus(self, trace=os.environ.get("TRAINBUS_TRACE", "0") not in ("", "0"))
         self.hook = self._bus.hook
@@ -248,6 +251,16 @@ class Trainer:
         if op not in ("mean", "sum", "min", "max"):
             raise ConfigurationError(f'op={op!r} is unknown. Use "mean", "sum", "min" or "max".')
         return self.hook.ranks_reduce(value, op)
+
+    def configure_optimizers(self, optimizers: object = None) -> None:
+        """Replace the optimizers and schedulers, from `tune`. By default the hook is asked again."""
+        if self.current_hook != "tune":
+            raise ConfigurationError("Optimizers can be replaced only in the `tune` hook.")
+        _runs.configure_optimizers(self, optimizers)
+
+    def preserve_random(self, *owners: object) -> AbstractContextManager[None]:
+        """Return a context that restores the global random streams, and the owners' generators."""
+        return Streams(self.device, {str(n): owner for n, owner in enumerate(owners)}).preserved()
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that an exact resume needs. As in torch, its tensors are the live ones."""

@@ -70,7 +70,7 @@ def place_model() -> None:
 
 @hookspec
 def prepare_model() -> None:
-    """Change the model in place, before any optimizer holds its parameters."""
+    """Change the model in place, before optimizers are built. Every run emits it."""
 
 
 @_chain
@@ -89,8 +89,8 @@ def restore() -> None:
 
 
 @hookspec
-def tune() -> None:
-    """State is restored and nothing has trained: the place to search for settings."""
+def tune(loader: Iterable[Any]) -> None:
+    """The place to search for settings. `loader` is the training data as `fit` was given it."""
 
 
 @_chain

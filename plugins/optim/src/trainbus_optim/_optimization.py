@@ -42,7 +42,8 @@ class Optimization:
     _losses: LossCheck = attrs.field(factory=LossCheck, init=False, repr=False)
 
     def fork(self) -> "Optimization":
-        return attrs.evolve(self)
+        # A scratch run, such as a sweep of learning rates, may well be meant to diverge.
+        return Optimization(check_finite=False)
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         step = trainer.provider("training_step")

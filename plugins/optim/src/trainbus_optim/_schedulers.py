@@ -1,6 +1,7 @@
 """Stepping the schedulers that came with the optimizers."""
 
 import inspect
+import warnings
 from typing import Any
 
 import trainbus as tb
@@ -23,8 +24,13 @@ class Stepper:
                 continue
             if interval == "step" and _watches(schedule):
                 self._waiting.append(schedule)  # for this step's validation
-            else:
+            elif interval == "step":
                 _step(trainer, schedule)
+            else:
+                with warnings.catch_warnings():
+                    if trainer.progress.step:  # torch cannot know of the steps before a resume
+                        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
+                    _step(trainer, schedule)
 
     def step_waiting(self, trainer: tb.Trainer) -> None:
         while self._waiting:

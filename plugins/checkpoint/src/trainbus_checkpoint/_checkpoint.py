@@ -1,0 +1,278 @@
+"""The `checkpoint` plugin."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, ClassVar
+
+import attrs
+
+import trainbus as tb
+from trainbus_checkpoint import _files, _folder, _ranks, _restoring, _weights
+from trainbus_checkpoint._saver import Saver
+from trainbus_checkpoint._signals import Signals, leave
+from trainbus_checkpoint._timer import Timer
+from trainbus_checkpoint._values import Encoder, decode
+
+
+def _path(given: str | os.PathLike[str]) -> Path:
+    if not isinstance(given, (str, os.PathLike)) or "://" in str(given):
+        raise tb.ConfigurationError(f"Checkpoint got {given!r}. Give a path on a mounted disk.")
+    return Path(given).expanduser().absolute()
+
+
+def _source(given: bool | str | os.PathLike[str] | None) -> bool | Path:
+    return bool(given) if given is None or isinstance(given, bool) else _path(given)
+
+
+def _count(value: object) -> bool:
+    return value is None or (
+        isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
+    )
+
+
+@attrs.define(eq=False)
+class _Fit:
+    """What the plugin holds during one fit."""
+
+    saver: Saver
+    held: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
+    signals: Signals = attrs.Factory(Signals)
+    timer: Timer | None = None
+    scores: dict[int, float | None] = attrs.Factory(dict)  # of the files that may be removed
+    replaced: list[Path] = attrs.Factory(list)  # another run's, to go after the first save
+    measured: tuple[int, float] | None = None  # the monitor's latest step and value
+    new_score: bool = False
+    validated: bool = False
+    step: int = 0
+    infinite: set[str] = attrs.Factory(set)  # tensors, such as masks, that began so
+
+
+@attrs.define(eq=False)
+class Checkpoint:
+    """Saves the whole training, and resumes from it.
+
+    It saves at each epoch's end, or as `every_steps` and `every_seconds` say. It also saves when
+    the fit ends, on a signal, and when `monitor` reaches one of its best values.
+
+    Args:
+        directory: The run's folder.
+        every_steps: Save after every so many updates.
+        every_seconds: Save once this long has passed since the last save.
+        monitor: The metric that ranks checkpoints. Without it the newest are the best.
+        mode: Whether "min" or "max" is better.
+        keep: How many of the best to keep, besides the latest. None keeps all.
+        resume: True continues from the directory's newest whole checkpoint, if there is one. A
+            path must exist.
+        overwrite: Whether a new run may replace the checkpoints that the directory holds.
+        background: Whether to write in a thread, so that training waits only for a copy.
+        replay_workers: False trusts the `state_dict` of a loader with workers. That is quick, but
+            their random augmentation then differs for the rest of the epoch.
+    """
+
+    name: ClassVar[str] = "checkpoint"
+
+    directory: Path = attrs.field(converter=_path)
+    every_steps: int | None = attrs.field(default=None, kw_only=True)
+    every_seconds: float | None = attrs.field(default=None, kw_only=True)
+    monitor: str | None = attrs.field(default=None, kw_only=True)
+    mode: str = attrs.field(default="min", kw_only=True)
+    keep: int | None = attrs.field(default=2, kw_only=True)
+    resume: bool | Path = attrs.field(default=False, kw_only=True, converter=_source)
+    overwrite: bool = attrs.field(default=False, kw_only=True)
+    background: bool = attrs.field(default=False, kw_only=True)
+    replay_workers: bool = attrs.field(default=True, kw_only=True)
+
+    _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
+    _progress: object = attrs.field(default=None, init=False, repr=False)  # of the folder's owner
+
+    def __attrs_post_init__(self) -> None:
+        seconds = self.every_seconds
+        rules = {
+            "every_steps": (_count(self.every_steps), "a whole number, 1 or more"),
+            "every_seconds": (
+                seconds is None or (isinstance(seconds, Real) and seconds > 0),
+                "a time",
+            ),
+            "monitor": (isinstance(self.monitor, (str, type(None))), "a metric's name"),
+            "mode": (self.mode in ("min", "max"), '"min" or "max"'),
+            "keep": (_count(self.keep), "a whole number, 1 or more, or None for all"),
+        }
+        for option, (good, wanted) in rules.items():
+            if not good:
+                raise tb.ConfigurationError(
+                    f"Checkpoint({option}={getattr(self, option)!r}) is not allowed. Give {wanted}."
+                )
+
+    def fork(self) -> None:
+        """Stay out of scratch runs."""
+
+    def setup(self, trainer: tb.Trainer) -> None:
+        twins = [name for name, plugin in trainer.plugins.items() if isinstance(plugin, Checkpoint)]
+        if len(twins) > 1:
+            raise tb.ConfigurationError(
+                f"{twins[0]!r} and {twins[1]!r} would both handle signals and resuming. Keep one: "
+                "it holds the latest checkpoint beside the best."
+            )
+
+    def restore(self, trainer: tb.Trainer) -> None:
+        if trainer.fast_dev_run:
+            return
+        fit = self._fit = _Fit(Saver(background=self.background))
+        carries_on = self._progress is trainer.progress
+        path, contents, failure = None, None, None
+        if trainer.rank == 0:
+            try:
+                fit.held.enter_context(_folder.claimed(self.directory))
+                if not carries_on:
+                    path, contents = _restoring.choose(
+                        trainer, self.directory, self.resume, overwrite=self.overwrite
+                    )
+            except tb.ConfigurationError as error:
+                failure = error
+        path, failure_text = trainer.broadcast((path, failure and str(failure)))
+        if failure_text:
+            raise failure or tb.ConfigurationError(failure_text)
+        if path is not None:
+            self._load(trainer, path, contents or _files.read(path))
+        if trainer.rank == 0:
+            ours = carries_on or (
+                path is not None and path.resolve().parent == self.directory.resolve()
+            )
+            self._take_stock(trainer, fit, ours)
+        fit.scores = trainer.broadcast(fit.scores)
+        if not fit.replaced:
+            self._progress = trainer.progress
+
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        if fit := self._fit:
+            fit.step, fit.infinite = trainer.progress.step, _weights.not_finite(trainer.model)
+            fit.timer = None if self.every_seconds is None else Timer(self.every_seconds)
+            fit.held.enter_context(fit.signals.handled(trainer.stop))
+
+    def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows if self._fit and self.monitor else ():
+            if self._fit and self.monitor in row["values"] and row["scope"] != "partial":
+                self._fit.measured = row["step"], row["values"][self.monitor]
+                self._fit.new_score |= row["scope"] == "epoch"
+
+    def evaluation_end(self) -> None:
+        if self._fit:
+            self._fit.validated = True
+
+    def save_point(self, trainer: tb.Trainer, epoch_done: bool, stopping: bool) -> None:
+        if (fit := self._fit) is None:
+            return
+        fit.saver.finish(wait=False)
+        if self._is_due(trainer, fit, epoch_done) or stopping:
+            self._save(trainer, fit)
+        if stopping:
+            self._leave_if_signalled(trainer, fit)
+        if epoch_done and (fit.validated or not trainer.loaders["validate"]):
+            self._check_monitor(trainer)
+
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        if fit := self._fit:
+            self._leave_if_signalled(trainer, fit)
+            if (
+                trainer.progress.step == trainer.max_steps
+                or trainer.progress.epoch == trainer.max_epochs
+            ):
+                self._check_monitor(trainer)
+
+    def teardown(self) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            with fit.held:
+                fit.saver.close()
+
+    def _load(self, trainer: tb.Trainer, path: Path, contents: Mapping[str, Any]) -> None:
+        try:
+            state = _ranks.for_this_rank(
+                trainer, decode(contents["state"]), decode(contents["ranks"])
+            )
+            trainer.load_state_dict(state, replay_workers=self.replay_workers)
+        except tb.ConfigurationError as error:
+            raise tb.ConfigurationError(f"{path} cannot be resumed. {error}") from error
+        progress = trainer.progress
+        trainer.notify(f"Resuming from {path}, at step {progress.step} in epoch {progress.epoch}.")
+
+    def _take_stock(self, trainer: tb.Trainer, fit: _Fit, ours: bool) -> None:
+        files = _folder.listing(self.directory)
+        if not ours:
+            fit.replaced = list(files.values())
+            return
+        if later := [path for step, path in files.items() if step > trainer.progress.step]:
+            aside = _folder.set_aside(self.directory, later)
+            trainer.notify(
+                f"The checkpoints after step {trainer.progress.step} are now in {aside}."
+            )
+        fit.scores = _restoring.scores_in(self.directory, self.monitor)
+
+    def _is_due(self, trainer: tb.Trainer, fit: _Fit, epoch_done: bool) -> bool:
+        step, every = trainer.progress.step, self.every_steps
+        stepped, fit.step = step != fit.step, step
+        due = epoch_done and (every is None and fit.timer is None)
+        due |= every is not None and stepped and step % every == 0
+        due |= fit.timer is not None and fit.timer.is_due(trainer)
+        if fit.new_score and fit.measured:
+            fit.new_score, scores = False, fit.scores | {step: fit.measured[1]}
+            due |= step in _folder.ranked(scores, self.mode)[: self.keep]
+        return due
+
+    def _save(self, trainer: tb.Trainer, fit: _Fit) -> None:
+        fit.saver.finish()  # so that there is one copy in memory, and its error comes first
+        step = trainer.progress.step
+        evaluated = _weights.evaluated_weights(trainer)
+        if spoilt := _weights.not_finite(trainer.model) - fit.infinite:
+            warnings.warn(
+                f"No checkpoint was saved at step {step}: {min(spoilt)} is not finite. The earlier "
+                "ones are kept.",
+                stacklevel=2,
+            )
+            return
+        state, encode = trainer.state_dict(), Encoder(copy=self.background)
+        parts = trainer.all_gather(
+            encode(_ranks.own_part(trainer, state), "state") if trainer.rank else None
+        )
+        # A value that was measured at an earlier step says nothing about these weights.
+        score = (
+            fit.measured[1] if fit.measured and fit.measured[0] == step else fit.scores.get(step)
+        )
+        scores = fit.scores | {step: trainer.broadcast(score)}
+        kept = _folder.worth_keeping(scores, self.mode, self.keep)
+        if trainer.rank == 0:
+            contents: dict[str, Any] = {"monitor": self.monitor, "mode": self.mode, "score": score}
+            contents |= {
+                "state": encode(state, "state"),
+                "ranks": parts[1:],
+                "evaluated": evaluated,
+            }
+            obsolete = [_folder.path_for(self.directory, old) for old in scores if old not in kept]
+            fit.saver.save(
+                _folder.path_for(self.directory, step), contents, obsolete + fit.replaced
+            )
+        fit.scores, fit.replaced = {s: scores[s] for s in kept}, []
+        self._progress = trainer.progress
+        if fit.timer:
+            fit.timer.restart()
+
+    def _leave_if_signalled(self, trainer: tb.Trainer, fit: _Fit) -> None:
+        if number := max(trainer.all_gather(fit.signals.received)):
+            fit.saver.finish()
+            trainer.barrier()  # no rank leaves, and has the others killed, before the file is whole
+            raise leave(number)
+
+    def _check_monitor(self, trainer: tb.Trainer) -> None:
+        if (
+            self.monitor
+            and trainer.progress.step
+            and not trainer.broadcast(self.monitor in trainer.metrics)
+        ):
+            raise tb.ConfigurationError(
+                f"Checkpoint monitors {self.monitor!r}, which has not been logged. The metrics "
+                f"are: {sorted(trainer.metrics) or 'none'}. Log it, or monitor one of those."
+            )

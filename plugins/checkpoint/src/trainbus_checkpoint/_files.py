@@ -1,0 +1,105 @@
+"""One checkpoint file: written whole or not at all, and checked when it is read."""
+
+import contextlib
+import os
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import trainbus as tb
+
+FORMAT, VERSION = "trainbus-checkpoint", 1
+SCRATCH_SUFFIX = ".partial"
+
+
+class DamagedError(tb.ConfigurationError):
+    """The file's bytes are not the ones that were written."""
+
+
+def write(path: Path, contents: Mapping[str, Any]) -> None:
+    scratch = path.with_name(f".{path.name}{SCRATCH_SUFFIX}")
+    checksums = torch.serialization.get_crc32_options()
+    try:
+        torch.serialization.set_crc32_options(True)
+        with scratch.open("wb") as file:
+            torch.save({"format": FORMAT, "version": VERSION, **contents}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+        sync_folder(path.parent)
+    except (OSError, RuntimeError) as error:  # torch hides a failed write in a RuntimeError
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise OSError(
+            getattr(cause, "errno", None),
+            f"The checkpoint {path} could not be written ({cause}). The older ones are whole. "
+            "Free some space or mend the folder's permissions, and resume.",
+        ) from error
+    finally:
+        torch.serialization.set_crc32_options(checksums)
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a rename survive a power cut. Windows cannot open a folder, and needs no such step."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def read(path: Path, *, glance: bool = False) -> dict[str, Any]:
+    """Return the file's contents, still encoded. A `glance` reads no tensor and checks none."""
+    if not path.is_file():
+        raise tb.ConfigurationError(f"There is no checkpoint at {path}. Check the path.")
+    with path.open("rb") as file:  # so that a refusal to read is not taken for damage
+        try:
+            with zipfile.ZipFile(file) as archive:
+                ours = any(name.endswith("/data.pkl") for name in archive.namelist())
+                bad = None if glance else archive.testzip() or _odd_entry(archive)
+        except Exception as error:  # zipfile has many ways to fail on a changed byte
+            file.seek(0)
+            if path.suffix == ".ckpt" or b"PK\x03\x04".startswith(file.read(4)):
+                raise _damaged(path, "it is cut short, or was never a checkpoint") from error
+            raise _foreign(path, "it is not a file of torch's") from error
+    if bad is not None:
+        raise _damaged(path, f"{bad} fails its checksum")
+    if not ours:
+        raise _foreign(path, "it is not a file of torch's")
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=glance)
+    except pickle.UnpicklingError as error:
+        raise _foreign(path, "it holds pickled code") from error
+    except Exception as error:
+        raise _damaged(path, f"torch cannot read it ({error!s:.80})") from error
+    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+        raise _foreign(path, "something else saved it")
+    if contents["version"] > VERSION:
+        raise tb.ConfigurationError(
+            f"{path} has format version {contents['version']}, and this trainbus reads up to "
+            f"{VERSION}. Upgrade trainbus."
+        )
+    return contents
+
+
+def _odd_entry(archive: zipfile.ZipFile) -> str | None:
+    """Find damage that the checksums miss: torch reads nothing from an entry marked a folder."""
+    odd = (e for e in archive.infolist() if e.external_attr or e.compress_size != e.file_size)
+    return next((entry.filename for entry in odd), None)
+
+
+def _damaged(path: Path, why: str) -> DamagedError:
+    return DamagedError(f"{path} is damaged: {why}. Use an earlier checkpoint.")
+
+
+def _foreign(path: Path, why: str) -> tb.ConfigurationError:
+    return tb.ConfigurationError(
+        f"{path} is not a trainbus checkpoint: {why}. To start from its weights, load them into "
+        "the model yourself before `fit`."
+    )

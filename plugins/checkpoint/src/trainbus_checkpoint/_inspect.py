@@ -1,0 +1,46 @@
+"""The `trainbus inspect` command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+import trainbus as tb
+from trainbus_checkpoint import _files, _restoring
+
+
+def main(arguments: Sequence[str]) -> None:
+    """Check a checkpoint, and print what is in it."""
+    parser = argparse.ArgumentParser("trainbus inspect", description=main.__doc__)
+    parser.add_argument("file", type=Path, help="a checkpoint, or a folder for its newest")
+    parser.add_argument("--tensors", action="store_true", help="list the model's tensors too")
+    options = parser.parse_args(arguments)
+    given = options.file
+    path, contents = (
+        _restoring.newest_whole(given) if given.is_dir() else (given, _files.read(given))
+    )
+    if path is None or contents is None:
+        raise tb.ConfigurationError(f"There is no checkpoint in {given}.")
+    state = contents["state"]
+    progress = state["progress"]
+    tensors = {key: value for key, value in state["model"].items() if isinstance(value, Tensor)}
+    lines = {
+        "file": f"{path} ({path.stat().st_size:,} bytes, format {contents['version']}, whole)",
+        "resumes at": "step {step}, epoch {epoch}, batch {batch_idx}".format(**progress),
+        "ranks": len(contents["ranks"]) + 1,
+        "model": f"{len(tensors)} tensors, {sum(t.numel() for t in tensors.values()):,} values"
+        + (", and the weights used for evaluation" if contents["evaluated"] else ""),
+        "optimizers": ", ".join(entry["type"] for entry in state["optimizers"]),
+        "schedulers": ", ".join(entry["type"] for entry in state["schedulers"]),
+        "plugins": ", ".join(f"{n} (v{entry['version']})" for n, entry in state["plugins"].items()),
+        "random": ", ".join(state["random"]),
+        "monitor": contents["monitor"]
+        and f"{contents['monitor']} ({contents['mode']}): {contents['score']}",
+        "metrics": ", ".join(f"{name}={value:.6g}" for name, value in state["metrics"].items()),
+    }
+    text = [f"{label:<12}{value or '-'}" for label, value in lines.items()]
+    if options.tensors:
+        text += [f"  {key} {tuple(t.shape)} {t.dtype}" for key, t in tensors.items()]
+    for line in text:  # names come from the file, and must not steer the terminal
+        print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))

@@ -1,0 +1,70 @@
+"""Deciding what a fit resumes from, and what the folder then holds."""
+
+import contextlib
+import warnings
+from pathlib import Path
+from typing import Any
+
+import trainbus as tb
+from trainbus_checkpoint import _files, _folder
+
+
+def choose(
+    trainer: tb.Trainer, folder: Path, resume: bool | Path, *, overwrite: bool
+) -> tuple[Path | None, dict[str, Any] | None]:
+    """Return the checkpoint to resume from and its contents, if there is one."""
+    if resume is True:
+        found = newest_whole(folder, repair=True)
+        if found[0] is None:
+            trainer.notify(f"There is no checkpoint in {folder}, so the run starts afresh.")
+        return found
+    path, contents = None, None
+    if isinstance(resume, Path):
+        path, contents = newest_whole(resume) if resume.is_dir() else (resume, _files.read(resume))
+        if path is None:
+            raise tb.ConfigurationError(
+                f"There is no checkpoint in {resume}. Check the path, or use resume=True, which "
+                "starts afresh when there is none."
+            )
+    ours = path is not None and path.resolve().parent == folder.resolve()
+    if _folder.listing(folder) and not ours and not overwrite:
+        raise tb.ConfigurationError(
+            f"{folder} holds another run's checkpoints. Pass resume=True to continue that run, "
+            "choose another folder, or pass overwrite=True to replace them."
+        )
+    return path, contents
+
+
+def newest_whole(
+    folder: Path, *, repair: bool = False
+) -> tuple[Path | None, dict[str, Any] | None]:
+    """With `repair`, damaged files that are passed over are renamed, so that no step clashes."""
+    damaged: dict[Path, Exception] = {}
+    for path in reversed(_folder.listing(folder).values()):
+        try:
+            contents = _files.read(path)
+        except _files.DamagedError as error:
+            damaged[path] = error
+            continue
+        for bad, why in damaged.items():
+            warnings.warn(f"{why} Falling back on {path.name}.", stacklevel=2)
+            if repair:
+                bad.replace(bad.with_suffix(".damaged"))
+        return path, contents
+    if damaged:
+        raise _files.DamagedError(
+            f"Every checkpoint in {folder} is damaged. Restore one from a backup, or move them "
+            "away to start afresh."
+        ) from next(iter(damaged.values()))
+    return None, None
+
+
+def scores_in(folder: Path, monitor: str | None) -> dict[int, float | None]:
+    """Return the score of each readable checkpoint. The others are never removed."""
+    scores = {}
+    for step, path in _folder.listing(folder).items():
+        with contextlib.suppress(tb.ConfigurationError):
+            contents = _files.read(path, glance=True)
+            if contents["monitor"] == monitor or contents["score"] is None:
+                scores[step] = contents["score"]
+    return scores

@@ -1,0 +1,156 @@
+"""Turning a state into what `torch.load(weights_only=True)` accepts, and back.
+
+A value of any other type becomes `{TAG: kind, "value": plain data}`. Decoding imports nothing
+and calls nothing that the file names.
+"""
+
+import collections
+import datetime
+import enum
+import pathlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import trainbus as tb
+
+TAG = "__trainbus__"
+_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
+
+# For each type: its name in the file, how to make it plain, and how to undo that.
+_TAGGED: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    bytes: ("bytes", bytes.hex, bytes.fromhex),
+    complex: ("complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    set: ("set", list, set),
+    frozenset: ("frozenset", list, frozenset),
+    range: ("range", lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+    collections.deque: ("deque", lambda d: [list(d), d.maxlen], lambda p: collections.deque(*p)),
+    collections.Counter: ("counter", dict, collections.Counter),
+    datetime.datetime: ("datetime", datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.date: ("date", datetime.date.isoformat, datetime.date.fromisoformat),
+    type(pathlib.Path()): ("path", str, pathlib.Path),
+    pathlib.PurePosixPath: ("posix path", str, pathlib.PurePosixPath),
+}
+_UNTAG = {name: undo for name, _, undo in _TAGGED.values()}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+class Encoder:
+    """Encodes one state. Tensors go to the CPU, and with `copy` none is shared with the run."""
+
+    def __init__(self, *, copy: bool) -> None:
+        self._copy = copy
+        self._seen: dict[object, tuple[Tensor, Tensor]] = {}  # so that tied weights stay one
+
+    def __call__(self, value: Any, key: str = "") -> Any:
+        kind = type(value)
+        if kind in _PLAIN:
+            return value
+        if isinstance(value, Tensor):
+            return self._tensor(value, key)
+        if kind is list or kind is tuple:
+            if _PLAIN.issuperset(map(type, value)):
+                return kind(value)
+            return kind(self(item, f"{key}[{index}]") for index, item in enumerate(value))
+        if kind in _TAGGED:
+            name, plain, _ = _TAGGED[kind]
+            return {TAG: name, "value": self(plain(value), key)}
+        if isinstance(value, Mapping):
+            return self._mapping(value, key)
+        if isinstance(value, enum.Enum):
+            member = value.value if isinstance(value, enum.Flag) else value.name
+            return {TAG: "enum", "value": [kind.__module__, kind.__qualname__, member]}
+        if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcSUMm":
+            raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            shape = list(value.shape) if isinstance(value, np.ndarray) else None
+            return {TAG: "numpy", "value": [value.dtype.str, shape, raw]}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {
+                TAG: "named tuple",
+                "value": [kind.__module__, kind.__qualname__, self(list(value), key)],
+            }
+        raise _unsavable(value, key)
+
+    def _mapping(self, value: Mapping[Any, Any], key: str) -> Any:
+        items = [(self(k, f"a key of {key}"), self(v, f"{key}[{k!r}]")) for k, v in value.items()]
+        if isinstance(value, collections.defaultdict):
+            for name, factory in _FACTORIES.items():
+                if value.default_factory is factory:
+                    return {TAG: "defaultdict", "value": [name, items]}
+        if TAG in value or any(type(k) not in _PLAIN for k, _ in items):
+            return {TAG: "items", "value": items}
+        return _like(value, items)
+
+    def _tensor(self, value: Tensor, key: str) -> Tensor:
+        tensor = value.detach()
+        if type(tensor) is not Tensor:
+            raise _unsavable(value, key)
+        place: object = id(value)
+        if tensor.layout is torch.strided:
+            place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if place not in self._seen:
+            self._seen[place] = value, tensor.to("cpu", copy=self._copy)
+        return self._seen[place][1]
+
+
+def decode(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(decode, value))
+    if not isinstance(value, dict):
+        return value
+    if TAG not in value:
+        return _like(value, [(key, decode(item)) for key, item in value.items()])
+    name, plain = value[TAG], decode(value["value"])
+    match name:
+        case "items":
+            return dict(plain)
+        case "defaultdict":
+            return collections.defaultdict(_FACTORIES[plain[0]], plain[1])
+        case "enum":
+            kind = _defined(enum.Enum, *plain[:2])
+            return kind[plain[2]] if isinstance(plain[2], str) else kind(plain[2])
+        case "named tuple":
+            return tuple.__new__(_defined(tuple, *plain[:2]), plain[2])
+        case "numpy":
+            array = np.frombuffer(plain[2].numpy().tobytes(), plain[0]).copy()
+            return array[0] if plain[1] is None else array.reshape(plain[1])
+    return _UNTAG[name](plain)
+
+
+def _like(original: Mapping[Any, Any], items: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    if not isinstance(original, collections.OrderedDict):
+        return dict(items)
+    ordered = collections.OrderedDict(items)
+    if hasattr(original, "_metadata"):  # a module's state keeps its format versions there
+        vars(ordered)["_metadata"] = vars(original)["_metadata"]
+    return ordered
+
+
+def _defined(base: type, module: str, name: str) -> Any:
+    """Return the subclass of `base` that this process has defined under that name."""
+    named = [kind for kind in _subclasses(base) if kind.__qualname__ == name]
+    # A script's own classes are in `__main__` when it runs, and elsewhere when it is imported.
+    found = [kind for kind in named if kind.__module__ == module] or named
+    if not found:
+        raise tb.ConfigurationError(
+            f"The checkpoint holds a value of {module}.{name}, which is not defined here. Import "
+            "it before loading."
+        )
+    return found[-1]
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in kinds:
+        yield kind
+        yield from _subclasses(kind)
+
+
+def _unsavable(value: object, key: str) -> tb.ConfigurationError:
+    return tb.ConfigurationError(
+        f"{key} is a {type(value).__qualname__}, which a checkpoint cannot hold without pickled "
+        "code. Save tensors, numbers, strings, paths, enums and containers of them."
+    )

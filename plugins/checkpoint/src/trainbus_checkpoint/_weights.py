@@ -1,0 +1,85 @@
+"""The weights in a checkpoint: which are fit to save, and loading them without a trainer."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+import trainbus as tb
+from trainbus_checkpoint import _files, _folder, _restoring
+from trainbus_checkpoint._values import Encoder, decode
+
+
+def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool = True) -> Path:
+    """Load a checkpoint's weights into `model`, and return the file's path.
+
+    From a folder it takes the best by the run's `monitor`; with `best=False`, or if the run had
+    no monitor, the latest. They are the weights that validation used, so the average if there
+    was one.
+    """
+    path: Path | None = Path(source).expanduser()
+    assert path is not None
+    contents = None
+    if path.is_dir():
+        folder, path = path, _best_in(path) if best else None
+        if path is None:
+            path, contents = _restoring.newest_whole(folder)
+        if path is None:
+            raise tb.ConfigurationError(f"There is no checkpoint in {folder}. Check the path.")
+    contents = contents or _files.read(path)
+    weights = decode(contents["evaluated"] or contents["state"]["model"])
+    original = getattr(model, "_orig_mod", model)
+    live = original.state_dict()
+    misfits = sorted(live.keys() ^ weights.keys()) or [
+        key
+        for key, value in live.items()
+        if _shape(key, value) not in (None, _shape(key, weights[key]))
+    ]
+    if misfits:
+        raise tb.ConfigurationError(
+            f"{path} does not fit this model: they differ in the names or shapes of "
+            f"{', '.join(misfits[:5])}. Build the model as it was when the file was saved."
+        )
+    original.load_state_dict(weights)
+    return path
+
+
+def _shape(key: str, value: object) -> object:
+    sized = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return getattr(value, "shape", None) if sized and not key.endswith("_extra_state") else None
+
+
+def _best_in(folder: Path) -> Path | None:
+    files = _folder.listing(folder)
+    for path in reversed(files.values()):
+        with contextlib.suppress(_files.DamagedError):
+            latest = _files.read(path, glance=True)
+            order = _folder.ranked(_restoring.scores_in(folder, latest["monitor"]), latest["mode"])
+            return files[order[0]] if order else None
+    return None
+
+
+def evaluated_weights(trainer: tb.Trainer) -> Any:
+    """Return the model's encoded state as validation sees it; None if that is its own."""
+    contexts = trainer.hook.evaluation_weights()
+    if not contexts:
+        return None
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        model = getattr(trainer.model, "_orig_mod", trainer.model)
+        return Encoder(copy=True)(model.state_dict(), "state['model']")
+
+
+def not_finite(model: nn.Module) -> set[str]:
+    """Return the names of the model's tensors that hold a NaN or an infinity."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return {
+        name
+        for name, tensor in tensors
+        if not (nn.parameter.is_lazy(tensor) or tensor.is_sparse)
+        and tensor.is_floating_point()
+        and not tensor.isfinite().all()
+    }
