@@ -253,7 +253,7 @@ class Trainer:
         return self.hook.ranks_reduce(value, op)
 
     def configure_optimizers(self, optimizers: object = None) -> None:
-        """Replace the optimizers and schedulers, from `tune`. By default the hook is asked again."""
+        """Replace the optimizers and schedulers, from `tune`; by default, by asking the hook."""
         if self.current_hook != "tune":
             raise ConfigurationError("Optimizers can be replaced only in the `tune` hook.")
         _runs.configure_optimizers(self, optimizers)

@@ -1,0 +1,94 @@
+"""The `auto-lr` plugin."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import attrs
+from torch import nn
+
+import trainbus as tb
+from trainbus_lrfind import _rates
+from trainbus_lrfind._find import lr_find, rates
+from trainbus_lrfind._result import DEFAULT_METHOD, Sweep, check_method
+
+
+@attrs.define(eq=False, kw_only=True)
+class AutoLR:
+    """Sweeps when a fit starts afresh, and trains with the suggestion.
+
+    If the model has a field for the rate, it is set and the optimizers are built again. Otherwise
+    the optimizer and its schedulers are rescaled. The other options are `lr_find`'s.
+
+    Args:
+        method: How the rate is chosen from the curve.
+        attr: The field's name, if it is not `lr` or `learning_rate`.
+    """
+
+    name: ClassVar[str] = "auto-lr"
+    state_optional: ClassVar[bool] = True
+
+    min_lr: float = 1e-8
+    max_lr: float = 1.0
+    steps: int = 100
+    mode: str = "exponential"
+    early_stop_threshold: float | None = 4.0
+    method: str = DEFAULT_METHOD
+    attr: str | None = None
+
+    lr: float | None = attrs.field(default=None, init=False)
+    """The rate that was chosen."""
+    sweep: Sweep | None = attrs.field(default=None, init=False, repr=False)
+    _configured: bool = attrs.field(default=False, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        rates(self.min_lr, self.max_lr, self.steps, self.mode, self.early_stop_threshold)
+        check_method(self.method)
+
+    def fork(self) -> None:
+        """Stay out of its own sweep."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"lr": self.lr}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.lr = state["lr"]
+
+    def setup(self) -> None:
+        self._configured = False
+
+    def configure_optimizers(self) -> None:
+        self._configured = True  # as opposed to being handed to `fit`
+
+    def tune(self, trainer: tb.Trainer, model: nn.Module, loader: Iterable[Any]) -> None:
+        find = _rates.required_fields if self.attr else _rates.fields_of
+        fields = find(model, self.attr or False)
+        if trainer.progress.step or trainer.progress.epoch:
+            if self.lr is not None:
+                _rates.write(fields, self.lr)
+            return
+        self.sweep = lr_find(
+            trainer,
+            model,
+            loader,
+            optimizers=None if self._configured else trainer.optimizers,
+            min_lr=self.min_lr,
+            max_lr=self.max_lr,
+            steps=self.steps,
+            mode=self.mode,
+            early_stop_threshold=self.early_stop_threshold,
+        )
+        if self.sweep is None:
+            return
+        self.lr = self.sweep.suggestion(self.method)
+        before = _rates.base_rates(trainer.optimizers[0])
+        unit = _rates.reference(trainer.optimizers[0], _rates.read(fields))
+        _rates.write(fields, self.lr)
+        if fields and self._configured:
+            trainer.configure_optimizers()
+        if _rates.base_rates(trainer.optimizers[0]) == before:  # it does not use that field
+            if not unit:
+                raise tb.ConfigurationError(
+                    "AutoLR cannot rescale a rate of 0. Start from another."
+                )
+            _rates.rescale(trainer, self.lr / unit)
+        trainer.notify(f"Training with the learning rate {self.lr:.3g}.")

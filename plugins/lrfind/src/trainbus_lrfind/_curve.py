@@ -1,0 +1,50 @@
+"""Smoothing the loss, and telling when it has diverged."""
+
+import itertools
+import math
+import statistics
+
+_BETA = 0.98
+_SETTLING = 10  # points that it takes to know the noise
+
+
+class Curve:
+    """A bias-corrected moving average, in which a non-finite point is a gap."""
+
+    def __init__(self) -> None:
+        self.raw: list[float] = []
+        self.smoothed: list[float] = []
+        self._finite: list[tuple[float, float]] = []  # each smoothed, and raw
+
+    def add(self, loss: float) -> None:
+        self.raw.append(loss)
+        if not math.isfinite(loss):
+            self.smoothed.append(loss)
+            return
+        mean = self._finite[-1][0] if self._finite else loss
+        mean += (loss - mean) * (1 - _BETA) / (1 - _BETA ** (len(self._finite) + 1))
+        self.smoothed.append(mean)
+        self._finite.append((mean, loss))
+
+    def has_diverged(self, threshold: float) -> bool:
+        """Whether the loss is above its best by `threshold` times its descent, or its noise.
+
+        Both are differences, so the loss's sign and offset do not matter.
+        """
+        if len(self._finite) <= _SETTLING:
+            return False
+        means = [mean for mean, _ in self._finite[_SETTLING - 1 :]]
+        best = min(means)
+        calm = [loss for _, loss in self._finite[: _SETTLING + means.index(best)]]
+        noise = statistics.fmean(abs(b - a) for a, b in itertools.pairwise(calm))
+        rounding = 1e-6 * abs(best)
+        return means[-1] - best > threshold * max(means[0] - best, noise, rounding)
+
+    def is_falling(self) -> bool:
+        """Whether the curve ends on its lowest point, and the raw loss has not turned up."""
+        if len(self._finite) < len(self.raw) or len(self.raw) < 2:
+            return False
+        recent = self.raw[-_SETTLING:]
+        early, late = recent[: len(recent) // 2], recent[len(recent) // 2 :]
+        lowest = self.smoothed[-1] < min(self.smoothed[:-1])
+        return lowest and statistics.fmean(late) < statistics.fmean(early)

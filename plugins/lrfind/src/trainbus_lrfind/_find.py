@@ -1,0 +1,118 @@
+"""`lr_find`."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from numbers import Integral, Real
+from typing import Any
+
+from torch import nn
+
+import trainbus as tb
+from trainbus_lrfind import _rates
+from trainbus_lrfind._result import Sweep
+from trainbus_lrfind._snapshot import Snapshot, borrowed, plugins_kept
+from trainbus_lrfind._sweeper import Sweeper
+
+
+def lr_find(
+    trainer: tb.Trainer,
+    model: nn.Module,
+    train: Iterable[Any],
+    *,
+    optimizers: object = None,
+    min_lr: float = 1e-8,
+    max_lr: float = 1.0,
+    steps: int = 100,
+    mode: str = "exponential",
+    early_stop_threshold: float | None = 4.0,
+    update_attr: bool | str = False,
+) -> Sweep | None:
+    """Train for `steps` updates at rising rates, put everything back, and return the curve.
+
+    Args:
+        trainer: Its plugins that shape training take part. Under `fast_dev_run` the sweep is
+            skipped, and the result is None.
+        model: The model.
+        train: The training data, which is cycled if it is short.
+        optimizers: As in `fit`.
+        min_lr: The first rate.
+        max_lr: The last rate.
+        steps: The number of rates.
+        mode: "exponential" or "linear".
+        early_stop_threshold: Stop once the loss is above its best by this many times its descent,
+            or is not finite. None never stops.
+        update_attr: True writes the suggestion to `lr` or `learning_rate`, on the model or its
+            `hparams`. A string names another field.
+    """
+    lrs = rates(min_lr, max_lr, steps, mode, early_stop_threshold)
+    fields = (_rates.required_fields if update_attr else _rates.fields_of)(model, update_attr)
+    if isinstance(train, Iterator):
+        raise tb.ConfigurationError(
+            f"The data is a {type(train).__name__}, which cannot be rewound, so the sweep would "
+            "use up its batches. Pass a list, a DataLoader, or an object with `__iter__`."
+        )
+    if trainer.fast_dev_run:
+        warnings.warn("The learning-rate sweep is skipped under fast_dev_run.", stacklevel=2)
+        return None
+    window = trainer.hook.window_size(trainer.progress.epoch)
+    sweeper = Sweeper(lrs, early_stop_threshold, window, _rates.read(fields))
+    scratch = trainer.fork(
+        [sweeper], max_steps=steps, limit_train_batches=trainer.limit_train_batches
+    )
+    scratch.hook.join_ranks()  # so that it is this rank's device whose random state is kept
+    shared = {n: p for n, p in scratch.plugins.items() if p is trainer.plugins.get(n)}
+    with contextlib.ExitStack() as stack:
+        stack.callback(Snapshot([model, optimizers]).restore)
+        stack.enter_context(plugins_kept(shared))
+        stack.enter_context(scratch.preserve_random(train, *getattr(model, "modules", tuple)()))
+        try:
+            scratch.fit(model, stack.enter_context(borrowed(train)), optimizers=optimizers)
+        except FloatingPointError:  # a plugin that skips bad updates has given up
+            sweeper.ended = "non-finite"
+    curve = sweeper.curve
+    sweep = Sweep(lrs[: len(curve.raw)], curve.smoothed, curve.raw, mode, sweeper.ended)
+    if scratch.rank == 0:
+        _comment(trainer, sweep, steps)
+    if update_attr:
+        _rates.write(fields, sweep.suggestion())
+    return sweep
+
+
+def rates(
+    min_lr: float, max_lr: float, steps: int, mode: str, threshold: float | None
+) -> list[float]:
+    """Check a sweep's options, and return its rates."""
+    if mode not in ("exponential", "linear"):
+        raise tb.ConfigurationError(f'mode={mode!r} is unknown. Use "exponential" or "linear".')
+    numbers = isinstance(min_lr, Real) and isinstance(max_lr, Real)
+    if not numbers or not 0 <= min_lr < max_lr < math.inf or (mode == "exponential" and not min_lr):
+        raise tb.ConfigurationError(
+            f"min_lr={min_lr!r} and max_lr={max_lr!r} make no range. Give 0 < min_lr < max_lr."
+        )
+    if not isinstance(steps, Integral) or steps < 2:
+        raise tb.ConfigurationError(f"steps={steps!r} makes no sweep. Give a count, 2 or more.")
+    if threshold is not None and not (isinstance(threshold, Real) and threshold > 0):
+        raise tb.ConfigurationError(
+            f"early_stop_threshold={threshold!r} is not allowed. Give a number above 0, or None."
+        )
+    shares = [step / (steps - 1) for step in range(1, steps - 1)]
+    if mode == "linear":
+        return [min_lr, *(min_lr + (max_lr - min_lr) * share for share in shares), max_lr]
+    return [min_lr, *(min_lr * (max_lr / min_lr) ** share for share in shares), max_lr]
+
+
+def _comment(trainer: tb.Trainer, sweep: Sweep, steps: int) -> None:
+    if sweep.ended == "still falling":
+        warnings.warn(
+            f"The loss was still falling at max_lr={sweep.lrs[-1]:g}, so the suggestion may be too "
+            "low. Sweep again with a higher max_lr.",
+            stacklevel=3,
+        )
+    elif sweep.ended != "complete" and sweep.lrs:
+        why = {"diverged": "the loss diverged", "non-finite": "the loss is not finite"}
+        trainer.notify(
+            f"The sweep stopped after {len(sweep.lrs)} of {steps} steps, at the rate "
+            f"{sweep.lrs[-1]:.3g}: {why.get(sweep.ended, 'a stop was asked for')}."
+        )

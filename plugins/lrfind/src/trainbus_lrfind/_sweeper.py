@@ -1,0 +1,90 @@
+"""The plugin that drives a scratch trainer through the rates."""
+
+import math
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+import trainbus as tb
+from trainbus_lrfind import _rates
+from trainbus_lrfind._curve import Curve
+
+
+class Sweeper:
+    """Sets each update's rate, and takes its loss: the window's weighted mean over all ranks."""
+
+    name = "lr-sweep"
+
+    def __init__(
+        self, lrs: Sequence[float], threshold: float | None, window: int, named: Any
+    ) -> None:
+        self.curve = Curve()
+        self.ended = "stopped"
+        self._lrs, self._threshold, self._window, self._named = lrs, threshold, window, named
+        self._ratios: list[float] = []
+        self._returned: list[tuple[float, float]] = []  # the window's losses, with their weights
+        self._backpropagated: list[Tensor] = []
+
+    def restore(self, trainer: tb.Trainer) -> None:
+        if len(trainer.optimizers) != 1:
+            raise tb.ConfigurationError(
+                f"The finder sweeps one optimizer, but there are {len(trainer.optimizers)}. Sweep "
+                "each by itself, with `lr_find(..., optimizers=...)`."
+            )
+        trainer.schedulers = []
+        unit = _rates.reference(trainer.optimizers[0], self._named)
+        self._ratios = [r / unit if unit else 1.0 for r in _rates.base_rates(trainer.optimizers[0])]
+
+    @tb.hookimpl(wrapper=True)
+    def window_size(self) -> Generator[None, int, int]:
+        yield
+        return self._window  # cycling a short loader must not advance an accumulation schedule
+
+    def should_run_window(self, trainer: tb.Trainer) -> None:
+        """Set the rate here, where a rank with no batch of its own sets it too."""
+        rate = self._lrs[min(len(self.curve.raw), len(self._lrs) - 1)]
+        for group, ratio in zip(trainer.optimizers[0].param_groups, self._ratios, strict=False):
+            _rates.set_rate(group, "lr", rate * ratio)
+
+    def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
+        if not trainer.updates.replaying:
+            self._backpropagated.append(loss.detach())
+
+    def batch_end(self, output: Mapping[str, Any]) -> None:
+        # A manual step need not return its loss.
+        losses = [output["loss"]] if "loss" in output else self._backpropagated
+        if losses and (weight := float(output.get("loss_weight", 1))):
+            self._returned.append((sum(map(float, losses)), weight))
+        self._backpropagated = []
+
+    def window_end(self, trainer: tb.Trainer, applied: bool) -> None:
+        shares = [share for rank in trainer.all_gather(self._returned) for share in rank]
+        if not shares and applied:
+            raise tb.ConfigurationError(
+                "The finder saw an update but no loss. Return the loss from `training_step`."
+            )
+        if not shares:
+            return
+        loss = sum(value * weight for value, weight in shares) / sum(w for _, w in shares)
+        if applied or not math.isfinite(loss):
+            self._add(trainer, loss)
+        if (
+            applied
+            or not math.isfinite(loss)
+            or getattr(trainer.model, "automatic_optimization", True)
+        ):
+            self._returned = []  # else the model is accumulating by hand
+
+    def _add(self, trainer: tb.Trainer, loss: float) -> None:
+        curve, threshold = self.curve, self._threshold
+        curve.add(loss)
+        if threshold is not None and not math.isfinite(loss):
+            self.ended = "non-finite"
+        elif threshold is not None and curve.has_diverged(threshold):
+            self.ended = "diverged"
+        elif len(curve.raw) == len(self._lrs):
+            self.ended = "still falling" if curve.is_falling() else "complete"
+        else:
+            return
+        trainer.stop()
