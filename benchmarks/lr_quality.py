@@ -5,6 +5,8 @@ loss for text. Each is the mean over the seeds; a finder suggests a rate for eac
 """
 
 import argparse
+import contextlib
+import io
 import itertools
 import json
 import logging
@@ -85,7 +87,7 @@ def lightnings_rate(task: Task, seed: int) -> float:
         def configure_optimizers(self) -> Any:
             return task.optimizer(self.parameters(), lr=self.lr)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         trainer = lightning.Trainer(
             accelerator="cpu", default_root_dir=folder, max_epochs=-1, logger=False,
             enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
@@ -127,7 +129,7 @@ def row(name: str, task: Task, measured: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=5, help="0 to 4 tuned the default")
     parser.add_argument("--json", type=Path, help="write every score and curve here")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ranks import Ranks
+
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=150, derandomize=True, **_COMMON)
 settings.register_profile("soak", max_examples=10_000, print_blob=True, **_COMMON)
@@ -15,6 +17,25 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def groups():
+    """Process groups by size, each started on first use."""
+    made = {size: Ranks(size) for size in (2, 3)}
+    yield made
+    for group in made.values():
+        group.close()
+
+
+@pytest.fixture(params=[2, 3], ids="{} ranks".format)
+def ranks(request, groups):
+    return groups[request.param]
+
+
+@pytest.fixture
+def pair(groups):
+    return groups[2]
 
 
 @pytest.fixture(autouse=True)

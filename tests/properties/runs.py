@@ -107,11 +107,11 @@ def weight_of(batch):
 class Expected:
     """The plain loop, which trains on each window as one large batch."""
 
-    def __init__(self, run, window_limit=math.inf):
+    def __init__(self, run, window_limit=math.inf, plan=None):
         self.run, self.w = run, weights()
         self.optimizers, self.schedulers = configure(run, self.w)
         self.windows, self.steps, self.replays = [], 0, 0
-        for window in windows(run):
+        for window in plan or windows(run):
             if self.steps == run.max_steps or len(self.windows) == window_limit:
                 break
             self.windows.append(window)

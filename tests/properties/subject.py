@@ -56,7 +56,7 @@ def trackers(progress):
 
 
 class Subject:
-    def __init__(self, run, order=0, extra=(), watched=True):
+    def __init__(self, run, order=0, extra=(), watched=True, indices=None):
         guard = {
             "skip": [SkipNonFinite()],
             "fp16": [Precision("fp16", init_scale=2.0**20)],
@@ -75,7 +75,8 @@ class Subject:
         plugins += [self._watcher()] if watched else []
         random.Random(order).shuffle(plugins)
         self.model = (Separate if run.separate else Shared)(run)
-        self.data = (list if run.sized else Unsized)(list(enumerate(run.batches)))
+        items = [item for item in enumerate(run.batches) if indices is None or item[0] in indices]
+        self.data = items if run.sized else Unsized(items)
         self.trainer = tb.Trainer(
             plugins,
             max_epochs=run.epochs,

@@ -84,6 +84,9 @@ class Defaults:
     def predict_step(self, model: nn.Module, batch: Any) -> object:
         return model(batch)
 
+    def gather_predictions(self, outputs: list[Any]) -> list[Any]:
+        return outputs
+
     def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
             self._trainer._memory.metrics.update(row["values"])

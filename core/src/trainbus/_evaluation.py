@@ -62,7 +62,7 @@ def _run_loader(
             outputs.append(move(result, torch.device("cpu")))  # or they would fill the device
     if not any(trainer.all_gather(batch_idx >= 0)):
         raise empty(loader, f"{stage} loader" if name is None else f"{stage} loader {name!r}")
-    return outputs
+    return hook.gather_predictions(outputs, loader) if stage == "predict" else outputs
 
 
 @contextlib.contextmanager

@@ -106,6 +106,8 @@ class Loop:
                     progress.step = step + 1
                 hook.batch_end(batch, batch_idx, output)
                 tracker.completed += 1
+            if not batches:
+                hook.train_empty_window()
             finished = True
         finally:
             # After an exception the window runs again, unless it changed the parameters.
@@ -153,10 +155,10 @@ class Loop:
     def _end_epoch(self) -> None:
         trainer, cursor = self._trainer, self._memory.cursor
         progress = trainer.progress
-        if not any(trainer.all_gather(progress.batch_idx)):
+        if not (batches := max(trainer.all_gather(progress.batch_idx))):
             cursor.release()
             raise empty(cursor.loader, f"training data of epoch {progress.epoch}")
-        if self._idle >= max(_IDLE_OVER_EPOCH, progress.batch_idx):
+        if self._idle >= max(_IDLE_OVER_EPOCH, batches):
             self._refuse_idle()
         self._validate_epoch()
         trainer.hook.epoch_end()

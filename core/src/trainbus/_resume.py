@@ -98,9 +98,15 @@ def _can_load(place: Mapping[str, Any], loader: Any) -> bool:
 
 
 def _would_fast_forward(state: Any, loader: Any) -> bool:
-    """torchdata replays a stream that has no state too, and then counts those batches twice."""
-    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, IterableDataset):
+    """Whether torchdata would itself replay a stream or a sampler that has no state.
+
+    It then counts a stream's batches twice, and runs a sampler from the wrong random states.
+    """
+    if not isinstance(loader, DataLoader):
         return False
+    if not isinstance(loader.dataset, IterableDataset):
+        keys = ("_sampler_iter_state", "_index_sampler_state")
+        return all((state or {}).get(key, True) is None for key in keys)
     fetcher = (state or {}).get("fetcher_state") or {}
     return not (hasattr(loader.dataset, "load_state_dict") or fetcher.get("dataset_iter_state"))
 

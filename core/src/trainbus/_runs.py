@@ -43,6 +43,8 @@ def fit(trainer: "Trainer", model: nn.Module, train: Any, val: Any, optimizers: 
         memory.cursor.attach(train, loader, batch_limit(trainer, "train"))
         memory.val = {name: hook.prepare_loader(data, "validate") for name, data in named.items()}
         trainer.loaders = {"train": {None: loader}, "validate": memory.val}
+        lengths = trainer.all_gather(trainer.batches("train"))
+        trainer._longest = None if None in lengths else max(lengths)
         if optimizers is not None or not trainer.optimizers:
             configure_optimizers(trainer, optimizers)
         finished = _finished(trainer)

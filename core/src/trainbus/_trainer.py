@@ -88,6 +88,7 @@ class Trainer:
         self.updates = Updates(self)
         self._memory = Memory()
         self._stop = False
+        self._longest: int | None = None  # the most batches that any rank has in an epoch
         self._held: Any = None
         self._total_steps: tuple[int | None, ...] = ()
         self._bus = Bus(self, trace=os.environ.get("TRAINBUS_TRACE", "0") not in ("", "0"))
@@ -198,7 +199,7 @@ class Trainer:
                 )
             totals = [] if self.max_steps is None else [self.max_steps]
             epochs = 1 if self.fast_dev_run else self.max_epochs
-            batches = self.batches("train")
+            batches = self._longest
             if epochs is not None and batches is not None:
                 # Each epoch makes a step at least, so later ones than `max_steps` cannot matter.
                 sizes = map(self.hook.window_size, range(min([epochs, *totals])))

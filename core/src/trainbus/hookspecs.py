@@ -154,6 +154,11 @@ def train_batch(batch: Any, batch_idx: int) -> object:
 
 
 @_action
+def train_empty_window() -> None:
+    """Take part in an update for which only other ranks have batches."""
+
+
+@_action
 def training_step(batch: Any, batch_idx: int, optimizer_idx: int | None) -> object:
     """Return the loss, a mapping with "loss" (and "loss_weight"), or None to skip the batch."""
 
@@ -354,6 +359,11 @@ def eval_batch_end(
     batch: Any, batch_idx: int, loader_idx: int, loader_name: str | None, output: Mapping[str, Any]
 ) -> None:
     """An evaluation batch is done. A result that is not a mapping is `output["output"]`."""
+
+
+@_action
+def gather_predictions(outputs: list[Any], loader: Iterable[Any]) -> list[Any]:
+    """Return what `predict` gives for one prepared loader, from this process's outputs."""
 
 
 @hookspec

@@ -82,7 +82,7 @@ def build(folder, data=None, epochs=3, plugins=(), seed=0, **options):
 
     def fit():
         metrics = trainer.fit(model, train, loader(6))
-        weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+        weights = b"".join(p.detach().cpu().numpy().tobytes() for p in model.parameters())
         return {"weights": hashlib.sha256(weights).hexdigest(), "seen": model.seen, **metrics}
 
     return trainer, fit

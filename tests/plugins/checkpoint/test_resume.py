@@ -57,6 +57,11 @@ def own_generator(kind):
     return kind(Augmented(), batch_size=4, shuffle=True, generator=torch.Generator().manual_seed(4))
 
 
+class Buckets:
+    def __iter__(self):
+        yield from (rows.tolist() for rows in torch.randperm(22).split(4))
+
+
 def endless():
     items = Augmented().items
     return (items[n % 18 : n % 18 + 4] for n in itertools.count())
@@ -74,6 +79,7 @@ DATA = {
     "stateful with workers": lambda: StatefulDataLoader(
         Augmented(), batch_size=4, shuffle=True, num_workers=2
     ),
+    "stateful, own batches": lambda: StatefulDataLoader(Augmented().items, batch_sampler=Buckets()),
     "stateful stream": lambda: StatefulDataLoader(Stream(), batch_size=4),
 }
 

@@ -227,7 +227,9 @@ class Checkpoint:
         fit.saver.finish()  # so that there is one copy in memory, and its error comes first
         step = trainer.progress.step
         evaluated = _weights.evaluated_weights(trainer)
-        if spoilt := _weights.not_finite(trainer.model) - fit.infinite:
+        if spoilt := max(
+            trainer.all_gather(_weights.not_finite(trainer.model) - fit.infinite), key=len
+        ):
             warnings.warn(
                 f"No checkpoint was saved at step {step}: {min(spoilt)} is not finite. The earlier "
                 "ones are kept.",

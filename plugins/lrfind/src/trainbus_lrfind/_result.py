@@ -10,6 +10,7 @@ import attrs
 import trainbus as tb
 
 _LEAST_POINTS = 3
+_VALLEY = 0.4  # chosen with benchmarks/lr_quality.py
 
 
 def _minimum(lrs: Sequence[float], _xs: Sequence[float], losses: Sequence[float]) -> float:
@@ -24,12 +25,13 @@ def _steepest(lrs: Sequence[float], xs: Sequence[float], losses: Sequence[float]
     return lrs[min(range(len(xs)), key=slope)]
 
 
-def _valley(lrs: Sequence[float], _xs: Sequence[float], losses: Sequence[float]) -> float:
-    """Return the rate by which the descent to the minimum is half done."""
+def _valley(lrs: Sequence[float], xs: Sequence[float], losses: Sequence[float]) -> float:
+    # Each half guards the other. Adam's loss creeps on down long past its best rate, which
+    # misleads the minimum; SGD's may drop only just before it blows up, which misleads the share.
     bottom = losses.index(min(losses))
-    halfway = (max(losses[: bottom + 1]) + losses[bottom]) / 2
-    above = [at for at in range(bottom) if losses[at] > halfway]
-    return lrs[above[-1] + 1 if above else bottom]
+    top = max(losses[: bottom + 1])
+    above = [at for at in range(bottom) if losses[at] > top - _VALLEY * (top - losses[bottom])]
+    return min(lrs[above[-1] + 1 if above else bottom], _minimum(lrs, xs, losses))
 
 
 METHODS: dict[str, Callable[[Sequence[float], Sequence[float], Sequence[float]], float]] = {
@@ -37,7 +39,7 @@ METHODS: dict[str, Callable[[Sequence[float], Sequence[float], Sequence[float]],
     "steepest": _steepest,
     "valley": _valley,
 }
-DEFAULT_METHOD = "minimum"
+DEFAULT_METHOD = "valley"
 
 
 def check_method(method: str) -> None:
@@ -64,7 +66,7 @@ class Sweep:
         """Return a rate, from the finite points that the two counts leave.
 
         "minimum" is a tenth of the rate at the lowest loss. "steepest" is where the loss falls
-        fastest. "valley" is where it has come half way down to its lowest.
+        fastest. "valley" is where it has come 40% of the way down, or "minimum" if that is less.
         """
         check_method(method)
         if not all(isinstance(count, int) and count >= 0 for count in (skip_begin, skip_end)):

@@ -82,7 +82,9 @@ class Snapshot:
 def borrowed(loader: Any) -> Iterator[Any]:
     """Yield a loader with the same batches, whose use leaves `loader` where it is."""
     with contextlib.ExitStack() as stack:
-        parts: list[Any] = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
+        parts: list[Any] = [
+            getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")
+        ]
         if isinstance(loader, DataLoader):
             # The copy has workers and a place of its own.
             loader = copy.copy(loader)

@@ -15,6 +15,7 @@ class Sweeper:
     """Sets each update's rate, and takes its loss: the window's weighted mean over all ranks."""
 
     name = "lr-sweep"
+    skips_alike = True
 
     def __init__(
         self, lrs: Sequence[float], threshold: float | None, window: int, named: Any

@@ -107,7 +107,7 @@ class Metrics:
         window, batch = trainer.window, self._batch
         needed = series.needs_size and series.on_epoch
         if window is not None:
-            if not needed and len(window.batches) == 1:
+            if len(window.batches) < (1 if needed else 2):
                 return 1
             batch = window.batches[trainer.progress.batch_idx - window.first_batch_idx]
         elif batch is None:

@@ -36,6 +36,7 @@ class Closure:
         """What the latest batch gave on its first evaluation."""
         self._trainer, self._window = trainer, trainer.window
         self._optimizer_idx, self._on_skip = optimizer_idx, on_skip
+        self._optimizers = [trainer.optimizers[index] for index in indices]
         self._next = 0
         self._divisor = self._weight = 0.0
         self._losses: list[tuple[Tensor, float]] = []
@@ -45,14 +46,20 @@ class Closure:
         trainer, window = self._trainer, self._window
         if trainer.updates.replaying:
             self._next, self._divisor, self._weight, self._losses = 0, 0.0, 0.0, []
-        if self._optimizer_idx is None and self._next == window.position:
+        if not window.batches:
+            self._clear()
+            self._total_up(0.0)
+        elif self._optimizer_idx is None and self._next == window.position:
             self._run(self._next)
         else:
             with self._revisiting():
                 while self._next <= window.position:
                     trainer.progress.batch_idx = window.first_batch_idx + self._next
                     self._run(self._next)
-        return self._mean_loss() if self._next >= len(window.batches) else None
+        if self._next < len(window.batches):
+            return None
+        loss: Tensor | None = trainer.hook.window_loss(self._mean_loss(), self._optimizers)
+        return loss
 
     def _run(self, position: int) -> None:
         trainer, window = self._trainer, self._window
@@ -72,25 +79,29 @@ class Closure:
         if not updates.replaying:
             self.output = output
         if position == 0:
-            for index in self.indices:
-                updates.zero_grad(index)
+            self._clear()
         self._weight += weight
         if position == count - 1:
-            total = trainer.hook.window_weight(self._weight, weight)
-            if total:
-                self._divide_by(total)
-            else:
-                updates.skip("no batch of the window gave a loss")
+            self._total_up(weight)
         elif weight > self._divisor:
             self._divide_by(weight * count)
         if loss is not None and weight:
             updates.backward(loss, self._optimizer_idx, self._divisor / weight)
             self._losses.append((loss if count == 1 else loss.detach(), weight))
 
+    def _clear(self) -> None:
+        for index in self.indices:
+            self._trainer.updates.zero_grad(index)
+
+    def _total_up(self, last: float) -> None:
+        if total := self._trainer.hook.window_weight(self._weight, last):
+            self._divide_by(total)
+        else:
+            self._trainer.updates.skip("no batch of the window gave a loss")
+
     def _divide_by(self, divisor: float) -> None:
         if self._losses and divisor != self._divisor:
-            optimizers = [self._trainer.optimizers[index] for index in self.indices]
-            self._trainer.hook.rescale_gradients(optimizers, self._divisor / divisor)
+            self._trainer.hook.rescale_gradients(self._optimizers, self._divisor / divisor)
         self._divisor = divisor
 
     def _mean_loss(self) -> Tensor | None:
@@ -105,7 +116,7 @@ class Closure:
         """Freeze the parameters that only other optimizers hold, and keep the loop's place."""
         trainer, frozen = self._trainer, []
         if self._optimizer_idx is not None:
-            own = set(parameters_of([trainer.optimizers[self._optimizer_idx]]))
+            own = set(parameters_of(self._optimizers))
             frozen = [
                 p for p in parameters_of(trainer.optimizers) if p.requires_grad and p not in own
             ]

@@ -22,6 +22,7 @@ class ClipGradients:
     """
 
     name: ClassVar[str] = "clip-gradients"
+    skips_alike: ClassVar[bool] = True
 
     norm: float | None = attrs.field(default=None, validator=optional(positive))
     value: float | None = attrs.field(default=None, validator=optional(positive))

@@ -28,6 +28,7 @@ class Optimization:
     """
 
     name: ClassVar[str] = "optim"
+    skips_alike: ClassVar[bool] = True
     hookspecs: ClassVar[object] = hookspecs
 
     check_finite: bool = attrs.field(default=True, kw_only=True)
@@ -85,6 +86,16 @@ class Optimization:
         self._closure, closure.output = None, {}
         updates.step(closure.indices, closure)
         return self._other_optimizers(trainer, closure.output) if self._separate else closure.output
+
+    @tb.provides(default=True)
+    def train_empty_window(self, trainer: tb.Trainer) -> None:
+        for index in range(len(trainer.optimizers) if self._separate else 1):
+            closure = self._closure_for(trainer, index)
+            trainer.updates.step(closure.indices, closure)
+
+    @tb.provides(default=True)
+    def window_loss(self, loss: Tensor | None) -> Tensor | None:
+        return loss
 
     @tb.provides(default=True)
     def window_weight(self, total: float) -> float:

@@ -48,7 +48,7 @@ def _step(trainer: tb.Trainer, schedule: tb.Schedule) -> None:
     if not _watches(schedule):
         schedule.scheduler.step()
         return
-    metrics = trainer.metrics
+    metrics = trainer.broadcast(trainer.metrics)  # step values differ from rank to rank
     if schedule.monitor in metrics:
         if _is_news(trainer, schedule.scheduler, metrics[schedule.monitor]):
             schedule.scheduler.step(metrics[schedule.monitor])

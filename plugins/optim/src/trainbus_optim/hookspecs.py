@@ -4,6 +4,7 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
@@ -16,6 +17,11 @@ def window_weight(total: float, last: float) -> float:
     Emitted between the last batch's forward and backward passes. `total` is the sum of this
     process's loss weights, and the default. `last` is that batch's: if 0, no backward follows.
     """
+
+
+@tb.hookspec(kind="action")
+def window_loss(loss: Tensor | None, optimizers: Sequence[Optimizer]) -> Tensor | None:
+    """Return the loss that the closure gives the optimizer. The default is this process's."""
 
 
 @tb.hookspec(kind="action")

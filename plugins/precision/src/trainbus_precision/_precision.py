@@ -32,6 +32,7 @@ class Precision:
     """
 
     name: ClassVar[str] = "precision"
+    skips_alike: ClassVar[bool] = True
 
     mode: str = attrs.field()
     init_scale: float = attrs.field(default=2.0**16, kw_only=True)

@@ -24,7 +24,7 @@ Row = Mapping[str, Any]
 class Log(abc.ABC):
     """Writes `metrics_ready` rows from rank 0, adding learning rates and throughput."""
 
-    state_optional = True
+    state_optional = skips_alike = True
 
     def __init__(self, path: Path, every: int, name: str) -> None:
         if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:

@@ -1,0 +1,104 @@
+"""Small messages between all ranks, on the CPU.
+
+Each message says what it is for. Ranks that have fallen out of step therefore get an error that
+says where each one is, and not a hang or another message's data.
+"""
+
+import contextlib
+import datetime
+import io
+import pickle
+import time
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import trainbus as tb
+
+_ROOM, _HEADER = 256, 8
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, Tensor) and obj.is_cuda:  # to the receiver's own GPU
+            return _to_gpu, (obj.detach().cpu(),)
+        return NotImplemented
+
+
+def _to_gpu(tensor: Tensor) -> Tensor:
+    return tensor.cuda()
+
+
+class Channel:
+    """A gloo group of its own, so that no message waits behind gradients or for a GPU."""
+
+    store: ClassVar[Any] = None
+    """The job's key-value store, if this package made it."""
+
+    def __init__(self, seconds: float) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._seconds = seconds
+        self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=seconds))
+        self._out, self._in = bytearray(_ROOM), bytearray(_ROOM * self.size)
+        self._sent = torch.frombuffer(self._out, dtype=torch.uint8)
+        self._received = list(torch.frombuffer(self._in, dtype=torch.uint8).split(_ROOM))
+
+    def close(self) -> None:
+        self._group = None
+
+    def exchange(self, purpose: str, value: Any) -> list[tuple[str, Any]]:
+        """Return every rank's purpose and value. One collective, unless a value is large."""
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump((purpose, value))
+        payload = buffer.getvalue()
+        start = len(payload).to_bytes(_HEADER) + payload[: _ROOM - _HEADER]
+        self._out[: len(start)] = start
+        began = time.monotonic()
+        try:
+            dist.all_gather(self._received, self._sent, self._group)
+            payloads = [self._payload_of(rank, payload) for rank in range(self.size)]
+        except RuntimeError as error:
+            raise self._failure(purpose, time.monotonic() - began) from error
+        return [pickle.loads(data) for data in payloads]
+
+    def _payload_of(self, rank: int, own: bytes) -> bytearray:
+        slot = self._in[rank * _ROOM : (rank + 1) * _ROOM]
+        length = int.from_bytes(slot[:_HEADER])
+        if length <= _ROOM - _HEADER:
+            return slot[_HEADER : _HEADER + length]
+        whole = bytearray(own if rank == self.rank else length)
+        dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8), rank, self._group)
+        return whole
+
+    def _failure(self, purpose: str, waited: float) -> Exception:
+        if waited < 0.9 * self._seconds:
+            return ConnectionError(
+                f"Rank {self.rank} lost another rank while waiting for {purpose}. The cause is in "
+                "that rank's own error, if it lived to show one."
+            )
+        return TimeoutError(
+            f"Rank {self.rank} waited {waited:.0f} s for {purpose}, and {self._absent()} did not "
+            "come. Look for what holds it up; if it is only slow, raise `timeout`."
+        )
+
+    def _absent(self) -> str:
+        """Every rank that timed out says so. The silent ones are the stalled ones."""
+        with contextlib.suppress(Exception):
+            self.store.set(f"waited/{self.rank}", "")
+            time.sleep(1)
+            silent = [str(r) for r in range(self.size) if not self.store.check([f"waited/{r}"])]
+            if silent:
+                return f"rank {', '.join(silent)}"
+        return "another rank"
+
+
+def out_of_step(messages: list[tuple[str, Any]]) -> tb.ConfigurationError:
+    places = "; ".join(
+        f"rank {rank} waits for {purpose}" for rank, (purpose, _) in enumerate(messages)
+    )
+    return tb.ConfigurationError(
+        f"The ranks are out of step: {places}. Every rank must make the same collective calls "
+        "and, under manual optimization, the same `step` calls."
+    )

@@ -1,0 +1,231 @@
+"""The `ddp` plugin."""
+
+import contextlib
+import inspect
+import operator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+import trainbus as tb
+from trainbus_distributed import _reduction
+from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_OURS = {
+    "self",
+    "module",
+    "device_ids",
+    "output_device",
+    "init_sync",
+    "process_group",
+    "device_mesh",
+}
+
+
+class DDP(Strategy):
+    """Trains a copy of the model on each rank, and averages their gradients.
+
+    Args:
+        processes: How many ranks to launch from this script. None joins those that torchrun or
+            SLURM started, or a process group that exists.
+        timeout: The seconds that a rank waits for the others.
+        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
+        sync_batchnorm: Whether BatchNorm takes its statistics over all ranks. CUDA only.
+        broadcast_buffers: Whether each window, like each evaluation, takes rank 0's buffers.
+        comm_hook: A communication hook of torch's, or `(state, hook)`.
+        options: For `DistributedDataParallel`. `find_unused_parameters` is on unless you say not.
+    """
+
+    name = "ddp"
+    state_optional = state_per_rank = True
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        *,
+        timeout: float = 1800.0,
+        shard: bool = True,
+        sync_batchnorm: bool = False,
+        broadcast_buffers: bool = False,
+        comm_hook: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(processes, timeout, shard)
+        known = sorted(set(inspect.signature(DistributedDataParallel).parameters) - _OURS)
+        if unknown := [name for name in options if name not in known]:
+            raise tb.ConfigurationError(f"DDP has no option {unknown[0]!r}. torch's are: {known}.")
+        self.sync_batchnorm: bool = sync_batchnorm
+        self.broadcast_buffers: bool = broadcast_buffers
+        self.comm_hook: Any = comm_hook
+        self.options: dict[str, Any] = options
+        self._model: nn.Module | None = None
+        self._overlaps: bool = False
+        self._overlapped: _reduction.Overlapped | None = None
+        self._armed: bool = False
+        self._said: bool = False
+
+    def fork(self) -> "DDP":
+        return DDP(
+            self.processes,
+            timeout=self.timeout,
+            shard=self.shard,
+            sync_batchnorm=self.sync_batchnorm,
+            broadcast_buffers=self.broadcast_buffers,
+            comm_hook=self.comm_hook,
+            **self.options,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's buffers and extra state, which training lets drift from rank 0's."""
+        if self._model is None or self._agreement is None or self._agreement.channel.rank == 0:
+            return {}
+        state = self._model.state_dict(keep_vars=True)
+        return {
+            key: value.clone() if isinstance(value, Tensor) else value
+            for key, value in state.items()
+            if not isinstance(value, nn.Parameter)
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._model is not None and state:
+            self._model.load_state_dict(state, strict=False)
+
+    def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        self._convert_norms(trainer, model)
+        tensors = [*model.parameters(), *model.buffers()]
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise tb.ConfigurationError(
+                "The model has lazy parameters. Run one forward pass first."
+            )
+        shapes = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in tensors))
+        if len(set(trainer.all_gather(shapes))) > 1:
+            raise tb.ConfigurationError("The ranks have different models. Build the same on each.")
+        if model is not self._model or trainer.stage != "train":
+            _reduction.copy_from_rank_zero(tensors)
+        self._model = model
+
+    def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
+        super().fit_start(trainer, model)
+        step = trainer.provider("training_step")
+        one_loss = len(trainer.optimizers) == 1 or not (step and "optimizer_idx" in step.arguments)
+        sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
+        self._overlaps = one_loss and not self._manual and not sparse
+        if not self._overlaps and (self.comm_hook or self.options):
+            raise tb.ConfigurationError(
+                "DDP's `comm_hook` and torch's options would have no effect: with manual "
+                "optimization, a loss for each optimizer, or sparse gradients, the gradients are "
+                "averaged after the backward pass. Remove them."
+            )
+
+    @tb.provides
+    def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
+        runs = super().should_run_window(trainer, batches)
+        if self.sync_batchnorm and not self._even:
+            raise tb.ConfigurationError(
+                "SyncBatchNorm needs every rank in every forward pass, but the ranks' data is "
+                "uneven. Even it out, for a DataLoader with drop_last=True."
+            )
+        if runs and self.broadcast_buffers:
+            _reduction.copy_from_rank_zero(trainer.model.buffers())
+        if runs and self._overlaps:
+            self._cover(trainer)
+        return runs
+
+    @tb.hookimpl(wrapper=True)
+    def scale_loss(self, trainer: tb.Trainer) -> Wrapper:
+        loss = yield
+        if self._manual:
+            weight = self._weight(trainer.progress.batch_idx)
+            return loss if weight == 1 else loss * weight
+        if self._overlapped is None or not self._backward_follows:
+            return loss
+        self._armed, self._backward_follows = True, False
+        return self._overlapped.arm(loss)
+
+    def sync_gradients(
+        self,
+        trainer: tb.Trainer,
+        optimizer: Optimizer,
+        optimizer_idx: int,
+        optimizers: Sequence[Optimizer],
+    ) -> None:
+        if optimizer is not optimizers[0]:
+            return
+        if self._overlaps:
+            self._average_latecomers(trainer)
+            self._agree_after_backward(trainer)
+            return
+        parameters = _reduction.parameters_of(optimizers)
+        mine = _reduction.usage(parameters), trainer.updates.skipping
+        purpose = f"the step of optimizer {optimizer_idx}"
+        usages, reasons = zip(*self._gather(trainer, purpose, mine), strict=True)
+        skip_if_any(trainer, reasons)
+        _reduction.average(parameters, usages)
+
+    @tb.provides
+    @tb.hookimpl(optionalhook=True)
+    def window_loss(
+        self, trainer: tb.Trainer, loss: Tensor | None, optimizers: Sequence[Optimizer]
+    ) -> Tensor | None:
+        """The closure is done. If it had no last backward pass, the other ranks wait in theirs."""
+        armed, self._armed, self._backward_follows = self._armed, False, False
+        if self._overlapped is not None and self._weighed and not armed:
+            trainer.hook.backward(self._overlapped.stand_in(), None, trainer.progress.batch_idx, {})
+        return super().window_loss(trainer, loss, optimizers)
+
+    @contextlib.contextmanager
+    def evaluation_context(self, trainer: tb.Trainer, model: nn.Module) -> Iterator[None]:
+        """Evaluate one model, rank 0's, and give this rank its own buffers back for training."""
+        trainer.barrier()
+        own = [buffer.clone() for buffer in model.buffers()]
+        _reduction.copy_from_rank_zero(model.buffers())
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                for buffer, kept in zip(model.buffers(), own, strict=True):
+                    buffer.copy_(kept)
+
+    def teardown(self) -> None:
+        self._overlapped, self._armed, self._backward_follows = None, False, False
+
+    def _cover(self, trainer: tb.Trainer) -> None:
+        """Have the reduction cover the parameters that train now; some may have been unfrozen."""
+        training = [p for p in _reduction.parameters_of(trainer.optimizers) if p.requires_grad]
+        covered = () if self._overlapped is None else self._overlapped.parameters
+        if len(covered) != len(training) or not all(map(operator.is_, covered, training)):
+            self._overlapped = None  # its hooks go first
+            if training:
+                self._overlapped = _reduction.Overlapped(training, self.options, self.comm_hook)
+
+    def _average_latecomers(self, trainer: tb.Trainer) -> None:
+        """Average by hand what was unfrozen inside this window, after the reduction was set up."""
+        covered = set(() if self._overlapped is None else self._overlapped.parameters)
+        held = _reduction.parameters_of(trainer.optimizers)
+        if late := [p for p in held if p.requires_grad and p not in covered]:
+            usages = self._gather(trainer, "newly unfrozen parameters", _reduction.usage(late))
+            _reduction.average(late, usages)
+
+    def _convert_norms(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        if self.sync_batchnorm:
+            if trainer.device.type != "cuda":
+                raise tb.ConfigurationError("sync_batchnorm=True needs CUDA. Remove it on the CPU.")
+            nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        elif (
+            trainer.stage == "train"
+            and trainer.rank == 0 < trainer.world_size - 1
+            and not self._said
+        ):
+            self._said = True
+            if trainer.world_size > 1 and any(isinstance(m, _BATCH_NORMS) for m in model.modules()):
+                warnings.warn(
+                    "BatchNorm sees only its own rank's batch, so the result differs from one "
+                    "process's. On CUDA, DDP(sync_batchnorm=True) takes statistics over all ranks.",
+                    stacklevel=2,
+                )

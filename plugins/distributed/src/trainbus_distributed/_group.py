@@ -1,0 +1,129 @@
+"""Joining the job's process group. There is one for the whole process, kept until it exits."""
+
+import atexit
+import datetime
+import os
+import re
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+
+import trainbus as tb
+from trainbus_distributed import _launch
+from trainbus_distributed._channel import Channel
+
+_LEAST_START_SECONDS = 120  # the others may still be importing torch
+
+_channels: dict[tuple[object, float], Channel] = {}
+
+
+def join(
+    processes: int | None, device: torch.device, timeout: float
+) -> tuple[Channel, torch.device]:
+    """Return the control channel, and this rank's device."""
+    if device.type not in ("cpu", "cuda"):
+        raise tb.ConfigurationError(f'Ranks cannot train on {device}. Use device="cpu" or "cuda".')
+    found = _from_launcher(os.environ, slurm=processes is None)
+    if device.type == "cuda":
+        device = _own_gpu(device, found, processes)
+    if not dist.is_initialized():
+        _initialise(processes, found, device, timeout)
+    sizes = (dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", "0")))
+    if processes not in (None, *sizes):
+        raise tb.ConfigurationError(
+            f"processes={processes} was asked for, but this job already has {sizes[0]}. Leave "
+            "`processes` out to join it."
+        )
+    key = (dist.group.WORLD, timeout)
+    if key not in _channels:
+        _channels[key] = Channel(timeout)
+    return _channels[key], device
+
+
+def _from_launcher(env: Mapping[str, str], *, slurm: bool) -> dict[str, str]:
+    """Return torchrun's variables, or the same made from SLURM's; nothing if neither is there."""
+    if "RANK" in env and "WORLD_SIZE" in env:
+        return {name: env[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") if name in env}
+    if not (slurm and "SLURM_PROCID" in env and "SLURM_NTASKS" in env):
+        return {}
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST") or _launch.LOOPBACK
+    port = 20_000 + int(env.get("SLURM_JOB_ID", "0")) % 10_000
+    return {
+        "RANK": env["SLURM_PROCID"],
+        "WORLD_SIZE": env["SLURM_NTASKS"],
+        "LOCAL_RANK": env.get("SLURM_LOCALID", "0"),
+        "MASTER_ADDR": env.get("MASTER_ADDR") or first_host(nodes),
+        "MASTER_PORT": env.get("MASTER_PORT") or str(port),
+    }
+
+
+def first_host(nodes: str) -> str:
+    """Return the first name in one of SLURM's lists, such as `gpu[07-09,12],cpu3`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def _own_gpu(device: torch.device, found: Mapping[str, str], processes: int | None) -> torch.device:
+    count = torch.cuda.device_count()
+    if dist.is_initialized() and "LOCAL_RANK" not in found:
+        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    # SLURM may show each task just its own GPU.
+    index = 0 if count == 1 and "SLURM_LOCALID" in os.environ else int(found.get("LOCAL_RANK", 0))
+    if max(index + 1, processes or 0) > count:
+        raise tb.ConfigurationError(
+            f"Each rank needs a GPU of its own, and this machine has {count}. Start fewer "
+            'processes, or use device="cpu".'
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _initialise(
+    processes: int | None, found: Mapping[str, str], device: torch.device, seconds: float
+) -> None:
+    patience = datetime.timedelta(seconds=max(seconds, _LEAST_START_SECONDS))
+    rank, size = int(found.get("RANK", 0)), int(found.get("WORLD_SIZE", processes or 0))
+    if not size:
+        raise tb.ConfigurationError(
+            "There are no other ranks to join: neither torchrun nor SLURM started this process. "
+            "Use one of them, or pass `processes=2` to launch from here."
+        )
+    try:
+        if not found:
+            store = _launch.launch(size, patience)
+        elif _launch.PARENT in os.environ:
+            _launch.follow_parent()
+            store = dist.TCPStore(
+                _launch.LOOPBACK, int(os.environ["MASTER_PORT"]), size, False, patience
+            )
+        else:
+            os.environ.update(found)
+            store = next(dist.rendezvous("env://", timeout=patience))[0]
+        # torchrun keeps its store across restarts, with the dead ranks' addresses in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"trainbus/{attempt}", store)
+        store.set(f"here/{rank}", "")
+        store.wait([f"here/{other}" for other in range(size)], patience)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=datetime.timedelta(seconds=seconds),
+        )
+    except dist.DistError as error:
+        raise TimeoutError(
+            f"Rank {rank} could not gather all {size} ranks. Check that each was started (under "
+            "SLURM, with `srun`), reaches `fit`, and can reach MASTER_ADDR."
+        ) from error
+    Channel.store = store
+    atexit.register(_leave, os.getpid())
+
+
+def _leave(owner: int) -> None:
+    """Close the connections, so that a rank which still waits for this one finds out."""
+    if os.getpid() == owner and dist.is_initialized():
+        for channel in _channels.values():
+            channel.close()
+        _channels.clear()
+        dist.destroy_process_group()

@@ -1,0 +1,195 @@
+"""Giving each rank its share of a DataLoader, with no padding and no dropped sample."""
+
+import collections
+import contextlib
+import copy
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+import trainbus as tb
+
+# ruff: noqa: NPY002 (samplers and datasets draw from numpy's global stream)
+
+_STEPS_AHEAD = 512
+
+
+def distributed_sampler(loader: object) -> Any:
+    """Return the loader's sampler that already knows of ranks, if it has one."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = (
+        batch_sampler,
+        getattr(batch_sampler, "sampler", None),
+        getattr(loader, "sampler", None),
+    )
+    knowing = (s for s in samplers if hasattr(s, "num_replicas") or hasattr(s, "rank"))
+    return next(knowing, None)
+
+
+def can_shard(loader: object) -> bool:
+    map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return map_style and distributed_sampler(loader) is None
+
+
+def shard_of(loader: object) -> "Shard | None":
+    found = distributed_sampler(loader)
+    return found if isinstance(found, Shard) else None
+
+
+def sharded(trainer: tb.Trainer, loader: Any, *, training: bool) -> Any:
+    """Return a copy of the loader, of the same class and settings, that reads this rank's share."""
+    generators = [getattr(owner, "generator", None) for owner in (loader, loader.sampler)]
+    own = [generator for generator in generators if isinstance(generator, torch.Generator)]
+    states, common = trainer.broadcast(([g.get_state() for g in own], _global_states()))
+    for generator, state in zip(own, states, strict=True):
+        generator.set_state(state)
+    clone = copy.copy(loader)
+    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    shard = Shard(getattr(loader, slot), trainer.rank, trainer.world_size, common, training)
+    shard.after_seed = loader.generator is None
+    vars(clone).update({slot: shard, "_iterator": None})  # a DataLoader forbids setting them
+    if loader.generator is not None and trainer.rank:
+        clone.worker_init_fn = _WorkerSeed(trainer.rank, loader.worker_init_fn)
+    return clone
+
+
+class Shard:
+    """Deals out a sampler's batches, one to each rank in turn.
+
+    Every rank runs the sampler on private copies of rank 0's random streams, so all see one order
+    without a message. The trainer finds those generators here, and saves them with the loader's.
+    """
+
+    def __init__(
+        self, sampler: Iterable[Any], rank: int, ranks: int, states: Any, training: bool
+    ) -> None:
+        self.sampler, self.rank, self.num_replicas = sampler, rank, ranks
+        self.after_seed = False
+        """Whether the loader takes its workers' seed from the global stream, before the sampler."""
+        self.python, self.numpy, self.torch = (
+            random.Random(),
+            np.random.RandomState(),
+            torch.Generator(),
+        )
+        self._keep(states)
+        self._given = self._resume_at = 0
+        # In training, a step's batches together stand for one large batch of torch's own making.
+        self._plain = sampler if training and isinstance(sampler, BatchSampler) else None
+
+    def __len__(self) -> int:
+        steps, rest = divmod(len(self.sampler), self.num_replicas)  # type: ignore[arg-type]
+        if self._plain is None:
+            return steps + (self.rank < rest)
+        steps, sizes = self._last_step()
+        return steps + bool(sizes[self.rank])
+
+    def state_dict(self) -> dict[str, int]:
+        """For a StatefulDataLoader, which then need not read the batches that it skips."""
+        return {"given": self._given}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._resume_at = state["given"]
+
+    def __iter__(self) -> Iterator[Any]:
+        shares, skip, self._resume_at, self._given = self._counted(), self._resume_at, 0, 0
+        collections.deque(itertools.islice(shares, skip), maxlen=0)
+        return shares
+
+    def _counted(self) -> Iterator[Any]:
+        for share in self._shares():
+            self._given += 1
+            yield share
+
+    def _shares(self) -> Iterator[Any]:
+        ranks = self.num_replicas
+        with self._common_streams():
+            if self.after_seed:  # draw what one process would have, to get its very order
+                torch.empty((), dtype=torch.int64).random_()
+            batches = iter(self.sampler)
+        while True:
+            with self._common_streams():
+                ahead = list(itertools.islice(batches, _STEPS_AHEAD * ranks))
+            for start in range(0, len(ahead), ranks):
+                yield from self._share(ahead[start : start + ranks])
+            if len(ahead) < _STEPS_AHEAD * ranks:
+                return
+
+    def weight(self, batch_idx: int) -> float:
+        """Return this batch's size relative to the mean of its step's: 1 but at an uneven end."""
+        if self._plain is None or not hasattr(self._plain.sampler, "__len__"):
+            return 1.0
+        steps, sizes = self._last_step()
+        return sizes[self.rank] * self.num_replicas / sum(sizes) if batch_idx == steps else 1.0
+
+    def _share(self, step: list[Any]) -> list[Any]:
+        plain = self._plain
+        if plain is None or (len(step) == self.num_replicas and len(step[-1]) == plain.batch_size):
+            return step[self.rank : self.rank + 1]
+        samples = [index for batch in step for index in batch]
+        sizes = self._split(len(samples))
+        start = sum(sizes[: self.rank])
+        return [samples[start : start + sizes[self.rank]]] if sizes[self.rank] else []
+
+    def _last_step(self) -> tuple[int, list[int]]:
+        """Return the number of full steps, and each rank's samples in the one after."""
+        plain: Any = self._plain
+        steps, rest = divmod(len(plain.sampler), plain.batch_size * self.num_replicas)
+        return steps, self._split(rest)
+
+    def _split(self, samples: int) -> list[int]:
+        dropped = self._plain is not None and self._plain.drop_last
+        each, extra = divmod(0 if dropped else samples, self.num_replicas)
+        return [each + (rank < extra) for rank in range(self.num_replicas)]
+
+    def _keep(self, states: Any) -> None:
+        self.python.setstate(states[0])
+        self.numpy.set_state(states[1])
+        self.torch.set_state(states[2])
+
+    @contextlib.contextmanager
+    def _common_streams(self) -> Iterator[None]:
+        own = _global_states()
+        _set_global_states((self.python.getstate(), self.numpy.get_state(), self.torch.get_state()))
+        try:
+            yield
+        finally:
+            self._keep(_global_states())
+            _set_global_states(own)
+
+
+def _global_states() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_global_states(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+def part_streams(trainer: tb.Trainer) -> None:
+    """Reseed each rank that shares a random stream with an earlier one. Rank 0 keeps its own."""
+    with trainer.preserve_random():
+        draws = random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()
+    earlier = trainer.all_gather(draws)[: trainer.rank]
+    if any(mine == theirs for other in earlier for mine, theirs in zip(draws, other, strict=True)):
+        # From torch's draw alone if it is shared, since that may be the only stream with a seed.
+        shared = [d for at, d in enumerate(draws) if any(other[at] == d for other in earlier)]
+        tb.seed_everything(hash((shared[-1], trainer.rank)) % 2**32)
+
+
+class _WorkerSeed:
+    """The ranks' workers get their seeds from one generator, and would all augment alike."""
+
+    def __init__(self, rank: int, then: Callable[[int], None] | None) -> None:
+        self._rank, self._then = rank, then
+
+    def __call__(self, worker: int) -> None:
+        tb.seed_everything(hash((torch.initial_seed(), self._rank)) % 2**32)
+        if self._then is not None:
+            self._then(worker)

@@ -1,0 +1,80 @@
+"""A group of real processes that runs functions for tests, so that torch is imported once."""
+
+import contextlib
+import multiprocessing.connection
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+TIME_LIMIT = 90
+
+
+def _serve(rank, size, store, pipe):
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", CUDA_VISIBLE_DEVICES=""
+    )
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    while True:
+        function = cloudpickle.loads(pipe.recv_bytes())
+        torch.manual_seed(0)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", UserWarning)
+                for expected in (
+                    "`training_step` returned None",
+                    "This fit applied no update",
+                    "'set_vital'",
+                ):
+                    warnings.filterwarnings("ignore", expected)
+                pipe.send_bytes(cloudpickle.dumps((True, function(rank))))
+        except BaseException:
+            pipe.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+
+
+class Ranks:
+    """Call it with a function of the rank, and get each rank's result."""
+
+    def __init__(self, size):
+        self.size, self.workers, self.folder = size, [], tempfile.TemporaryDirectory()
+
+    def __call__(self, function):
+        if not self.workers:
+            self._start()
+        cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+        for _, pipe in self.workers:
+            pipe.send_bytes(cloudpickle.dumps(function))
+        results, waiting = {}, [pipe for _, pipe in self.workers]
+        try:
+            while waiting:
+                ready = multiprocessing.connection.wait(waiting, TIME_LIMIT)
+                assert ready, "the ranks hang"
+                for pipe in ready:
+                    good, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
+                    assert good, results[pipe]
+                    waiting.remove(pipe)
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for _, pipe in self.workers]
+
+    def _start(self):
+        spawn, store = multiprocessing.get_context("spawn"), tempfile.mktemp(dir=self.folder.name)
+        for rank in range(self.size):
+            ours, theirs = spawn.Pipe()
+            process = spawn.Process(target=_serve, args=(rank, self.size, store, theirs))
+            process.start()
+            self.workers.append((process, ours))
+
+    def close(self):
+        for process, _ in self.workers:
+            with contextlib.suppress(OSError):
+                process.kill()
+                process.join()
+        self.workers = []
