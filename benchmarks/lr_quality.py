@@ -21,11 +21,11 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch.tuner.tuning import Tuner
-from tasks import TASKS, Split, Task
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import trainbus as tb
+from tasks import TASKS, Split, Task
 from trainbus_lrfind import Sweep, lr_find
 
 STEPS = 200
@@ -129,7 +129,7 @@ def row(name: str, task: Task, measured: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=5, help="0 to 4 tuned the default")
+    parser.add_argument("--first-seed", type=int, default=10, help="0 to 9 tuned the default")
     parser.add_argument("--json", type=Path, help="write every score and curve here")
     options = parser.parse_args()
     torch.set_num_threads(1)

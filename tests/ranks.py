@@ -48,10 +48,10 @@ class Ranks:
         if not self.workers:
             self._start()
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-        for _, pipe in self.workers:
-            pipe.send_bytes(cloudpickle.dumps(function))
         results, waiting = {}, [pipe for _, pipe in self.workers]
         try:
+            for pipe in waiting:
+                pipe.send_bytes(cloudpickle.dumps(function))
             while waiting:
                 ready = multiprocessing.connection.wait(waiting, TIME_LIMIT)
                 assert ready, "the ranks hang"

@@ -45,7 +45,17 @@ def run(folder, port, cut):
     with (folder / "log").open("w") as log:
         agents = [
             subprocess.Popen(
-                ["ip", "netns", "exec", node, *command, f"--node-rank={rank}", SCRIPT, folder, options],
+                [
+                    "ip",
+                    "netns",
+                    "exec",
+                    node,
+                    *command,
+                    f"--node-rank={rank}",
+                    SCRIPT,
+                    folder,
+                    options,
+                ],
                 env={**os.environ, "GLOO_SOCKET_IFNAME": "wire", "CUDA_VISIBLE_DEVICES": ""},
                 stderr=log,
             )

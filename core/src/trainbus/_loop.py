@@ -125,7 +125,14 @@ class Loop:
         streams = memory.streams(trainer.device, trainer.model)
         if memory.resume is not None:
             streams.restore(memory.resume["random"])
-            seek(cursor, memory.resume["data"], trainer.progress, streams, self._restart_epoch)
+            seek(
+                cursor,
+                memory.resume["data"],
+                trainer.world_size,
+                trainer.progress,
+                streams,
+                self._restart_epoch,
+            )
             memory.resume = None
         elif trainer.progress.batch_idx:
             trainer.notify(
@@ -133,8 +140,15 @@ class Loop:
                 "count as done, and are skipped."
             )
             # What `epoch_start` did in this process still stands.
-            place = place_of(cursor, with_loader=False)
-            seek(cursor, place, trainer.progress, streams, lambda: streams.restore(place["opened"]))
+            place = place_of(cursor, trainer.world_size, with_loader=False)
+            seek(
+                cursor,
+                place,
+                trainer.world_size,
+                trainer.progress,
+                streams,
+                lambda: streams.restore(place["opened"]),
+            )
         if cursor.iterator is None:
             cursor.origin = streams.capture()
             trainer.hook.epoch_start()

@@ -21,6 +21,8 @@ class Memory:
     cursor: Cursor = attrs.Factory(Cursor)
     val: Loaders = attrs.Factory(dict)
     metrics: dict[str, float] = attrs.Factory(dict)
+    switches: dict[str, bool] = attrs.Factory(dict)
+    """What was frozen, or in eval mode, when the first fit began."""
     batches_done: int = 0
     """The batches of the windows that will not run again."""
     waiting: Mapping[str, Any] | None = None

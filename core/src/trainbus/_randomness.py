@@ -5,13 +5,14 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from numbers import Integral
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from trainbus._errors import ConfigurationError
 
-_LOADER_PARTS = ("sampler", "batch_sampler", "dataset", "collate_fn", "loader", "transform")
+_SHORT = 64  # a longer list holds data, not parts
 
 
 def seed_everything(seed: int) -> int:
@@ -36,8 +37,9 @@ class Streams:
             self._streams["numpy"] = numpy.random
         if device.type not in ("cpu", "meta"):
             self._streams[device.type] = _DeviceStream(device)
+        seen: set[int] = set()
         for name, loader in loaders.items():
-            self._streams.update(_generators(loader, name))
+            self._streams.update(_generators(loader, name, seen))
 
     def capture(self) -> dict[str, Any]:
         """Return every state, as tensors and plain Python values."""
@@ -74,15 +76,25 @@ class _DeviceStream:
         self._backend.set_rng_state(state, self._device)
 
 
-def _generators(owner: object, path: str, depth: int = 4) -> Iterator[tuple[str, object]]:
+def _generators(
+    owner: object, path: str, seen: set[int], depth: int = 6
+) -> Iterator[tuple[str, object]]:
+    """Search an object's attributes, and what its public ones and their short lists hold."""
+    if id(owner) in seen or isinstance(owner, (type, ModuleType, torch.Tensor)):
+        return
+    seen.add(id(owner))
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy := sys.modules.get("numpy"):
         kinds += (numpy.random.Generator, numpy.random.RandomState)
-    for name, value in getattr(owner, "__dict__", {}).items():
+    if isinstance(owner, (list, tuple)):
+        parts = {str(at): part for at, part in enumerate(owner if len(owner) <= _SHORT else ())}
+    else:
+        parts = getattr(owner, "__dict__", {})
+    for name, value in parts.items():
         if isinstance(value, kinds) and not isinstance(value, random.SystemRandom):
             yield f"{path}.{name}", value
-        elif depth and name in _LOADER_PARTS:
-            yield from _generators(value, f"{path}.{name}", depth - 1)
+        elif depth and not name.startswith("_") and not isinstance(value, (str, int, float)):
+            yield from _generators(value, f"{path}.{name}", seen, depth - 1)
 
 
 def _get_state(stream: Any) -> Any:

@@ -16,7 +16,7 @@ from trainbus._progress import Progress
 from trainbus._randomness import Streams, same_state
 
 
-def place_of(cursor: Cursor, *, with_loader: bool = True) -> dict[str, Any]:
+def place_of(cursor: Cursor, ranks: int, *, with_loader: bool = True) -> dict[str, Any]:
     loader: Any = cursor.loader
     # Asked before its first pass, a loader may start one. With batches pending it is ahead of us.
     fit_to_ask = not cursor.pending and (cursor.iterator is not None or cursor.origin is None)
@@ -28,6 +28,7 @@ def place_of(cursor: Cursor, *, with_loader: bool = True) -> dict[str, Any]:
         "laps": list(cursor.laps),
         "first_origin": cursor.first_origin if cursor.laps else None,
         "loader": loader.state_dict() if ask else None,
+        "ranks": ranks,
         "length": length(loader),
         "batch_size": getattr(loader, "batch_size", None),
     }
@@ -36,6 +37,7 @@ def place_of(cursor: Cursor, *, with_loader: bool = True) -> dict[str, Any]:
 def seek(
     cursor: Cursor,
     place: Mapping[str, Any],
+    ranks: int,
     progress: Progress,
     streams: Streams,
     start_epoch: Callable[[], None],
@@ -46,11 +48,16 @@ def seek(
     the same order and the same worker seeds, without running the model.
     """
     loader: Any = cursor.loader
-    done = _converted(place, loader, progress)
+    done = _converted(place, loader, ranks, progress)
     own_state = place["loader"] if _can_load(place, loader) else None
     replays = own_state is None and bool(place["laps"] or (done and not place["exhausted"]))
     if replays and inspect.isgenerator(loader):
         _check_fresh(loader)
+    if own_state is None and (part := _stateful_part(loader)):
+        _warn(
+            f"the loader's {part} has a state, which the loader does not save",
+            "Use torchdata's StatefulDataLoader.",
+        )
     now = streams.capture()
     try:
         if getattr(loader, "persistent_workers", False) and progress.epoch > 0:
@@ -111,12 +118,34 @@ def _would_fast_forward(state: Any, loader: Any) -> bool:
     return not (hasattr(loader.dataset, "load_state_dict") or fetcher.get("dataset_iter_state"))
 
 
-def _converted(place: Mapping[str, Any], loader: Any, progress: Progress) -> int:
+def _stateful_part(loader: Any) -> str | None:
+    for name in ("sampler", "batch_sampler", "dataset") if isinstance(loader, DataLoader) else ():
+        part = getattr(loader, name)
+        if (
+            hasattr(part, "state_dict")
+            and not hasattr(loader, "state_dict")
+            and not _is_known(part)
+        ):
+            return name
+    return None
+
+
+def _is_known(part: object) -> bool:
+    return type(part).__module__.startswith(("torch", "trainbus"))
+
+
+def _converted(place: Mapping[str, Any], loader: Any, ranks: int, progress: Progress) -> int:
     old, new = place["batch_size"], getattr(loader, "batch_size", None)
-    if isinstance(old, int) and isinstance(new, int) and old != new:
-        _warn(f"the batch size changed from {old} to {new}", "It goes on from the nearest sample.")
+    if not (isinstance(old, int) and isinstance(new, int)):
+        old = new = 1
+    if (old, place["ranks"]) != (new, ranks):
+        old, new = old * place["ranks"], new * ranks
+        if old != new:
+            _warn(
+                f"the batch size changed from {old} to {new}", "It goes on from the nearest sample."
+            )
         progress.batch_idx = progress.batch_idx * old // new
-    elif progress.batch_idx and place["length"] not in (None, length(loader)):
+    elif progress.batch_idx and place["length"] != length(loader):
         cause = f"the loader's length changed from {place['length']} to {length(loader)}"
         _warn(cause, f"It goes on from batch {progress.batch_idx}.")
     return progress.batch_idx
@@ -145,7 +174,7 @@ def _ordered_in_advance(loader: object) -> bool:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     samplers = (loader.sampler, loader.batch_sampler)
-    return all(s is None or type(s).__module__.startswith(("torch", "trainbus")) for s in samplers)
+    return all(s is None or _is_known(s) for s in samplers)
 
 
 def _check_fresh(generator: Any) -> None:

@@ -39,6 +39,7 @@ def fit(trainer: "Trainer", model: nn.Module, train: Any, val: Any, optimizers: 
         hook.place_model()
         hook.prepare_model()
         start_training(model)
+        memory.switches = memory.switches or _state.switches(model)
         loader = hook.prepare_loader(train, "train")
         memory.cursor.attach(train, loader, batch_limit(trainer, "train"))
         memory.val = {name: hook.prepare_loader(data, "validate") for name, data in named.items()}

@@ -10,20 +10,25 @@ import torch
 from torch import nn
 
 from trainbus._errors import ConfigurationError
-from trainbus._module import uncompiled
+from trainbus._module import is_automatic, uncompiled
 from trainbus._plugin import Plugin
 from trainbus._progress import load_progress
 
 if TYPE_CHECKING:
     from trainbus._trainer import Trainer
 
-KEYS = ("model", "optimizers", "schedulers", "progress", "plugins", "metrics", "random", "data")
+KEYS = (
+    "model", "switches", "gradients", "optimizers", "schedulers", "progress", "plugins", "metrics",
+    "random", "data",
+)  # fmt: skip
 
 
 def gather(trainer: "Trainer", model: nn.Module, plugins: Sequence[Plugin]) -> dict[str, Any]:
     """Return all but the random streams and the place in the data."""
     return {
         "model": uncompiled(model).state_dict(),
+        "switches": dict(switches(model).items() - trainer._memory.switches.items()),
+        "gradients": _pending_gradients(trainer, model),
         "optimizers": [_typed(optimizer) for optimizer in trainer.optimizers],
         "schedulers": [_typed(schedule.scheduler) for schedule in trainer.schedulers],
         "progress": attrs.asdict(trainer.progress),
@@ -37,6 +42,21 @@ def gather(trainer: "Trainer", model: nn.Module, plugins: Sequence[Plugin]) -> d
             if plugin.stateful
         },
     }
+
+
+def switches(model: nn.Module) -> dict[str, bool]:
+    """Return what is frozen and what is in eval mode. A state keeps those that training changed."""
+    model = uncompiled(model)
+    flags = {f"{name}.requires_grad": p.requires_grad for name, p in model.named_parameters()}
+    return flags | {f"{name}.training": module.training for name, module in model.named_modules()}
+
+
+def _pending_gradients(trainer: "Trainer", model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the gradients, if the user decides when to clear them: they may be half gathered."""
+    providers = map(trainer.provider, ("optimizer_zero_grad", "optimizer_step"))
+    if is_automatic(model) and all(p is not None and p.plugin == "core" for p in providers):
+        return {}
+    return {n: p.grad for n, p in uncompiled(model).named_parameters() if p.grad is not None}
 
 
 def check_keys(state: object) -> None:
@@ -69,6 +89,15 @@ def apply(
         if isinstance(groups, list):
             groups[:] = target.param_groups  # a wrapped optimizer may still hold the old list
     load_progress(trainer.progress, state["progress"])
+    original = uncompiled(model)
+    for name, parameter in original.named_parameters():
+        parameter.requires_grad_(
+            state["switches"].get(f"{name}.requires_grad", parameter.requires_grad)
+        )
+        gradient = state["gradients"].get(name)
+        parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+    for name, module in original.named_modules():
+        module.training = state["switches"].get(f"{name}.training", module.training)
 
 
 def apply_weights(model: nn.Module, plugins: Sequence[Plugin], state: Mapping[str, Any]) -> None:

@@ -280,7 +280,7 @@ class Trainer:
         else:
             random, data = (
                 memory.streams(self.device, memory.model).capture(),
-                place_of(memory.cursor),
+                place_of(memory.cursor, self.world_size),
             )
         return state | {"metrics": metrics, "random": random, "data": data}
 

@@ -442,3 +442,21 @@ def test_the_command_prints_what_a_file_holds(tmp_path):
         "(8, 4)",
     ):
         assert part in printed
+
+
+def test_a_second_fit_does_not_take_spoilt_buffers_for_masks(tmp_path):
+    model, trainer = Scalar(), tb.Trainer([Checkpoint(tmp_path, keep=1)])
+    model.register_buffer("mean", torch.zeros(()))
+    trainer.on("step_end", every=3)(lambda: model.mean.fill_(math.nan))
+    for epochs in (2, 3):
+        trainer.max_epochs = epochs
+        with pytest.warns(UserWarning, match="mean is not finite"):
+            trainer.fit(model, ONES)
+    assert steps_in(tmp_path) == [2]
+
+
+def test_load_weights_says_when_the_best_may_be_unreadable(tmp_path):
+    fit(tmp_path, Scored([1, 2, 3]), monitor="score")
+    DAMAGE["cut"](tmp_path / "step-00000002.ckpt")
+    with pytest.warns(UserWarning, match="may have been the best"):
+        assert load_weights(Scalar(), tmp_path).name == "step-00000004.ckpt"

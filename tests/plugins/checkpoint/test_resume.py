@@ -4,6 +4,7 @@ import json
 import signal
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -283,3 +284,62 @@ def test_training_in_a_thread_works(tmp_path):
     thread.start()
     thread.join()
     assert steps_in(tmp_path) == [2]
+
+
+class Jitter:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+
+class Transformed(Augmented):
+    def __init__(self):
+        super().__init__(11)
+        self.steps = [Jitter()]
+
+    def __getitem__(self, index):
+        x, y = self.items[index]
+        return x + self.steps[0].rng.random(), y
+
+
+def test_generators_deep_inside_a_dataset_are_saved(tmp_path):
+    def data():
+        return DataLoader(Transformed() + Transformed(), batch_size=4, shuffle=True)
+
+    assert with_kills(tmp_path, data, 4) == build(None, data)[1]()
+
+
+def test_gradients_gathered_by_hand_and_unfrozen_weights_are_saved(tmp_path):
+    class Model(Scalar):
+        automatic_optimization = False
+
+        def __init__(self):
+            super().__init__()
+            self.v = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
+
+        def epoch_start(self):
+            if self.trainer.progress.epoch == 1:
+                self.v.requires_grad_(True)
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward((self.w + self.v) * batch)
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    for saves in (7, 0):  # the first run ends after the first batch of the third epoch
+        model, trainer = (
+            Model(),
+            tb.Trainer([Checkpoint(tmp_path, every_seconds=1e-9, resume=True)], max_epochs=3),
+        )
+        die_after(trainer, saves)
+        with contextlib.suppress(Killed):
+            trainer.fit(model, [1, 10], optimizers=torch.optim.SGD([model.w, model.v], lr=1.0))
+    assert (model.w.item(), model.v.item()) == (-33, -22)
+
+
+def test_a_samplers_state_that_the_loader_does_not_save_gets_a_warning(tmp_path):
+    class Counting(list):
+        state_dict = dict
+
+    with pytest.warns(UserWarning, match="sampler has a state"):
+        with_kills(tmp_path, lambda: loader(22, sampler=Counting(range(22))), 8)

@@ -49,7 +49,7 @@ def test_a_plain_script_launches_its_ranks_and_a_signal_to_one_saves_and_ends_al
     launch(tmp_path, 143, fault="SIGTERM")
     assert (alive(tmp_path), max((tmp_path / "run").glob("*.ckpt")).name) == (
         [],
-        "step-00000004.ckpt",
+        "step-00000003.ckpt",
     )
     done = launch(tmp_path)
     assert outcomes(tmp_path) == outcomes(tmp_path, "again") == expected

@@ -15,7 +15,17 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainbus as tb
 from plugins.checkpoint.job import Augmented
-from support import Regressor, Scalar, assert_same_weights, batches, loader, mse, network, record
+from support import (
+    Regressor,
+    Scalar,
+    Unsized,
+    assert_same_weights,
+    batches,
+    loader,
+    mse,
+    network,
+    record,
+)
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
 from trainbus_lrfind import AutoLR, Sweep, lr_find
@@ -25,7 +35,9 @@ from trainbus_precision import Precision
 from trainbus_report import CSVLog
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:The loss was still falling", "ignore:'set_vital' is deprecated"
+    "ignore:The loss was still falling",
+    "ignore:The loss fell by no more than its noise",
+    "ignore:'set_vital' is deprecated",
 )
 
 
@@ -217,6 +229,7 @@ def two(parameters):
         ({"update_attr": True}, "nowhere to write"),
         ({"update_attr": "eta"}, "`eta`"),
         ({"train": iter(batches())}, "cannot be rewound"),
+        ({"train": Unsized(batch for batch in batches())}, "cannot be rewound"),
         ({"min_lr": 1, "max_lr": 0.1}, "make no range"),
         ({"min_lr": 0}, "make no range"),
         ({"max_lr": math.inf}, "make no range"),
@@ -358,12 +371,14 @@ class Tunable(Regressor):
 
 @pytest.mark.parametrize("given", [False, True])
 def test_auto_lr_trains_as_if_the_suggestion_had_been_given(given):
-    rate = lr_find(tb.Trainer(), Tunable(), loader(shuffle=True)).suggestion()
+    rate = lr_find(tb.Trainer(), Tunable(), loader(192, 32, shuffle=True)).suggestion()
     expected = Tunable(rate)
-    tb.Trainer(max_epochs=2).fit(expected, loader(shuffle=True))
+    tb.Trainer(max_epochs=2).fit(expected, loader(192, 32, shuffle=True))
     model = Tunable()
     optimizers = model.configure_optimizers() if given else None
-    tb.Trainer([AutoLR()], max_epochs=2).fit(model, loader(shuffle=True), optimizers=optimizers)
+    tb.Trainer([AutoLR()], max_epochs=2).fit(
+        model, loader(192, 32, shuffle=True), optimizers=optimizers
+    )
     assert model.lr == rate > 1e-3
     assert_same_weights(model, expected, 1e-6 if given else 0)
 
@@ -378,3 +393,53 @@ def test_auto_lr_does_not_sweep_again_on_a_resume(tmp_path):
         )
     assert (auto.sweep, model.lr) == (None, whole.lr)
     assert_same_weights(model, whole)
+
+
+def test_auto_lr_gives_every_group_the_swept_rate_whatever_the_field_means():
+    class Model(Tunable):
+        def configure_optimizers(self):
+            groups = [
+                {"params": self.net[0].parameters(), "lr": 1e-6},
+                {"params": self.net[3].parameters()},
+            ]
+            return torch.optim.SGD(groups, lr=self.lr * 32)
+
+    trainer = tb.Trainer([auto := AutoLR()], max_steps=1)
+    trainer.fit(Model(1e-5), batches())
+    rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
+    assert rates == pytest.approx([auto.lr / 320, auto.lr])
+
+
+def test_first_points_that_are_low_by_chance_do_not_make_the_valley():
+    raw = [-1.0] * 11 + [1.0, -1.0] * 35 + [-2.0] * 15 + [9.0] * 4
+    sweep = lr_find(tb.Trainer(), Given(), raw, early_stop_threshold=None)
+    assert sweep.suggestion("minimum") < 1e-7
+    assert sweep.suggestion() > 1e-3
+
+
+def test_a_loss_that_only_jitters_gets_a_warning_with_its_suggestion():
+    with pytest.warns(UserWarning, match="no more than its noise"):
+        lr_find(tb.Trainer(), Given(), [1.0, 2.0]).suggestion()
+
+
+def test_helper_objects_arrays_and_a_samplers_list_are_put_back():
+    class Helper:
+        value = 1
+
+    class Shuffler:
+        def __init__(self):
+            self.order = list(range(24))
+
+        def __iter__(self):
+            random.shuffle(self.order)
+            return iter(self.order)
+
+    class Model(Regressor):
+        def batch_end(self):
+            self.helper.value += 1
+            self.counts[0] += 1
+
+    model, sampler = Model(), Shuffler()
+    model.helper, model.counts = Helper(), np.zeros(2)
+    lr_find(tb.Trainer(), model, loader(sampler=sampler), steps=15)
+    assert (model.helper.value, model.counts[0], sampler.order) == (1, 0, list(range(24)))

@@ -409,3 +409,51 @@ def test_a_monitor_that_is_never_logged_lists_the_names_there_are(limits):
 def test_bad_early_stopping_options_are_refused(options):
     with pytest.raises(tb.ConfigurationError, match="is not allowed"):
         EarlyStopping("x", **options)
+
+
+def counted(name):
+    return lambda m, b: (m.total.update(b), m.log(name, m.total, on_step=False))
+
+
+def test_an_unfinished_epoch_stays_out_of_other_runs_and_is_there_to_carry_on():
+    model, trainer = Logs(counted("train"), counted("test"), total=Sum()), tb.Trainer(max_steps=2)
+    data = [1, 2, 4]
+    trainer.fit(model, data)
+    assert tb.Trainer().test(model, [100]) == {"test": 100}
+    resumed = tb.Trainer(max_steps=3)
+    resumed.load_state_dict(trainer.state_dict())
+    assert resumed.fit(Logs(counted("train"), total=Sum()), data) == {"train": 7}
+    trainer.max_steps = 3
+    assert trainer.fit(model, data) == {"train": 7}
+
+
+def test_objects_that_are_logged_only_at_the_end_are_kept_apart_too():
+    class Model(Logs):
+        def epoch_end(self):
+            self.log("train", self.total)
+
+        def evaluation_end(self):
+            self.log_dict({"val": self.total, "so_far": self.own.compute()})
+
+    def train(self, batch):
+        self.total.update(batch)
+        self.own.update(batch)
+
+    model = Model(train, lambda m, b: m.total.update(b), total=Sum(), own=Sum())
+    result = tb.Trainer(max_epochs=1, validate_every=1).fit(model, [1, 2], [100])
+    assert result == {"train": 3, "val": 100, "so_far": 3}
+
+
+def test_a_list_of_images_is_not_taken_for_a_batch_of_channels():
+    with pytest.raises(tb.ConfigurationError, match="batch_size="):
+        tb.Trainer().validate(
+            Logs(val=lambda m, _: m.log("x", 1)), [([torch.ones(3, 2)] * 4, [0] * 4)]
+        )
+
+
+def test_early_stopping_ignores_a_validation_from_before_the_fit():
+    model = Logs(val=lambda m, b: m.log("score", -m.trainer.progress.step))
+    trainer = tb.Trainer([EarlyStopping("score", patience=1)], max_steps=20, validate_every=10)
+    trainer.validate(model, [0])
+    trainer.fit(model, [0, 0], [0])
+    assert trainer.progress.step == 20

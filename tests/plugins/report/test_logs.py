@@ -194,3 +194,36 @@ def test_a_log_that_a_spreadsheet_saved_again_is_read(text, tmp_path):
 def test_what_cannot_be_plotted_says_why(text, options, message, tmp_path):
     with pytest.raises(tb.ConfigurationError, match=message):
         main([str(write(tmp_path / "log.csv", text)), *options])
+
+
+@pytest.mark.parametrize("kind", LOGS)
+def test_a_resume_cuts_no_other_runs_log_and_keeps_what_it_cuts_of_its_own(kind, tmp_path):
+    first = tb.Trainer([kind(tmp_path / "a")], max_epochs=1)
+    first.fit(model := Model(), DATA, [0])
+    state = copy.deepcopy(first.state_dict())
+    first.validate(model, [0])
+    tb.Trainer([kind(tmp_path / "b")], max_epochs=5).fit(Model(), [7.0] * 3)
+    (other,) = (file.read_bytes() for file in (tmp_path / "b").iterdir())
+    for folder in "ab":
+        second = tb.Trainer([kind(tmp_path / folder)], max_epochs=2)
+        second.load_state_dict(state)
+        second.fit(Model(), DATA, [0])
+    assert_whole(kind, tmp_path / "a")
+    assert b"w" in next((tmp_path / "a").glob("*.cut*")).read_bytes()
+    assert read(kind, tmp_path / "b")["x_step"] == EXPECTED["x_step"][3:]
+    assert other in [file.read_bytes() for file in (tmp_path / "b").rglob("*") if file.is_file()]
+
+
+def test_a_script_that_validates_first_does_not_merge_two_runs(tmp_path):
+    for _ in range(2):
+        trainer, model = tb.Trainer([CSVLog(tmp_path)], max_epochs=2), Model()
+        trainer.validate(model, [0])
+        trainer.fit(model, DATA)
+    assert read(CSVLog, tmp_path)["x_step"] == EXPECTED["x_step"]
+
+
+def test_every_loses_no_metric_altogether(tmp_path):
+    trainer = tb.Trainer([CSVLog(tmp_path, every=2)], max_steps=4)
+    trainer.on("batch_start")(lambda batch_idx: None if batch_idx else trainer.log("rare", 5))
+    trainer.fit(Model(), [1.0, 2.0])
+    assert read(CSVLog, tmp_path)["rare"] == [(2, 5), (4, 5)]

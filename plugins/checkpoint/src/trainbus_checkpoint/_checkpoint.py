@@ -48,7 +48,6 @@ class _Fit:
     new_score: bool = False
     validated: bool = False
     step: int = 0
-    infinite: set[str] = attrs.Factory(set)  # tensors, such as masks, that began so
 
 
 @attrs.define(eq=False)
@@ -88,6 +87,7 @@ class Checkpoint:
 
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     _progress: object = attrs.field(default=None, init=False, repr=False)  # of the folder's owner
+    _masks: set[str] = attrs.field(factory=set, init=False, repr=False)  # never were finite
 
     def __attrs_post_init__(self) -> None:
         seconds = self.every_seconds
@@ -144,12 +144,14 @@ class Checkpoint:
             )
             self._take_stock(trainer, fit, ours)
         fit.scores = trainer.broadcast(fit.scores)
+        if not carries_on:
+            self._masks = _weights.not_finite(trainer.model)
         if not fit.replaced:
             self._progress = trainer.progress
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         if fit := self._fit:
-            fit.step, fit.infinite = trainer.progress.step, _weights.not_finite(trainer.model)
+            fit.step = trainer.progress.step
             fit.timer = None if self.every_seconds is None else Timer(self.every_seconds)
             fit.held.enter_context(fit.signals.handled(trainer.stop))
 
@@ -228,7 +230,7 @@ class Checkpoint:
         step = trainer.progress.step
         evaluated = _weights.evaluated_weights(trainer)
         if spoilt := max(
-            trainer.all_gather(_weights.not_finite(trainer.model) - fit.infinite), key=len
+            trainer.all_gather(_weights.not_finite(trainer.model) - self._masks), key=len
         ):
             warnings.warn(
                 f"No checkpoint was saved at step {step}: {min(spoilt)} is not finite. The earlier "

@@ -6,7 +6,7 @@ from typing import Any
 
 import trainbus as tb
 
-_OWN = ("random", "data", "progress", "metrics")
+_OWN = ("gradients", "random", "data", "progress", "metrics")
 
 
 def own_part(trainer: tb.Trainer, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,12 +29,10 @@ def for_this_rank(
             "the split of its remaining data are not.",
             stacklevel=2,
         )
-    done = state["progress"]["batch_idx"] * saved // trainer.world_size
     local = own_part(trainer, {**state, "plugins": dict.fromkeys(trainer.plugins)})["plugins"]
     return {
         **state,
-        "progress": {**state["progress"], "batch_idx": done},
-        "data": {**state["data"], "loader": None, "length": None, "exhausted": False},
+        "data": {**state["data"], "loader": None, "exhausted": False},
         # Ranks that shared rank 0's global streams would draw the same dropout masks.
         "random": {
             k: v

@@ -1,6 +1,5 @@
 """Deciding what a fit resumes from, and what the folder then holds."""
 
-import contextlib
 import warnings
 from pathlib import Path
 from typing import Any
@@ -63,8 +62,11 @@ def scores_in(folder: Path, monitor: str | None) -> dict[int, float | None]:
     """Return the score of each readable checkpoint. The others are never removed."""
     scores = {}
     for step, path in _folder.listing(folder).items():
-        with contextlib.suppress(tb.ConfigurationError):
+        try:
             contents = _files.read(path, glance=True)
-            if contents["monitor"] == monitor or contents["score"] is None:
-                scores[step] = contents["score"]
+        except tb.ConfigurationError as error:
+            warnings.warn(f"{error} It may have been the best, and is left out.", stacklevel=2)
+            continue
+        if contents["monitor"] == monitor or contents["score"] is None:
+            scores[step] = contents["score"]
     return scores

@@ -1,5 +1,6 @@
 """The `auto-lr` plugin."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -80,15 +81,24 @@ class AutoLR:
         if self.sweep is None:
             return
         self.lr = self.sweep.suggestion(self.method)
-        before = _rates.base_rates(trainer.optimizers[0])
-        unit = _rates.reference(trainer.optimizers[0], _rates.read(fields))
+        old = _rates.read(fields)
+        unit = _rates.reference(trainer.optimizers[0], old)
+        wanted = [
+            rate / unit * self.lr if unit else self.lr
+            for rate in _rates.base_rates(trainer.optimizers[0])
+        ]
+        rebuilds = bool(fields) and self._configured
         _rates.write(fields, self.lr)
-        if fields and self._configured:
+        if rebuilds:
             trainer.configure_optimizers()
-        if _rates.base_rates(trainer.optimizers[0]) == before:  # it does not use that field
+        if not all(map(math.isclose, _rates.base_rates(trainer.optimizers[0]), wanted)):
             if not unit:
                 raise tb.ConfigurationError(
                     "AutoLR cannot rescale a rate of 0. Start from another."
                 )
+            if rebuilds:  # the field is not the rate of every group
+                _rates.write(fields, old)
+                trainer.configure_optimizers()
+                _rates.write(fields, self.lr)
             _rates.rescale(trainer, self.lr / unit)
         trainer.notify(f"Training with the learning rate {self.lr:.3g}.")

@@ -3,9 +3,17 @@
 import itertools
 import math
 import statistics
+from collections.abc import Sequence
 
 _BETA = 0.98
 _SETTLING = 10  # points that it takes to know the noise
+
+
+def doubts_of(raw: Sequence[float], places: Sequence[int]) -> list[float]:
+    """Return three standard errors of the moving average at each place."""
+    noise = statistics.median(abs(b - a) for a, b in itertools.pairwise(raw))
+    fades = (_BETA ** (place + 1) for place in places)
+    return [3 * noise * math.sqrt((1 - _BETA) / (1 + _BETA) * (1 + f) / (1 - f)) for f in fades]
 
 
 class Curve:

@@ -1,6 +1,7 @@
 """`lr_find`."""
 
 import contextlib
+import inspect
 import math
 import warnings
 from collections.abc import Iterable, Iterator
@@ -48,10 +49,15 @@ def lr_find(
     """
     lrs = rates(min_lr, max_lr, steps, mode, early_stop_threshold)
     fields = (_rates.required_fields if update_attr else _rates.fields_of)(model, update_attr)
-    if isinstance(train, Iterator):
+    source = getattr(train, "dataset", train)
+    # An object that only wraps an iterator is no better than that iterator.
+    if isinstance(train, Iterator) or any(
+        map(inspect.isgenerator, getattr(source, "__dict__", {}).values())
+    ):
         raise tb.ConfigurationError(
-            f"The data is a {type(train).__name__}, which cannot be rewound, so the sweep would "
-            "use up its batches. Pass a list, a DataLoader, or an object with `__iter__`."
+            f"The data is a one-shot {type(source).__name__}, which cannot be rewound, so the "
+            "sweep would use up its batches. Pass a list, a DataLoader, or an object whose "
+            "`__iter__` starts afresh."
         )
     if trainer.fast_dev_run:
         warnings.warn("The learning-rate sweep is skipped under fast_dev_run.", stacklevel=2)

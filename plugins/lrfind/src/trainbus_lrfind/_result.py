@@ -2,43 +2,57 @@
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
+import warnings
 from typing import Any
 
 import attrs
 
 import trainbus as tb
+from trainbus_lrfind._curve import doubts_of
 
 _LEAST_POINTS = 3
-_VALLEY = 0.4  # chosen with benchmarks/lr_quality.py
+_VALLEY_SHARE, _VALLEY_MARGIN = 0.4, 6  # chosen with benchmarks/lr_quality.py
 
 
-def _minimum(lrs: Sequence[float], _xs: Sequence[float], losses: Sequence[float]) -> float:
-    return lrs[losses.index(min(losses))] / 10
+@attrs.frozen
+class _Points:
+    """The points that a suggestion may use. `doubts` says how far each loss may be off."""
+
+    lrs: list[float]
+    xs: list[float]
+    losses: list[float]
+    doubts: list[float]
+
+    def minimum(self) -> float:
+        return self.lrs[self.losses.index(min(self.losses))] / 10
+
+    def steepest(self) -> float:
+        def slope(at: int) -> float:
+            left, right = max(at - 1, 0), min(at + 1, len(self.xs) - 1)
+            return (self.losses[right] - self.losses[left]) / (self.xs[right] - self.xs[left])
+
+        return self.lrs[min(range(len(self.xs)), key=slope)]
+
+    def valley(self) -> float:
+        losses, doubts = self.losses, self.doubts
+        # The first points average few batches, and may be the lowest or highest by chance.
+        bottom = min(range(len(losses)), key=lambda at: losses[at] + doubts[at])
+        top = losses[max(range(bottom + 1), key=lambda at: losses[at] - doubts[at])]
+        if top - losses[bottom] <= doubts[bottom] / 3:
+            warnings.warn(
+                "The loss fell by no more than its noise, so the suggestion means little. Look "
+                "at the plot, and sweep with more steps or larger batches.",
+                stacklevel=3,
+            )
+            return self.lrs[bottom] / _VALLEY_MARGIN
+        level = top - _VALLEY_SHARE * (top - losses[bottom])
+        above = [at for at in range(bottom) if losses[at] > level]
+        # Each guards the other. Adam's loss creeps on down long past its best rate, which
+        # misleads the bottom. SGD's may drop just before it blows up, which misleads the level.
+        return min(self.lrs[above[-1] + 1 if above else bottom], self.lrs[bottom] / _VALLEY_MARGIN)
 
 
-def _steepest(lrs: Sequence[float], xs: Sequence[float], losses: Sequence[float]) -> float:
-    def slope(at: int) -> float:
-        left, right = max(at - 1, 0), min(at + 1, len(xs) - 1)
-        return (losses[right] - losses[left]) / (xs[right] - xs[left])
-
-    return lrs[min(range(len(xs)), key=slope)]
-
-
-def _valley(lrs: Sequence[float], xs: Sequence[float], losses: Sequence[float]) -> float:
-    # Each half guards the other. Adam's loss creeps on down long past its best rate, which
-    # misleads the minimum; SGD's may drop only just before it blows up, which misleads the share.
-    bottom = losses.index(min(losses))
-    top = max(losses[: bottom + 1])
-    above = [at for at in range(bottom) if losses[at] > top - _VALLEY * (top - losses[bottom])]
-    return min(lrs[above[-1] + 1 if above else bottom], _minimum(lrs, xs, losses))
-
-
-METHODS: dict[str, Callable[[Sequence[float], Sequence[float], Sequence[float]], float]] = {
-    "minimum": _minimum,
-    "steepest": _steepest,
-    "valley": _valley,
-}
+METHODS = {"minimum": _Points.minimum, "steepest": _Points.steepest, "valley": _Points.valley}
 DEFAULT_METHOD = "valley"
 
 
@@ -66,7 +80,8 @@ class Sweep:
         """Return a rate, from the finite points that the two counts leave.
 
         "minimum" is a tenth of the rate at the lowest loss. "steepest" is where the loss falls
-        fastest. "valley" is where it has come 40% of the way down, or "minimum" if that is less.
+        fastest. "valley" is where it is 40% of the way down to its bottom, but at most a
+        sixth of the rate there.
         """
         check_method(method)
         if not all(isinstance(count, int) and count >= 0 for count in (skip_begin, skip_end)):
@@ -81,7 +96,9 @@ class Sweep:
             )
         lrs = [self.lrs[at] for at in points]
         xs = [math.log(lr) for lr in lrs] if self.mode == "exponential" else lrs
-        return METHODS[method](lrs, xs, [self.losses[at] for at in points])
+        losses = [self.losses[at] for at in points]
+        doubts = doubts_of([self.raw_losses[at] for at in points], points)
+        return METHODS[method](_Points(lrs, xs, losses, doubts))
 
     def plot(self, suggest: bool = True, show: bool = False) -> Any:
         """Return a matplotlib figure of the loss against the rate."""

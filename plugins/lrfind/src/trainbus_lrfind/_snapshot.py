@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 import trainbus as tb
 
@@ -23,7 +23,10 @@ class Snapshot:
     so whoever holds a reference sees the old value too.
     """
 
-    def __init__(self, roots: Iterable[object]) -> None:
+    def __init__(self, roots: Sequence[object]) -> None:
+        # The user's own classes are followed too. A library's may hold files, locks or threads.
+        self._homes = {"__main__", *(_home(root) for root in roots[:1])} - {"torch", "builtins"}
+        self._arrays: list[tuple[Any, Any]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor, torch.device, bool, Tensor | None]] = []
         self._seen: set[int] = set()
@@ -44,8 +47,15 @@ class Snapshot:
                 )
             for part in item.values() if isinstance(item, dict) else item:
                 self._visit(part)
-        elif isinstance(item, nn.Module) or (hasattr(item, "state_dict") and hasattr(item, "step")):
-            self._visit(vars(getattr(item, "raw", item)))
+        elif type(item).__name__ == "ndarray" and item.flags.writeable:
+            self._arrays.append((item, item.copy()))
+        elif isinstance(item, nn.Module) or self._is_followed(item):
+            self._visit(vars(getattr(item, "raw", item) if hasattr(item, "step") else item))
+
+    def _is_followed(self, item: object) -> bool:
+        if isinstance(item, (type, Dataset)) or not hasattr(item, "__dict__"):
+            return False
+        return _home(item) in self._homes or (hasattr(item, "state_dict") and hasattr(item, "step"))
 
     def _keep(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -60,6 +70,8 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self) -> None:
+        for array, values in self._arrays:
+            array[...] = values
         for container, items in self._containers:
             container.clear()
             if isinstance(container, dict):
@@ -78,6 +90,10 @@ class Snapshot:
             tensor.grad = gradient
 
 
+def _home(item: object) -> str:
+    return type(item).__module__.partition(".")[0]
+
+
 @contextlib.contextmanager
 def borrowed(loader: Any) -> Iterator[Any]:
     """Yield a loader with the same batches, whose use leaves `loader` where it is."""
@@ -85,6 +101,8 @@ def borrowed(loader: Any) -> Iterator[Any]:
         parts: list[Any] = [
             getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")
         ]
+        for sampler in parts[1:]:
+            stack.callback(Snapshot([sampler]).restore)
         if isinstance(loader, DataLoader):
             # The copy has workers and a place of its own.
             loader = copy.copy(loader)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus_metrics import _objects, _storage
 from trainbus_metrics._ledger import Ledger, Row
+from trainbus_metrics._parking import Parking
 from trainbus_metrics._series import Series, leaves
 from trainbus_metrics._sizes import checked_size, sizes_in, unknown_size
 from trainbus_metrics._totals import epoch_values
@@ -29,6 +30,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self._training = self._ledger = Ledger()
+        self._parking = Parking()
         self._model: nn.Module | None = None
         self._known: dict[tuple[Any, ...], Series] = {}  # by the arguments of the `log` call
         self._loader: str | None = None
@@ -42,11 +44,14 @@ class Metrics:
         return Metrics()
 
     def start_over(self) -> None:
-        self._training = Ledger()
+        self._training, self._parking = Ledger(), Parking()
 
     def setup(self, model: nn.Module, stage: str) -> None:
         self._model, self._ledger = model, self._training if stage == "fit" else Ledger()
         self._known.clear()
+        if stage == "fit":
+            self._parking.give_back()
+            self._parking.note(self._attached())
 
     def log_value(
         self,
@@ -142,6 +147,8 @@ class Metrics:
     @tb.hookimpl(wrapper=True)
     def evaluation_end(self, trainer: tb.Trainer, stage: str) -> Wrapper:
         self._switch_loader(None)
+        if self._ledger is self._training:
+            self._parking.give_back(unused_only=True)  # the hook may want to read training's
         return (yield from self._closing(trainer, stage, "epoch"))
 
     @contextlib.contextmanager
@@ -149,19 +156,20 @@ class Metrics:
         """Give the evaluation fresh series, and fresh states in objects that training uses too."""
         self._end_step(trainer, "train")
         self._known.clear()
-        shared = list(self._training.logged_metrics.get("train", {}).values())
         occasional, self._occasional = self._occasional, {}
-        with _objects.preserved(shared):
-            for metric in shared:
-                metric.reset()
-            try:
-                yield
-            finally:
-                self._end_step(trainer)
-                self._loader = self._batch = None
-                self._occasional = occasional
-                self._known.clear()
-                self._ledger.reset(trainer.stage)
+        if self._ledger is self._training:
+            self._parking.park([*self._in_training(), *self._parking.updated(self._attached())])
+        try:
+            yield
+        finally:
+            self._end_step(trainer)
+            self._loader = self._batch = None
+            self._occasional = occasional
+            self._known.clear()
+            self._ledger.reset(trainer.stage)
+            if self._ledger is self._training:
+                self._parking.give_back()
+                self._parking.note(self._attached())
 
     @tb.hookimpl(wrapper=True)
     def eval_batch_start(self, batch: Any, loader_name: str | None) -> Wrapper:
@@ -177,9 +185,8 @@ class Metrics:
         return result
 
     @tb.hookimpl(wrapper=True)
-    def replay_closure(self, model: nn.Module) -> Wrapper:
-        logged = self._ledger.logged_metrics.get("train", {}).values()
-        with _objects.preserved([*_objects.metrics_in(model).values(), *logged]):
+    def replay_closure(self) -> Wrapper:
+        with _objects.preserved([*self._attached().values(), *self._in_training()]):
             return (yield)
 
     @tb.hookimpl(wrapper=True)
@@ -188,21 +195,28 @@ class Metrics:
         self._end_step(trainer)
         self._report(trainer)
         self._known.clear()
+        if self._ledger is self._training:  # an unfinished epoch must not leak into another run
+            self._parking.park(self._in_training())
         return (yield)
 
     def state_dict(self) -> dict[str, Any]:
         attached = self._attached()
-        states = {path: _objects.on_host(_objects.snapshot(m)) for path, m in attached.items()}
-        return {"series": _storage.dump(self._training, attached), "objects": states}
+        with self._parking.lent():
+            states = {path: _objects.on_host(_objects.snapshot(m)) for path, m in attached.items()}
+            return {"series": _storage.dump(self._training, attached), "objects": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         attached = self._attached()
+        self._parking.give_back()
         _storage.load(self._training, state["series"], attached)
         self._known.clear()
         self._occasional.clear()
         for path, metric in attached.items():
             if path in state["objects"]:
                 _objects.restore(metric, state["objects"][path])
+
+    def _in_training(self) -> list[Any]:
+        return list(self._training.logged_metrics.get("train", {}).values())
 
     def _attached(self) -> dict[str, Any]:
         return {} if self._model is None else _objects.metrics_in(self._model)

@@ -35,6 +35,7 @@ class EarlyStopping:
     _waited: int = attrs.field(default=0, init=False, repr=False)
     _checked: bool = attrs.field(default=False, init=False, repr=False)
     _validated: bool = attrs.field(default=False, init=False, repr=False)
+    _on_step: float | None = attrs.field(default=None, init=False, repr=False)
     _fitting: bool = attrs.field(default=False, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -56,9 +57,10 @@ class EarlyStopping:
 
     def start_over(self) -> None:
         self.best, self._waited, self._checked, self._validated = None, 0, False, False
+        self._on_step = None
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("monitor", "mode", "best", "_waited", "_checked", "_validated")
+        names = ("monitor", "mode", "best", "_waited", "_checked", "_validated", "_on_step")
         return {name.lstrip("_"): getattr(self, name) for name in names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -66,6 +68,7 @@ class EarlyStopping:
         if (state["monitor"], state["mode"]) == (self.monitor, self.mode):
             self.best, self._waited = state["best"], state["waited"]
             self._checked, self._validated = state["checked"], state["validated"]
+            self._on_step = state["on_step"]
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         self._fitting = True
@@ -76,9 +79,13 @@ class EarlyStopping:
 
     def metrics_ready(self, trainer: tb.Trainer, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
-            if self._fitting and row["scope"] == "epoch" and self.monitor in row["values"]:
+            if not self._fitting or self.monitor not in row["values"]:
+                continue
+            if row["scope"] == "epoch":
                 self._checked = True
                 self._check(trainer, row["values"][self.monitor])
+            elif row["scope"] == "step":
+                self._on_step = row["values"][self.monitor]
 
     def evaluation_end(self) -> None:
         self._validated |= self._fitting
@@ -87,7 +94,7 @@ class EarlyStopping:
         """At an epoch's very end, when everything is logged, look for a step value."""
         if interval != "epoch" or self._checked:
             return
-        value = trainer.broadcast(trainer.metrics.get(self.monitor))
+        value = trainer.broadcast(self._on_step)
         if value is not None:
             self._check(trainer, value)
         elif self._validated or not trainer.loaders.get("validate"):

@@ -10,11 +10,11 @@ from trainbus_metrics._series import refusal
 
 
 def sizes_in(batch: Any) -> set[int]:
-    """Return the candidates: the arrays' first dimensions, or else the lengths of plain lists."""
+    """Return the candidates: the arrays' first dimensions, and the lengths of plain lists."""
     arrays: set[int] = set()
     lists: set[int] = set()
     _collect(batch, arrays, lists)
-    return arrays or lists - {1} or lists
+    return arrays | (lists - {1}) or lists
 
 
 def _collect(part: Any, arrays: set[int], lists: set[int]) -> None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 import trainbus as tb
-from trainbus_report._log import PLACE, Log, Row, file_in, flat, sync
+from trainbus_report._log import PLACE, Log, Row, cut_file, file_in, flat, sync
 
 # What a spreadsheet would take for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(
@@ -54,6 +54,13 @@ class CSVLog(Log):
             csv.writer(file).writerows([record.get(n, "") for n in names] for record in records)
         self._rows += len(records)
 
+    def _identify(self) -> str | None:
+        if not self.path.is_file():
+            return None
+        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            first = next(itertools.islice(csv.reader(file), 1, None), ())
+        return ",".join(first).rstrip(",") or None
+
     def _secure(self) -> int:
         sync(self.path)
         return self._rows
@@ -67,10 +74,15 @@ class CSVLog(Log):
             scratch.open("w", encoding="utf-8", newline="") as new,
         ):
             writer = csv.writer(new)
-            writer.writerow(f"'{n}" if _NOT_TEXT.match(n) else n for n in self._columns)
+            header = [f"'{name}" if _NOT_TEXT.match(name) else name for name in self._columns]
+            writer.writerow(header)
             whole = (line for line in old if line.endswith(("\n", "\r")))  # a kill may tear one
-            for cells in itertools.islice(csv.reader(whole), 1, None if keep is None else keep + 1):
-                writer.writerow(cells + [""] * (len(self._columns) - len(cells)))
+            rows = itertools.islice(csv.reader(whole), 1, None)
+            for cells in itertools.islice(rows, keep):
+                writer.writerow(cells + [""] * (len(header) - len(cells)))
                 self._rows += 1
+            if tail := list(rows):
+                with cut_file(self.path).open("a", encoding="utf-8", newline="") as cut:
+                    csv.writer(cut).writerows([header, *tail])
         sync(scratch)
         scratch.replace(self.path)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from trainbus_report._log import Log, Row, file_in, flat, sync
+from trainbus_report._log import Log, Row, cut_file, file_in, flat, sync
 
 
 class JSONLog(Log):
@@ -30,7 +30,17 @@ class JSONLog(Log):
                 if not line.endswith(b"\n") or (mark is not None and whole >= mark):
                     break
                 whole += len(line)
+            file.seek(whole)
+            if tail := file.read().rpartition(b"\n")[0]:
+                with cut_file(self.path).open("ab") as cut:
+                    cut.write(tail + b"\n")
             file.truncate(whole)
+
+    def _identify(self) -> str | None:
+        if not self.path.is_file():
+            return None
+        with self.path.open(encoding="utf-8", errors="replace") as file:
+            return file.readline() or None
 
     def _append(self, rows: Sequence[Row]) -> None:
         with self.path.open("a", encoding="utf-8", newline="\n") as file:

@@ -36,6 +36,8 @@ class Log(abc.ABC):
         self._is_open: bool = False
         self._is_ours: bool = False  # whether this object began the file
         self._mark: Any = None  # how much of the file belongs to this run
+        self._identity: str | None = None
+        self._carried: dict[str, float] = {}  # from rows that `every` left out
         self._own: dict[int, dict[str, Any]] = {}  # rows of rates and throughput, by step
         self._rates: dict[str, float] = {}
         self._last: tuple[int, float] = (0, 0.0)  # the step and time of the last such row
@@ -43,7 +45,7 @@ class Log(abc.ABC):
 
     @abc.abstractmethod
     def _open(self, mark: Any) -> None:
-        """Get ready to append, after dropping what was written since `mark`, unless it is None."""
+        """Get ready to append, after cutting off what follows `mark`, unless that is None."""
 
     @abc.abstractmethod
     def _append(self, rows: Sequence[Row]) -> None:
@@ -52,6 +54,10 @@ class Log(abc.ABC):
     @abc.abstractmethod
     def _secure(self) -> Any:
         """Put everything on disk, and return a mark of how much there is."""
+
+    @abc.abstractmethod
+    def _identify(self) -> str | None:
+        """Return something from the log's beginning that tells it from another run's."""
 
     def _close(self) -> None:  # noqa: B027 (most logs hold nothing open)
         """Let go of the files."""
@@ -69,16 +75,21 @@ class Log(abc.ABC):
         """Stay out of scratch runs."""
 
     def start_over(self) -> None:
-        self._mark, self._is_ours = None, False
+        self._mark, self._identity, self._is_ours, self._carried = None, None, False, {}
 
     def state_dict(self) -> dict[str, Any]:
         if self._is_open:
             self._write([], everything=True)
             self._mark = self._secure()
-        return {"mark": self._mark}
+            self._identity = self._identify()
+        return {"mark": self._mark, "identity": self._identity, "carried": dict(self._carried)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._mark = state["mark"]
+        self._mark, self._identity, self._carried = (
+            state["mark"],
+            state["identity"],
+            dict(state["carried"]),
+        )
         if self._is_open:
             self._close()
             self._open(self._mark)
@@ -95,11 +106,16 @@ class Log(abc.ABC):
         self._last = trainer.progress.step, time.monotonic()
         if not self._writing:
             return
-        fresh = self._mark is None and not trainer.progress.batches.completed
         if self._is_open:
-            self._close()
-        elif fresh and not self._is_ours and (moved := self._set_aside()):
-            trainer.notify(f"An earlier run's log is now {moved}.")
+            self.teardown()
+        if trainer.progress.step or trainer.progress.epoch:
+            foreign = self._identity is not None and self._identity != self._identify()
+        else:
+            foreign = not self._is_ours
+        if foreign:
+            self._mark = None
+            if moved := self._set_aside():
+                trainer.notify(f"Another run's log is now {moved}.")
         self._begin(self._mark)
 
     def before_optimizer_step(
@@ -157,16 +173,24 @@ class Log(abc.ABC):
         for row in rows:
             per_step = row["stage"] == "train" and row["scope"] == "step"
             if per_step and row["step"] % self.every:
+                self._carried |= row["values"]
                 continue
             while self._own and next(iter(self._own)) < row["step"] + (not per_step):
-                ready.append(self._own.pop(next(iter(self._own))))
+                ready.append(self._with_carried(self._own.pop(next(iter(self._own)))))
             own = self._own.pop(row["step"], None) if per_step else None
             ready.append(row if own is None else {**row, "values": own["values"] | row["values"]})
+            if per_step:
+                ready[-1] = self._with_carried(ready[-1])
         if everything:
-            ready += self._own.values()
+            ready += map(self._with_carried, self._own.values())
             self._own.clear()
         if ready:
             self._append(ready)
+
+    def _with_carried(self, row: Row) -> Row:
+        """Add what only rows that were left out had, so that no metric goes missing altogether."""
+        carried, self._carried = self._carried, {}
+        return {**row, "values": carried | row["values"]} if carried else row
 
 
 def file_in(given: str | os.PathLike[str], suffix: str) -> Path:
@@ -178,6 +202,11 @@ def file_in(given: str | os.PathLike[str], suffix: str) -> Path:
 def unused(path: Path) -> Path:
     names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
     return next(name for name in names if not name.exists())
+
+
+def cut_file(path: Path) -> Path:
+    """Return where the rows go that a resume takes off the log."""
+    return path.with_name(f"{path.stem}.cut{path.suffix}")
 
 
 def flat(row: Row) -> dict[str, Any]:

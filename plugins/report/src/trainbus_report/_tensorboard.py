@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,9 @@ class TensorBoard(Log):
     def _files(self) -> list[Path]:
         return sorted(self.path.glob(f"events.out.tfevents.*{_SUFFIX}"))
 
+    def _identify(self) -> str | None:
+        return next((file.name for file in self._files()), None)
+
     def _set_aside(self) -> Path | None:
         files, folder = self._files(), unused(self.path / "earlier")
         for file in files:
@@ -48,10 +52,15 @@ class TensorBoard(Log):
         files = self._files()
         if mark is not None and any(file.name in mark for file in files):
             for file in files:
-                if file.name not in mark:
+                size = mark.get(file.name, 0)
+                if file.stat().st_size > size:
+                    # Under a name that TensorBoard does not pick up.
+                    with file.open("rb") as old, (self.path / "events.cut").open("ab") as cut:
+                        old.seek(size)
+                        shutil.copyfileobj(old, cut)
+                    os.truncate(file, size)
+                if not size:
                     file.unlink()
-                elif file.stat().st_size > mark[file.name]:
-                    os.truncate(file, mark[file.name])
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
         self.writer = writer(self.path, filename_suffix=_SUFFIX, max_queue=1000)
 
