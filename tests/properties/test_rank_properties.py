@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from properties.checks import check_trackers, check_updates, check_weights, check_zeroings
@@ -27,7 +27,10 @@ def merged_windows(run, shares):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@settings(max_examples=settings().max_examples // 4)
+# No shrinking: each failure costs a new group of processes.
+@settings(
+    max_examples=settings().max_examples // 4, phases=[Phase.generate], report_multiple_bugs=False
+)
 @given(
     run=runs(),
     owners=st.lists(st.integers(0, 5), min_size=8, max_size=8),

@@ -38,6 +38,7 @@ class Scaling:
         self.scaler = GradScaler(device.type)
         self.scaler.load_state_dict(state)
         self._one = torch.ones((), device=device)
+        self.scaler.scale(self._one)  # which sets it up: a rank may get gradients and have no loss
         self._probes: list[_Probe] = []  # kept alive, because the scaler knows them by `id`
 
     def unscale(self, parameters: Iterable[Tensor], *, true_already: bool) -> bool:
