@@ -67,4 +67,6 @@ def test_only_a_copy_to_cuda_is_asynchronous(device, expected):
 
     trainer = tb.Trainer()
     trainer.device = torch.device(device)
-    assert trainer.hook.transfer_batch(batch=[Spy()], batch_idx=0) == [expected]
+    assert trainer.hook.transfer_batch(
+        batch=[torch.ones(1, device="meta").as_subclass(Spy)], batch_idx=0
+    ) == [expected]

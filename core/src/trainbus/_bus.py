@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trainbus._trainer import Trainer
 
 _NOTE = "trainbus: raised in "
+_GRADIENT_HOOKS = ("prepare_gradients", "transform_gradients", "before_optimizer_step")
 
 
 class Hooks:
@@ -38,6 +39,7 @@ class Bus:
         self.specs: dict[str, Spec] = {}
         self.namespaces: list[Any] = []
         self.plugins: Sequence[Plugin] = ()
+        self.hears_gradients = False
         self._trainer = trainer
         self._trace = trace
         self._chains: dict[str, list[Implementation]] = {}
@@ -103,6 +105,7 @@ class Bus:
             registered = reversed(getattr(self.manager.hook, name).get_hookimpls())
             self._chains[name] = [i.function.link for i in registered if i.plugin_name != "-"]
             setattr(self.hook, name, self._caller(spec))
+        self.hears_gradients = self._trace or any(map(self._chains.get, _GRADIENT_HOOKS))
 
     def wrap_steps(self, names: Iterable[str]) -> None:
         """Let `wrap_step` replace the providers of these hooks, until `teardown`."""

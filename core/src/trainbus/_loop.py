@@ -223,8 +223,12 @@ def _as_output(result: object) -> Mapping[str, Any]:
         return {"loss": result.detach()}
     if result is None:
         return {}
-    if isinstance(result, Mapping):
-        return {k: v.detach() if isinstance(v, Tensor) else v for k, v in result.items()}
+    if type(result) is dict or isinstance(result, Mapping):
+        output = dict(result)
+        for key, value in result.items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                output[key] = value.detach()
+        return output
     raise ConfigurationError(
         f"`training_step` returned a {type(result).__name__}. Return a tensor, a mapping or None."
     )

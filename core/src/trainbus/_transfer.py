@@ -12,12 +12,17 @@ import torch
 def move(batch: Any, device: torch.device) -> Any:
     """Return `batch` on `device`, in containers of the same types. The original is unchanged."""
     if isinstance(batch, torch.Tensor):
+        if batch.device == device:  # much cheaper than a `to` that has nothing to do
+            return batch
         # Only a copy to CUDA is ordered with the work that follows it. One to the host or to MPS
         # can be read, or have its source freed, before it has arrived.
         return batch.to(device, non_blocking=device.type == "cuda")
     kind = type(batch)
     if kind is tuple or kind is list:
-        return kind([move(item, device) for item in batch])
+        for item in batch:
+            if type(item) is not torch.Tensor or item.device != device:
+                return kind([move(item, device) for item in batch])
+        return kind(batch)
     if isinstance(batch, type):
         return batch
     if callable(getattr(kind, "to", None)):

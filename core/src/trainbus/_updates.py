@@ -156,7 +156,7 @@ class Updates:
                 hook.sync_gradients(trainer.optimizers[index], index, batch_idx, group)
             except SkipUpdate as request:
                 self.skip(request)
-        if self.skipping is None:
+        if self.skipping is None and trainer._bus.hears_gradients:
             try:
                 for emit in (
                     hook.prepare_gradients,
@@ -287,7 +287,7 @@ class Updates:
             self.zero_grad(index, options)
 
 
-@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+@attrs.define(eq=False)
 class _Update:
     """The closure that optimizers are given. Those that share it share its first evaluation."""
 

@@ -306,9 +306,9 @@ def test_values_are_read_in_bulk_and_buffers_stay_small(monkeypatch):
             result = func(*args, **(kwargs or {}))
             if func.__name__ in ("item", "tolist", "__bool__", "__float__", "numpy", "cpu"):
                 reads.append(trainer.progress.step)
-            if func.__name__ == "clone":
+            if func.__name__ in ("clone", "detach", "stack"):
                 live[id(result)] = result
-                assert len(live) <= 510
+                assert len(live) <= 110
             return result
 
     model = Logs(lambda m, b: m.log_dict({f"x{n}": m.w * n for n in range(10)}, on_epoch=True))

@@ -16,7 +16,7 @@ from trainbus_metrics._sizes import checked_size, sizes_in, unknown_size
 from trainbus_metrics._totals import epoch_values
 
 _REPORT_STEPS, _REPORT_SECONDS = 50, 1.0
-_STEP_HOOKS = ("window_end", "step_end")
+_STEP_HOOKS = frozenset({"window_end", "step_end"})
 
 Wrapper = Generator[None, Any, Any]
 
@@ -36,6 +36,7 @@ class Metrics:
         self._loader: str | None = None
         self._batch: Any = None  # of an evaluation
         self._sized: tuple[Any, set[int]] | None = None  # the last batch that was measured
+        self._size: float | None = None  # that batch's size, if it is the step's only batch
         self._occasional: dict[Series, None] = {}  # logged outside any batch, and not reported
         self._steps = 0
         self._due = 0.0
@@ -66,19 +67,30 @@ class Metrics:
         source: str | None,
     ) -> None:
         call = (source, name, on_step, on_epoch, reduce_fx, prog_bar)
-        kind = type(value)
+        ledger = self._ledger
         try:
             series = self._known[call]
         except (KeyError, TypeError):
             self._log_slowly(trainer, call, value, batch_size)
             return
-        if kind is Tensor and not value.dim():
+        # The weight comes first: nothing may raise between filling a slot and listing it.
+        weight = self._size
+        if weight is None or batch_size is not None or source in _STEP_HOOKS:
+            weight = self._weight(trainer, series, batch_size)
+        if type(value) is float:
+            ledger.pending.append((series, value, weight))
+        elif (
+            type(value) is Tensor
+            and not value.ndim
+            and value.device == ledger.device
+            and ledger.filled < len(ledger.slots)
+        ):
             # A copy, because the user may go on to write `loss += penalty`.
-            value = value.detach().clone() if value.requires_grad else value.clone()
-        elif kind is not float:
+            ledger.slots[ledger.filled].copy_(value.data)
+            ledger.filled += 1
+            ledger.pending.append((series, None, weight))
+        else:
             self._log_slowly(trainer, call, value, batch_size)
-            return
-        self._ledger.pending.append((series, value, self._weight(trainer, series, batch_size)))
 
     def _log_slowly(
         self, trainer: tb.Trainer, call: tuple[Any, ...], value: Any, batch_size: int | None
@@ -102,6 +114,8 @@ class Metrics:
                 self._occasional[series] = None
             elif item is value and not series.is_metric:
                 self._known[call] = series
+                if isinstance(item, Tensor):
+                    self._ledger.make_room(item.device)
         if trainer.stage is None:
             self._end_scope(trainer, scope, self._ledger.of(scope))
             self._ledger.reset(scope)
@@ -122,7 +136,12 @@ class Metrics:
         sizes = self._sized[1]
         if len(sizes) != 1 and needed:
             raise unknown_size(series.name, sizes)
-        return next(iter(sizes)) if len(sizes) == 1 else 1
+        if len(sizes) != 1:
+            return 1
+        (size,) = sizes
+        if window is None or len(window.batches) == 1:
+            self._size = size
+        return size
 
     def should_stop(self, trainer: tb.Trainer) -> None:
         """End the step's row: this hook follows all that may log, and precedes any save."""
@@ -239,7 +258,7 @@ class Metrics:
         self._known.clear()
 
     def _end_step(self, trainer: tb.Trainer, stage: str | None = None) -> None:
-        ledger, self._sized = self._ledger, None
+        ledger, self._sized, self._size = self._ledger, None, None
         if ledger.pending or ledger.open:
             ledger.pending.append((None, _row(trainer, stage or trainer.stage, "step"), 0))
             self._steps += 1

@@ -1,6 +1,6 @@
 """Logged values wait here, and are read from the device in bulk."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from trainbus_metrics import _objects
 from trainbus_metrics._series import Series, combine, leaves, refusal, scalar
 
 Row = dict[str, Any]
+_SLOTS = 1024
 
 
 class Ledger:
@@ -22,7 +23,15 @@ class Ledger:
     def __init__(self) -> None:
         self.series: dict[tuple[str, str | None, str], Series] = {}
         self.pending: list[tuple[Series | None, Any, float]] = []
-        """Each is a series, a value and its weight; or None and the row that ends a step."""
+        """Each is a series, a value and its weight; or None and the row that ends a step.
+
+        The value None stands for the next filled slot.
+        """
+        self.device: torch.device | None = None
+        self.slots: Sequence[Tensor] = ()
+        """Views of one buffer on `device`. Copying into one is cheaper than making a tensor."""
+        self.filled = 0
+        self._buffer = torch.empty(0)
         self.rows: list[Row] = []
         self.open: dict[Series, tuple[float, float]] = {}
         """The value and weight of the step that has not ended."""
@@ -82,16 +91,29 @@ class Ledger:
                 part = self.find(part)
             self.pending.append((part, scalar(key, item), weight))
 
+    def make_room(self, device: torch.device) -> None:
+        """Have free slots, on `device` unless there are some elsewhere already."""
+        if self.device is None:
+            widest = torch.float32 if device.type == "mps" else torch.float64
+            with torch.inference_mode(False):
+                self._buffer = torch.empty(_SLOTS, dtype=widest, device=device)
+            self.device, self.slots = device, self._buffer.unbind()
+        elif self.filled == _SLOTS:
+            self.settle()
+
     def settle(self) -> None:
         """Add the pending values to their series. This is the one place that waits for a device."""
         pending, step = self.pending[:], self.open
         self.pending.clear()
-        numbers = _read([value for _, value, _ in pending if isinstance(value, Tensor)])
+        slots, self.filled = iter(self._buffer[: self.filled].tolist()), 0
+        tensors = [v for s, v, _ in pending if v is not None and type(v) is not float and s]
+        numbers = _read(tensors)
         for series, logged, weight in pending:
             if series is None:
                 self._end_step(logged)
                 continue
-            value = series.last = float(numbers.get(id(logged), logged))
+            value = next(slots) if logged is None else float(numbers.get(id(logged), logged))
+            series.last = value
             mean = series.reduce_fx == "mean"
             if mean and not weight:
                 continue  # the mean of no samples is NaN, and counts for nothing

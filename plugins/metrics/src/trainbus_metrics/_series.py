@@ -14,7 +14,7 @@ from trainbus_metrics import _objects
 REDUCTIONS = ("mean", "sum", "min", "max")
 
 
-@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)
+@attrs.define(eq=False)
 class Series:
     """`total` and `weight` are Python floats, so they are float64 whatever the device."""
 

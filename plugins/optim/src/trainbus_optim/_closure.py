@@ -87,7 +87,10 @@ class Closure:
             self._divide_by(weight * count)
         if loss is not None and weight:
             updates.backward(loss, self._optimizer_idx, self._divisor / weight)
-            self._losses.append((loss if count == 1 else loss.detach(), weight))
+            detached = loss.detach()
+            self._losses.append((detached, weight))
+            if not updates.replaying:
+                output["loss"] = detached
 
     def _clear(self) -> None:
         for index in self.indices:
@@ -105,8 +108,10 @@ class Closure:
         self._divisor = divisor
 
     def _mean_loss(self) -> Tensor | None:
+        if len(self._losses) == 1 and self._losses[0][1] == self._divisor:
+            return self._losses[0][0]
         shares = [
-            loss.detach() if weight == self._divisor else loss.detach() / (self._divisor / weight)
+            loss if weight == self._divisor else loss / (self._divisor / weight)
             for loss, weight in self._losses
         ]
         return functools.reduce(torch.add, shares) if shares else None

@@ -14,7 +14,7 @@ _ALLOWED = (
 )
 
 
-def read_output(result: object) -> tuple[Tensor | None, float, Mapping[str, Any]]:
+def read_output(result: object) -> tuple[Tensor | None, float, dict[str, Any]]:
     """Return the loss (None for a skipped batch), its weight, and the output for listeners."""
     weight = 1.0
     if isinstance(result, Tensor):

@@ -11,7 +11,7 @@ import trainbus as tb
 from trainbus_report._display import Bar, is_live, say
 
 
-@attrs.define(eq=False, kw_only=True, on_setattr=attrs.setters.NO_OP)
+@attrs.define(eq=False, kw_only=True)
 class Progress:
     """Shows a run on standard error, from rank 0. The clock decides when to draw, not the step.
 
