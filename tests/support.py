@@ -72,6 +72,19 @@ class Regressor(tb.Module):
         return self._configure(self.net.parameters())
 
 
+class Manual(Regressor):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(mse(self.net, batch))
+        self.optimizers().step()
+
+
+class Killed(BaseException):
+    """Ends a fit as a kill would: nothing catches it, and nothing more is saved."""
+
+
 class Scalar(tb.Module):
     """The loss is `w * mean(x)` under SGD at rate 1, so `-w` is the sum of the gradients."""
 

@@ -8,6 +8,7 @@ import torch
 
 import trainbus as tb
 from support import (
+    Manual,
     Regressor,
     Scalar,
     assert_same_weights,
@@ -22,17 +23,6 @@ from support import (
 
 def core(**limits):
     return tb.Trainer(autoload=False, **{"max_epochs": 1, **limits})
-
-
-class Manual(Regressor):
-    automatic_optimization = False
-
-    def training_step(self, batch):
-        optimizer, loss = self.optimizers(), mse(self.net, batch)
-        optimizer.zero_grad()
-        self.manual_backward(loss)
-        optimizer.step()
-        return loss
 
 
 def test_the_core_alone_equals_the_plain_loop():

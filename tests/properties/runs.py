@@ -77,13 +77,23 @@ def row_losses(w, x, y):
     ) / 2
 
 
+class FreshLBFGS(torch.optim.LBFGS):
+    """Forgets its history between steps.
+
+    Curvature taken across two different windows is noise. It sends the plain loop itself far off,
+    where rounding errors grow without bound and no comparison means anything.
+    """
+
+    def step(self, closure):
+        self.state.clear()
+        return super().step(closure)
+
+
 def configure(run, w):
     build = {
         "sgd": lambda p: counting(torch.optim.SGD)(p, lr=0.05, momentum=0.5),
         "adam": lambda p: counting(torch.optim.Adam)(p, lr=0.05, eps=1e-4),
-        "lbfgs": lambda p: counting(torch.optim.LBFGS)(
-            p, lr=0.2, max_iter=2, max_eval=9, history_size=1
-        ),
+        "lbfgs": lambda p: counting(FreshLBFGS)(p, lr=0.2, max_iter=2, max_eval=9, history_size=1),
     }
     count = len(run.optimizers)
     optimizers = [build[kind](list(w)[n::count]) for n, kind in enumerate(run.optimizers)]

@@ -9,15 +9,12 @@ from hypothesis import strategies as st
 
 from properties.runs import runs
 from properties.subject import HOOKS, Subject
+from support import Killed
 from trainbus_checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`training_step` returned None", "ignore:This fit applied no update"
 )
-
-
-class Killed(BaseException):
-    pass
 
 
 def kill_at(hook, count):

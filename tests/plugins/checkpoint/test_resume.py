@@ -15,6 +15,7 @@ from plugins.checkpoint import job
 from plugins.checkpoint.job import Augmented, Stream, build
 from support import (
     ROOT,
+    Killed,
     Regressor,
     Scalar,
     Unsized,
@@ -29,10 +30,6 @@ from trainbus_checkpoint import Checkpoint
 pytestmark = pytest.mark.filterwarnings(
     "ignore:'set_vital' is deprecated", "ignore:This DataLoader will create"
 )
-
-
-class Killed(BaseException):
-    pass
 
 
 def die_after(trainer, saves):

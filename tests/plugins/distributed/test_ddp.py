@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainbus as tb
 from plugins.checkpoint import job
-from support import Regressor, Scalar, Unsized, batches, dataset, mse, network, plain_loop
+from support import Killed, Regressor, Scalar, Unsized, batches, dataset, mse, network, plain_loop
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP
@@ -88,7 +88,10 @@ def test_the_weights_are_one_processs(ranks, kind, rows, optimizer):
 
 
 @pytest.mark.parametrize("rows", [1, 7, 13, 24])
-@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "num_workers": 1}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"shuffle": True}, {"shuffle": True, "num_workers": 1, "persistent_workers": True}],
+)
 def test_each_step_sees_the_samples_that_one_process_would(ranks, rows, options):
     def train(rank):
         trainer, seen = trainer_of(max_epochs=2), {}
@@ -97,7 +100,7 @@ def test_each_step_sees_the_samples_that_one_process_would(ranks, rows, options)
         return seen, trainer.total_steps, trainer.batches("train")
 
     results = ranks(train)
-    whole = DataLoader(range(rows), 2 * ranks.size, collate_fn=list, shuffle=bool(options))
+    whole = DataLoader(range(rows), 2 * ranks.size, collate_fn=list, **options)
     expected = [*whole, *whole]
     assert [
         [x for seen, *_ in results for x in seen.get(step, ())] for step in range(len(expected))
@@ -503,10 +506,6 @@ def test_the_finder_gives_one_processs_curve_on_every_rank(ranks):
     )
 
 
-class Killed(BaseException):
-    pass
-
-
 def killed_after(saves, folder, data=None, plugins=None, seed=0):
     trainer, fit = job.build(
         folder, data, plugins=[DDP()] if plugins is None else plugins, seed=seed, every_steps=1
@@ -578,3 +577,71 @@ def test_bad_input_is_refused(build, message):
 )
 def test_the_first_host_of_a_slurm_list(nodes, host):
     assert first_host(nodes) == host
+
+
+def test_every_fit_starts_from_rank_0s_parameters_also_those_outside_the_model(pair):
+    def train(rank):
+        model, outside, trainer = Scalar(), nn.Parameter(torch.tensor(5.0 + rank)), trainer_of()
+        trainer.fit(model, [[1.0]], optimizers=torch.optim.SGD([model.w, outside], lr=1.0))
+        model.w.data += 10 * rank
+        trainer.max_epochs = 2
+        trainer.fit(model, [[1.0]])
+        return model.w.item(), outside.item()
+
+    assert pair(train) == [(-2, 5)] * 2
+
+
+def test_ranks_draw_alike_between_fits_and_still_carry_on_exactly(pair):
+    def train(rank, stops):
+        model, trainer, data = Regressor(dropout=0.5), trainer_of(max_epochs=None), batches()
+        for trainer.max_steps in stops:
+            trainer.fit(model, data)
+        return weights_of(model), torch.rand(()).item()
+
+    cut, whole = pair(lambda rank: train(rank, [2, 5])), pair(lambda rank: train(rank, [5]))
+    torch.testing.assert_close(cut, whole, rtol=0, atol=0)
+    assert cut[0][1] == cut[1][1]
+
+
+def test_compute_is_local_in_a_step_and_global_at_the_end(pair):
+    def evaluate(rank):
+        model, trainer, seen = Scalar(), trainer_of(ddp={"timeout": 20}), []
+        model.total = torchmetrics.SumMetric()
+        trainer.provide("validation_step")(lambda batch: model.total.update(batch))
+        for hook in ("eval_batch_end", "evaluation_end"):
+            trainer.on(hook)(lambda: seen.append(model.total.compute().item()))
+        trainer.on("evaluation_start")(lambda: setattr(model.total, "compute_with_cache", False))
+        trainer.validate(model, [[1, 2], [10]][rank])
+        return seen
+
+    assert pair(evaluate) == [[1, 3, 13], [10, 13]]
+
+
+def test_a_subclass_of_batch_sampler_keeps_its_batches_whole(pair):
+    class Buckets(torch.utils.data.BatchSampler):
+        def __iter__(self):
+            yield from ([0, 1, 2, 3], [4])
+
+    def train(rank):
+        trainer, seen = trainer_of(), []
+        trainer.on("batch_start")(lambda batch: seen.append(batch.tolist()))
+        trainer.fit(Scalar(), DataLoader(range(5), batch_sampler=Buckets(range(5), 4, False)))
+        return seen
+
+    assert pair(train) == [[[0, 1, 2, 3]], [[4]]]
+
+
+def test_caches_sparse_and_growing_buffers_are_left_to_each_rank(pair):
+    def evaluate(rank):
+        model, trainer = Scalar(), trainer_of()
+        model.register_buffer("cache", torch.ones(rank + 1), persistent=False)
+        model.register_buffer("graph", torch.eye(2).to_sparse())
+        model.register_buffer("bank", torch.zeros(0))
+        trainer.provide("validation_step")(
+            lambda: setattr(model, "bank", F.pad(model.bank, (0, 1)))
+        )
+        for _ in range(2):
+            trainer.validate(model, [0] * (rank + 1))
+        return len(model.cache), len(model.bank)
+
+    assert pair(evaluate) == [(1, 2), (2, 4)]

@@ -16,6 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import trainbus as tb
 from plugins.checkpoint.job import Augmented
 from support import (
+    Manual,
     Regressor,
     Scalar,
     Unsized,
@@ -100,14 +101,6 @@ def test_an_overflow_takes_no_point():
 
 
 def test_a_manual_step_that_returns_nothing_is_swept():
-    class Manual(Regressor):
-        automatic_optimization = False
-
-        def training_step(self, batch):
-            self.optimizers().zero_grad()
-            self.manual_backward(mse(self.net, batch))
-            self.optimizers().step()
-
     assert lr_find(tb.Trainer(), Manual(), batches(), steps=20) == lr_find(
         tb.Trainer(), Regressor(), batches(), steps=20
     )

@@ -5,22 +5,13 @@ import torch
 from torch import nn
 
 import trainbus as tb
-from support import Regressor, Scalar, TwoPass, assert_same_weights, batches, mse, network
+from support import Manual, Regressor, Scalar, TwoPass, assert_same_weights, batches, mse, network
 from trainbus_accumulate import Accumulate
 from trainbus_optim import ClipGradients, SkipNonFinite
 from trainbus_precision import Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-
-
-class Manual(Regressor):
-    automatic_optimization = False
-
-    def training_step(self, batch):
-        self.optimizers().zero_grad()
-        self.manual_backward(mse(self.net, batch))
-        self.optimizers().step()
 
 
 @pytest.mark.parametrize("device", DEVICES)

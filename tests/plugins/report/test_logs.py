@@ -176,7 +176,13 @@ def test_the_figure_pairs_step_and_epoch_curves():
 
 
 @pytest.mark.parametrize(
-    "text", ["\ufeffstep,x\r\n1,0.5\r\n", "step;x\n1;0,5\n", "My run\n\nStep\tx\n1\t0.5\n\t\n"]
+    "text",
+    [
+        "\ufeffstep,x\r\n1,0.5\r\n",
+        "step;x\n1;0,5\n",
+        "scope,step,x,note\nstep,1,0.5,fine\n,1,0.5,\n",
+        "My run\n\nStep\tx\n1\t0.5\n\t\n",
+    ],
 )
 def test_a_log_that_a_spreadsheet_saved_again_is_read(text, tmp_path):
     assert read_curves(write(tmp_path / "log.csv", text)) == {"x": [(1, 0.5)]}

@@ -68,6 +68,7 @@ class DDP(Strategy):
         self._overlaps: bool = False
         self._overlapped: _reduction.Overlapped | None = None
         self._armed: bool = False
+        self._synced_norms: bool = False
         self._said: bool = False
 
     def fork(self) -> "DDP":
@@ -98,7 +99,7 @@ class DDP(Strategy):
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         self._convert_norms(trainer, model)
-        tensors = [*model.parameters(), *model.buffers()]
+        tensors = list(model.parameters())
         if any(map(nn.parameter.is_lazy, tensors)):
             raise tb.ConfigurationError(
                 "The model has lazy parameters. Run one forward pass first."
@@ -106,12 +107,18 @@ class DDP(Strategy):
         shapes = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in tensors))
         if len(set(trainer.all_gather(shapes))) > 1:
             raise tb.ConfigurationError("The ranks have different models. Build the same on each.")
-        if model is not self._model or trainer.stage != "train":
-            _reduction.copy_from_rank_zero(tensors)
+        _reduction.copy_from_rank_zero(tensors)
+        if model is not self._model:  # else each rank carries on with its own
+            _share_buffers(trainer, model)
+        self._synced_norms = any(isinstance(m, nn.SyncBatchNorm) for m in model.modules())
         self._model = model
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
+        own = set(model.parameters())
+        _reduction.copy_from_rank_zero(
+            p for p in _reduction.parameters_of(trainer.optimizers) if p not in own
+        )
         step = trainer.provider("training_step")
         one_loss = len(trainer.optimizers) == 1 or not (step and "optimizer_idx" in step.arguments)
         sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
@@ -126,13 +133,13 @@ class DDP(Strategy):
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
         runs = super().should_run_window(trainer, batches)
-        if self.sync_batchnorm and not self._even:
+        if self._synced_norms and not self._even:
             raise tb.ConfigurationError(
                 "SyncBatchNorm needs every rank in every forward pass, but the ranks' data is "
                 "uneven. Even it out, for a DataLoader with drop_last=True."
             )
         if runs and self.broadcast_buffers:
-            _reduction.copy_from_rank_zero(trainer.model.buffers())
+            _share_buffers(trainer, trainer.model)
         if runs and self._overlaps:
             self._cover(trainer)
         return runs
@@ -181,19 +188,27 @@ class DDP(Strategy):
 
     @contextlib.contextmanager
     def evaluation_context(self, trainer: tb.Trainer, model: nn.Module) -> Iterator[None]:
-        """Evaluate one model, rank 0's, and give this rank its own buffers back for training."""
-        trainer.barrier()
-        own = [buffer.clone() for buffer in model.buffers()]
-        _reduction.copy_from_rank_zero(model.buffers())
+        """Give this rank its own buffers back after `evaluation_start` has replaced them."""
+        own = [(buffer, buffer.clone()) for buffer in _saved_buffers(model) if trainer.rank]
         try:
             yield
         finally:
             with torch.no_grad():
-                for buffer, kept in zip(model.buffers(), own, strict=True):
-                    buffer.copy_(kept)
+                for buffer, kept in own:
+                    if buffer.shape == kept.shape:
+                        buffer.copy_(kept)
 
-    def teardown(self) -> None:
+    def evaluation_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        """Evaluate one model, rank 0's. Any averaged weights are in place by now."""
+        _share_buffers(trainer, model)
+
+    def teardown(self, error: BaseException | None) -> None:
         self._overlapped, self._armed, self._backward_follows = None, False, False
+        if error is not None and "ready only once" in str(error):
+            error.add_note(
+                "trainbus: for activation checkpointing, pass use_reentrant=False, or use "
+                "DDP(find_unused_parameters=False)"
+            )
 
     def _cover(self, trainer: tb.Trainer) -> None:
         """Have the reduction cover the parameters that train now; some may have been unfrozen."""
@@ -229,3 +244,18 @@ class DDP(Strategy):
                     "process's. On CUDA, DDP(sync_batchnorm=True) takes statistics over all ranks.",
                     stacklevel=2,
                 )
+
+
+def _saved_buffers(model: nn.Module) -> list[Tensor]:
+    """Return the buffers that are part of the model's state. The others are caches."""
+    saved = model.state_dict()
+    return [buffer for name, buffer in model.named_buffers() if name in saved]
+
+
+def _share_buffers(trainer: tb.Trainer, model: nn.Module) -> None:
+    """Copy rank 0's buffers, but for any that has grown to another shape on some rank."""
+    buffers = _saved_buffers(model)
+    shapes = zip(*trainer.all_gather([tuple(buffer.shape) for buffer in buffers]), strict=True)
+    _reduction.copy_from_rank_zero(
+        b for b, s in zip(buffers, shapes, strict=True) if len(set(s)) == 1
+    )

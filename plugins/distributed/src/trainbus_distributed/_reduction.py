@@ -71,10 +71,9 @@ def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]]) -> 
             continue
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if any(sparse >> at & 1 for _, sparse in usages):
-            parameter.grad = gradient = (
-                gradient if gradient.is_sparse else gradient.to_sparse(1)
-            ) / ranks
-            dist.all_reduce(gradient)
+            share = (gradient if gradient.is_sparse else gradient.to_sparse(1)).cpu() / ranks
+            dist.all_reduce(share)  # on the CPU, since NCCL has no sparse reduction
+            parameter.grad = share.to(parameter.device)
         else:
             parameter.grad = gradient
             dense.setdefault((gradient.device, gradient.dtype), []).append(gradient)
@@ -90,6 +89,8 @@ def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]]) -> 
 @torch.no_grad()
 def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
+        if tensor.layout is not torch.strided:
+            continue  # a sparse one, such as an adjacency matrix, is data that each rank builds
         dense = tensor.detach().contiguous()
         dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)  # gloo lacks some types
         if dense.data_ptr() != tensor.data_ptr():

@@ -13,8 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 import trainbus as tb
-
-# ruff: noqa: NPY002 (samplers and datasets draw from numpy's global stream)
+from trainbus_distributed._streams import global_states, set_global_states
 
 _STEPS_AHEAD = 512
 
@@ -45,13 +44,13 @@ def sharded(trainer: tb.Trainer, loader: Any, *, training: bool) -> Any:
     """Return a copy of the loader, of the same class and settings, that reads this rank's share."""
     generators = [getattr(owner, "generator", None) for owner in (loader, loader.sampler)]
     own = [generator for generator in generators if isinstance(generator, torch.Generator)]
-    states, common = trainer.broadcast(([g.get_state() for g in own], _global_states()))
+    states, common = trainer.broadcast(([g.get_state() for g in own], global_states()))
     for generator, state in zip(own, states, strict=True):
         generator.set_state(state)
     clone = copy.copy(loader)
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
     shard = Shard(getattr(loader, slot), trainer.rank, trainer.world_size, common, training)
-    shard.after_seed = loader.generator is None
+    shard.after_seed, shard.seeds_once = loader.generator is None, loader.persistent_workers
     vars(clone).update({slot: shard, "_iterator": None})  # a DataLoader forbids setting them
     if loader.generator is not None and trainer.rank:
         clone.worker_init_fn = _WorkerSeed(trainer.rank, loader.worker_init_fn)
@@ -71,6 +70,7 @@ class Shard:
         self.sampler, self.rank, self.num_replicas = sampler, rank, ranks
         self.after_seed = False
         """Whether the loader takes its workers' seed from the global stream, before the sampler."""
+        self.seeds_once = False
         self.python, self.numpy, self.torch = (
             random.Random(),
             np.random.RandomState(),
@@ -79,7 +79,12 @@ class Shard:
         self._keep(states)
         self._given = self._resume_at = 0
         # In training, a step's batches together stand for one large batch of torch's own making.
-        self._plain = sampler if training and isinstance(sampler, BatchSampler) else None
+        standard = (
+            type(sampler).__iter__.__module__.startswith("torch")
+            if isinstance(sampler, BatchSampler)
+            else False
+        )
+        self._plain: Any = sampler if training and standard else None
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self.sampler), self.num_replicas)  # type: ignore[arg-type]
@@ -110,6 +115,7 @@ class Shard:
         with self._common_streams():
             if self.after_seed:  # draw what one process would have, to get its very order
                 torch.empty((), dtype=torch.int64).random_()
+                self.after_seed = not self.seeds_once
             batches = iter(self.sampler)
         while True:
             with self._common_streams():
@@ -137,7 +143,7 @@ class Shard:
 
     def _last_step(self) -> tuple[int, list[int]]:
         """Return the number of full steps, and each rank's samples in the one after."""
-        plain: Any = self._plain
+        plain = self._plain
         steps, rest = divmod(len(plain.sampler), plain.batch_size * self.num_replicas)
         return steps, self._split(rest)
 
@@ -153,34 +159,13 @@ class Shard:
 
     @contextlib.contextmanager
     def _common_streams(self) -> Iterator[None]:
-        own = _global_states()
-        _set_global_states((self.python.getstate(), self.numpy.get_state(), self.torch.get_state()))
+        own = global_states()
+        set_global_states((self.python.getstate(), self.numpy.get_state(), self.torch.get_state()))
         try:
             yield
         finally:
-            self._keep(_global_states())
-            _set_global_states(own)
-
-
-def _global_states() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_global_states(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-
-
-def part_streams(trainer: tb.Trainer) -> None:
-    """Reseed each rank that shares a random stream with an earlier one. Rank 0 keeps its own."""
-    with trainer.preserve_random():
-        draws = random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()
-    earlier = trainer.all_gather(draws)[: trainer.rank]
-    if any(mine == theirs for other in earlier for mine, theirs in zip(draws, other, strict=True)):
-        # From torch's draw alone if it is shared, since that may be the only stream with a seed.
-        shared = [d for at, d in enumerate(draws) if any(other[at] == d for other in earlier)]
-        tb.seed_everything(hash((shared[-1], trainer.rank)) % 2**32)
+            self._keep(global_states())
+            set_global_states(own)
 
 
 class _WorkerSeed:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 import trainbus as tb
 from trainbus_distributed import _group, _sharding
 from trainbus_distributed._agreement import Agreement
+from trainbus_distributed._streams import Streams
 
 Wrapper = Generator[None, Any, Any]
 
@@ -44,6 +45,7 @@ class Strategy:
         self._agreement: Agreement | None = None
         self._train: tuple[object, Any] | None = None  # a loader, and this rank's share of it
         self._shard: _sharding.Shard | None = None
+        self._streams: Streams = Streams()
         self._manual: bool = False
         self._even: bool = True  # whether all ranks have as many batches in this window
         self._backward_follows: bool = False
@@ -120,8 +122,11 @@ class Strategy:
             lengths = trainer.all_gather(trainer.batches("train"))
             if len(set(lengths) - {None}) > 1:
                 raise _uneven(lengths)
-        _sharding.part_streams(trainer)
+        self._streams.part(trainer)
         self.epoch_start(trainer)
+
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        self._streams.join(trainer)
 
     def epoch_start(self, trainer: tb.Trainer) -> None:
         sampler = _sharding.distributed_sampler(trainer.loaders["train"][None])

@@ -31,6 +31,7 @@ class Metrics:
     def __init__(self) -> None:
         self._training = self._ledger = Ledger()
         self._parking = Parking()
+        self._local = contextlib.ExitStack()
         self._model: nn.Module | None = None
         self._known: dict[tuple[Any, ...], Series] = {}  # by the arguments of the `log` call
         self._loader: str | None = None
@@ -47,9 +48,10 @@ class Metrics:
     def start_over(self) -> None:
         self._training, self._parking = Ledger(), Parking()
 
-    def setup(self, model: nn.Module, stage: str) -> None:
+    def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str) -> None:
         self._model, self._ledger = model, self._training if stage == "fit" else Ledger()
         self._known.clear()
+        self._go_local(trainer)
         if stage == "fit":
             self._parking.give_back()
             self._parking.note(self._attached())
@@ -211,6 +213,7 @@ class Metrics:
     @tb.hookimpl(wrapper=True)
     def teardown(self, trainer: tb.Trainer) -> Wrapper:
         """Report before the loggers close."""
+        self._local.close()
         self._end_step(trainer)
         self._report(trainer)
         self._known.clear()
@@ -233,6 +236,12 @@ class Metrics:
         for path, metric in attached.items():
             if path in state["objects"]:
                 _objects.restore(metric, state["objects"][path])
+
+    def _go_local(self, trainer: tb.Trainer) -> None:
+        """Ranks run different numbers of batches, so a `compute()` in a step must not wait."""
+        if trainer.world_size > 1:
+            metrics = [m for m in self._attached().values() if not m.dist_sync_on_step]
+            self._local.enter_context(_objects.local(metrics))
 
     def _in_training(self) -> list[Any]:
         return list(self._training.logged_metrics.get("train", {}).values())
@@ -279,7 +288,9 @@ class Metrics:
         occasional = self._occasional
         self._end_scope(trainer, scope, self._ledger.of(stage))
         occasional.clear()
+        self._local.close()  # every rank is here, so a `compute()` in this hook may span them
         result = yield
+        self._go_local(trainer)
         self._end_scope(trainer, scope, list(occasional))
         occasional.clear()
         return result

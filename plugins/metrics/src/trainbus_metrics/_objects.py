@@ -70,12 +70,21 @@ def preserved(metrics: Sequence[Any]) -> Iterator[None]:
 
 def compute(metric: Any, states: Sequence[State]) -> Any:
     """Return the metric over these states together, with no exchange between ranks."""
-    with preserved([metric]), contextlib.ExitStack() as stack:
-        for part in _parts(metric):
-            stack.callback(setattr, part, "distributed_available_fn", part.distributed_available_fn)
-            part.distributed_available_fn = lambda: False
+    with preserved([metric]), local(_parts(metric)):
         restore(metric, merged(metric, states))
         return metric.compute()
+
+
+@contextlib.contextmanager
+def local(metrics: Sequence[Any]) -> Iterator[None]:
+    """Keep the metrics' own `compute` from waiting for other ranks."""
+    with contextlib.ExitStack() as stack:
+        for metric in metrics:
+            stack.callback(
+                setattr, metric, "distributed_available_fn", metric.distributed_available_fn
+            )
+            metric.distributed_available_fn = bool  # returns False, and can be pickled
+        yield
 
 
 def merged(metric: Any, states: Sequence[State]) -> State:

@@ -12,6 +12,8 @@ from typing import Any
 import trainbus as tb
 from trainbus_report._log import PLACE
 
+_SCOPES = ("step", "epoch", "partial")
+
 Curves = dict[str, list[tuple[float, float]]]
 """Each metric's steps and values."""
 
@@ -36,14 +38,28 @@ def _from_records(file: Path) -> Curves:
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")  # saved again by a spreadsheet
     curves: Curves = {}
+    faults: dict[str, ValueError] = {}
     try:
         for line, record in (_json_records if text.lstrip().startswith("{") else _csv_records)(
             text
         ):
             for name, value in record.items():
-                if name not in PLACE and value not in ("", None):
-                    point = _number(record.get("step"), line), _number(value, line)
+                if (
+                    name in PLACE
+                    or value in ("", None)
+                    or record.get("scope", "step") not in _SCOPES
+                ):
+                    continue  # the last is a row that someone added, such as a total
+                step = _number(record.get("step"), line)
+                try:
+                    point = step, _number(value, line)
+                except ValueError as fault:
+                    faults.setdefault(name, fault)
+                else:
                     curves.setdefault(name, []).append(point)
+        for name, first in faults.items():
+            if name in curves or not curves:  # else it is a column of notes
+                raise first
     except (ValueError, csv.Error) as error:
         raise tb.ConfigurationError(f"{file} is not a log of metrics: {error}.") from error
     return curves

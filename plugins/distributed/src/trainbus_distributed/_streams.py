@@ -1,0 +1,48 @@
+"""The ranks' global random streams: apart while they train, and alike between fits."""
+
+# ruff: noqa: NPY002 (samplers and datasets draw from numpy's global stream)
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+import trainbus as tb
+
+
+def global_states() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def set_global_states(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+class Streams:
+    """Between fits a script may split its data at random again, and every rank must split alike."""
+
+    def __init__(self) -> None:
+        self._own: tuple[object, tuple[Any, ...]] | None = None  # what `join` left, and replaced
+
+    def part(self, trainer: tb.Trainer) -> None:
+        """Reseed each rank that shares a stream with an earlier one. Rank 0 keeps its own."""
+        if self._own is not None and self._own[0] == _peek(trainer):
+            set_global_states(self._own[1])  # nothing was drawn since, so carry on exactly
+        self._own, draws = None, _peek(trainer)
+        earlier = trainer.all_gather(draws)[: trainer.rank]
+        # The last is torch's if it is shared, and that may be the only stream with a seed.
+        if shared := [d for at, d in enumerate(draws) if any(other[at] == d for other in earlier)]:
+            tb.seed_everything(hash((shared[-1], trainer.rank)) % 2**32)
+
+    def join(self, trainer: tb.Trainer) -> None:
+        own = global_states()
+        set_global_states(trainer.broadcast(own))
+        self._own = _peek(trainer), own
+
+
+def _peek(trainer: tb.Trainer) -> tuple[float, ...]:
+    with trainer.preserve_random():
+        return random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()
