@@ -11,7 +11,7 @@ from torch import nn
 import trainbus as tb
 from support import Scalar, run_python
 from trainbus_accumulate import Accumulate
-from trainbus_metrics import EarlyStopping
+from trainbus_metrics import EarlyStopping, Metrics
 
 
 class Logs(Scalar):
@@ -185,6 +185,12 @@ def test_a_clash_in_the_merged_view_is_an_error_that_names_both_hooks():
     model = Logs(lambda m, b: m.log("x", b), lambda m, b: m.log("x", b))
     with pytest.raises(tb.ConfigurationError, match=r"`training_step`.*`validation_step`.*val_x"):
         tb.Trainer(max_epochs=1).fit(model, [1], [1])
+
+
+def test_with_shared_names_the_series_stay_apart_and_the_latest_shows():
+    model = Logs(lambda m, b: m.log("x", b), lambda m, b: m.log("x", b))
+    trainer = tb.Trainer([Metrics(shared_names=True)], max_epochs=1)
+    assert trainer.fit(model, [1], [5, 7]) == {"x": 6}
 
 
 def test_a_test_after_a_fit_may_reuse_validations_names():

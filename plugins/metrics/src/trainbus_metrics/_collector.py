@@ -1,6 +1,7 @@
 """The `metrics` plugin: from `log` calls to `trainer.metrics` and `metrics_ready`."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
@@ -22,14 +23,21 @@ Wrapper = Generator[None, Any, Any]
 
 
 class Metrics:
-    """Collects logged values. It reports every 50 steps, or once a second if that is sooner."""
+    """Collects logged values. It reports every 50 steps, or once a second if that is sooner.
+
+    Args:
+        shared_names: Whether several hooks may log one name. Their series stay apart, and
+            `trainer.metrics` holds whichever was reported last.
+    """
 
     name = "metrics"
     state_optional = True
     state_per_rank = True
 
-    def __init__(self) -> None:
-        self._training = self._ledger = Ledger()
+    def __init__(self, *, shared_names: bool = False) -> None:
+        self._new_ledger = functools.partial(Ledger, shared_names=shared_names)
+        self._shared_names = shared_names
+        self._training = self._ledger = self._new_ledger()
         self._parking = Parking()
         self._local = contextlib.ExitStack()
         self._model: nn.Module | None = None
@@ -43,13 +51,14 @@ class Metrics:
         self._due = 0.0
 
     def fork(self) -> "Metrics":
-        return Metrics()
+        return Metrics(shared_names=self._shared_names)
 
     def start_over(self) -> None:
-        self._training, self._parking = Ledger(), Parking()
+        self._training, self._parking = self._new_ledger(), Parking()
 
     def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str) -> None:
-        self._model, self._ledger = model, self._training if stage == "fit" else Ledger()
+        self._model = model
+        self._ledger = self._training if stage == "fit" else self._new_ledger()
         self._known.clear()
         self._go_local(trainer)
         if stage == "fit":

@@ -20,7 +20,8 @@ class Ledger:
     Values are added one at a time in the order logged, so when they are read changes no bit.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, shared_names: bool = False) -> None:
+        self._shared_names = shared_names
         self.series: dict[tuple[str, str | None, str], Series] = {}
         self.pending: list[tuple[Series | None, Any, float]] = []
         """Each is a series, a value and its weight; or None and the row that ends a step.
@@ -53,7 +54,7 @@ class Ledger:
                     "another name.",
                 )
             return known
-        for other in self.series.values():
+        for other in () if self._shared_names else self.series.values():
             if shared := set(other.keys) & set(wanted.keys):
                 raise tb.ConfigurationError(
                     f"Two series would both be reported as {shared.pop()!r}: {_origin(other)} and "
