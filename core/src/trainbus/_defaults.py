@@ -77,6 +77,18 @@ class Defaults:
     def replay_closure(self, closure: Callable[[], Any]) -> Any:
         return closure()
 
+    def stand_in(self, model: nn.Module, closure: Callable[[], Any]) -> Any:
+        updates, buffers = self._trainer.updates, [(b, b.clone()) for b in model.buffers()]
+        outer, updates.replaying = updates.replaying, True
+        try:
+            with self.isolate_random():
+                return closure()
+        finally:
+            updates.replaying = outer
+            for buffer, before in buffers:
+                if buffer.shape == before.shape:
+                    buffer.data.copy_(before)  # unseen by the backward pass that is still to come
+
     def isolate_random(self) -> AbstractContextManager[object]:
         trainer = self._trainer
         return trainer._memory.streams(trainer.device, trainer.model, val=False).preserved()

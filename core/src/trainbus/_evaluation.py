@@ -60,6 +60,7 @@ def _run_loader(
         hook.eval_batch_end(batch, batch_idx, index, name, output)
         if stage == "predict":
             outputs.append(move(result, torch.device("cpu")))  # or they would fill the device
+    hook.eval_loader_end(index, name)
     if not any(trainer.all_gather(batch_idx >= 0)):
         raise empty(loader, f"{stage} loader" if name is None else f"{stage} loader {name!r}")
     return hook.gather_predictions(outputs, loader) if stage == "predict" else outputs

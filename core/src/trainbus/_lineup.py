@@ -37,9 +37,10 @@ def line_up(
         plugins += [_installed(name, catalogue, "autoloaded") for name in wanted]
     for plugin in named:
         if plugin.name not in off:
-            _check_distinct(plugin, plugins)
-            plugin.name = free_name(plugin.name, plugins)
-            plugins.append(plugin)
+            for one in (*(_listed(c, catalogue) for c in plugin.declared("companions")), plugin):
+                _check_distinct(one, plugins)
+                one.name = free_name(one.name, plugins)
+                plugins.append(one)
     return _ordered(plugins)
 
 

@@ -38,7 +38,7 @@ class Plugin:
         return self.kind == "plugin" and hasattr(self.target, "state_dict")
 
     def declared(self, attribute: str) -> tuple[Any, ...]:
-        """Return `before`, `after`, `requires` or `hookspecs`, each one item or several."""
+        """Return a declaration such as `before` or `hookspecs`, which is one item or several."""
         value = getattr(self.target, attribute, ()) if self.kind == "plugin" else ()
         if isinstance(value, (list, tuple, set, frozenset)):
             return tuple(value)

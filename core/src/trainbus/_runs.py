@@ -33,7 +33,7 @@ def fit(trainer: "Trainer", model: nn.Module, train: Any, val: Any, optimizers: 
     _data.check_separate(train, named)
     if val is None and trainer.validate_every is not None:
         warnings.warn("validate_every is set, but `fit` got no validation data.", stacklevel=3)
-    with _running(trainer, model, "fit"), torch.enable_grad():
+    with _running(trainer, model, "fit", optimizers), torch.enable_grad():
         memory, hook = trainer._memory, trainer.hook
         _check_training(trainer, train, named)
         hook.place_model()
@@ -102,8 +102,9 @@ def configure_optimizers(trainer: "Trainer", given: object) -> None:
             "`optim` plugin, or keep the scheduler on the model and step it yourself."
         )
     own = set(trainer.model.parameters())
-    held = (p for o in optimizers for group in o.param_groups for p in group["params"])
-    if own and own.isdisjoint(held):
+    held = [p for o in optimizers for group in o.param_groups for p in group["params"]]
+    # Bare tensors may be an engine's master copies.
+    if own and own.isdisjoint(held) and any(isinstance(p, nn.Parameter) for p in held):
         warnings.warn(
             "No optimizer holds a parameter of this model, so the model will not change. Build "
             "the optimizer from the parameters of the model that is passed to `fit`.",
@@ -116,7 +117,9 @@ def configure_optimizers(trainer: "Trainer", given: object) -> None:
 
 
 @contextlib.contextmanager
-def _running(trainer: "Trainer", model: nn.Module, stage: str) -> Iterator[None]:
+def _running(
+    trainer: "Trainer", model: nn.Module, stage: str, optimizers: object = None
+) -> Iterator[None]:
     _check_start(trainer, model, stage)
     modules = [module for module in model.modules() if isinstance(module, Module)]
     owners = [module._trainer for module in modules]
@@ -132,7 +135,7 @@ def _running(trainer: "Trainer", model: nn.Module, stage: str) -> Iterator[None]
         trainer.hook.join_ranks()
         if stage == "fit":
             _remember(trainer, model)
-        trainer.hook.setup(stage)
+        trainer.hook.setup(stage, optimizers)
         trainer._bus.check_names(trainer._bus.plugins, last=True)
         yield
     except BaseException as raised:

@@ -30,7 +30,7 @@ class Updates:
         self.handles: Sequence[Any] = ()
         """One handle for each of `trainer.optimizers`."""
         self.replaying = False
-        """Whether an optimizer is evaluating its closure again."""
+        """Whether this evaluation counts for nothing: a closure's repeat, or a stand-in."""
         self.skipping: str | None = None
         """Why the coming update will be dropped, if it will."""
         self._trainer = trainer

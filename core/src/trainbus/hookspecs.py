@@ -26,6 +26,7 @@ An evaluation, inside a fit or between `setup` and `teardown` of its own::
       [transfer_batch], eval_batch_start
       [validation_step] or [test_step] or [predict_step]
       eval_batch_end
+    eval_loader_end, [gather_predictions]                            after each loader
     evaluation_end
 
 An implementation names the arguments it wants, and may add `trainer` and `model`.
@@ -59,8 +60,11 @@ def start_over() -> None:
 
 
 @hookspec
-def setup(stage: str) -> None:
-    """A run begins. `stage` is "fit", "validate", "test" or "predict"."""
+def setup(stage: str, optimizers: object = None) -> None:
+    """A run begins. `stage` is "fit", "validate", "test" or "predict".
+
+    `optimizers` is what `fit` was given in place of `configure_optimizers`.
+    """
 
 
 @_action
@@ -299,6 +303,14 @@ def replay_closure(closure: Callable[[], Any]) -> Any:
     """Call the closure again for an optimizer that asked to. Wrap it to undo side effects."""
 
 
+@_action
+def stand_in(closure: Callable[[], Any]) -> Any:
+    """Call a step that only keeps this rank in line with others. Wrap it to undo side effects.
+
+    Nothing is logged meanwhile, and the random streams and the model's buffers are put back.
+    """
+
+
 @hookspec
 def after_optimizer_step(
     optimizer: Optimizer, optimizer_idx: int, batch_idx: int, applied: bool
@@ -359,6 +371,11 @@ def eval_batch_end(
     batch: Any, batch_idx: int, loader_idx: int, loader_name: str | None, output: Mapping[str, Any]
 ) -> None:
     """An evaluation batch is done. A result that is not a mapping is `output["output"]`."""
+
+
+@hookspec
+def eval_loader_end(loader_idx: int, loader_name: str | None) -> None:
+    """This process has run its last batch of an evaluation loader, or had none."""
 
 
 @_action

@@ -11,11 +11,10 @@ from typing import Any, ClassVar
 import attrs
 
 import trainbus as tb
-from trainbus_checkpoint import _files, _folder, _ranks, _restoring, _weights
+from trainbus_checkpoint import _files, _folder, _packing, _restoring, _shards, _weights, hookspecs
 from trainbus_checkpoint._saver import Saver
 from trainbus_checkpoint._signals import Signals, leave
 from trainbus_checkpoint._timer import Timer
-from trainbus_checkpoint._values import Encoder, decode
 
 
 def _path(given: str | os.PathLike[str]) -> Path:
@@ -73,6 +72,7 @@ class Checkpoint:
     """
 
     name: ClassVar[str] = "checkpoint"
+    hookspecs: ClassVar[object] = hookspecs
 
     directory: Path = attrs.field(converter=_path)
     every_steps: int | None = attrs.field(default=None, kw_only=True)
@@ -121,7 +121,10 @@ class Checkpoint:
     def restore(self, trainer: tb.Trainer) -> None:
         if trainer.fast_dev_run:
             return
-        fit = self._fit = _Fit(Saver(background=self.background))
+        background = self.background and not _shards.sharded_in(trainer.model)
+        if self.background and not background:
+            trainer.notify("The ranks write a sharded checkpoint together, so training waits.")
+        fit = self._fit = _Fit(Saver(background=background))
         carries_on = self._progress is trainer.progress
         path, contents, failure = None, None, None
         if trainer.rank == 0:
@@ -137,7 +140,7 @@ class Checkpoint:
         if failure_text:
             raise failure or tb.ConfigurationError(failure_text)
         if path is not None:
-            self._load(trainer, path, contents or _files.read(path))
+            self._load(trainer, path, contents or _files.read(path, annex=False))
         if trainer.rank == 0:
             ours = carries_on or (
                 path is not None and path.resolve().parent == self.directory.resolve()
@@ -193,9 +196,7 @@ class Checkpoint:
 
     def _load(self, trainer: tb.Trainer, path: Path, contents: Mapping[str, Any]) -> None:
         try:
-            state = _ranks.for_this_rank(
-                trainer, decode(contents["state"]), decode(contents["ranks"])
-            )
+            state = _packing.unpack(trainer, path, contents)
             trainer.load_state_dict(state, replay_workers=self.replay_workers)
         except tb.ConfigurationError as error:
             raise tb.ConfigurationError(f"{path} cannot be resumed. {error}") from error
@@ -228,7 +229,6 @@ class Checkpoint:
     def _save(self, trainer: tb.Trainer, fit: _Fit) -> None:
         fit.saver.finish()  # so that there is one copy in memory, and its error comes first
         step = trainer.progress.step
-        evaluated = _weights.evaluated_weights(trainer)
         if spoilt := max(
             trainer.all_gather(_weights.not_finite(trainer.model) - self._masks), key=len
         ):
@@ -238,10 +238,8 @@ class Checkpoint:
                 stacklevel=2,
             )
             return
-        state, encode = trainer.state_dict(), Encoder(copy=self.background)
-        parts = trainer.all_gather(
-            encode(_ranks.own_part(trainer, state), "state") if trainer.rank else None
-        )
+        path = _folder.path_for(self.directory, step)
+        contents = _packing.pack(trainer, path, copy=fit.saver.background)
         # A value that was measured at an earlier step says nothing about these weights.
         score = (
             fit.measured[1] if fit.measured and fit.measured[0] == step else fit.scores.get(step)
@@ -249,16 +247,9 @@ class Checkpoint:
         scores = fit.scores | {step: trainer.broadcast(score)}
         kept = _folder.worth_keeping(scores, self.mode, self.keep)
         if trainer.rank == 0:
-            contents: dict[str, Any] = {"monitor": self.monitor, "mode": self.mode, "score": score}
-            contents |= {
-                "state": encode(state, "state"),
-                "ranks": parts[1:],
-                "evaluated": evaluated,
-            }
+            contents |= {"monitor": self.monitor, "mode": self.mode, "score": score}
             obsolete = [_folder.path_for(self.directory, old) for old in scores if old not in kept]
-            fit.saver.save(
-                _folder.path_for(self.directory, step), contents, obsolete + fit.replaced
-            )
+            fit.saver.save(path, contents, obsolete + fit.replaced)
         fit.scores, fit.replaced = {s: scores[s] for s in kept}, []
         self._progress = trainer.progress
         if fit.timer:

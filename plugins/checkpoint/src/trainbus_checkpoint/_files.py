@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import trainbus as tb
+from trainbus_checkpoint import _annex
 
 FORMAT, VERSION = "trainbus-checkpoint", 1
-SCRATCH_SUFFIX = ".partial"
 
 
 class DamagedError(tb.ConfigurationError):
@@ -21,7 +21,7 @@ class DamagedError(tb.ConfigurationError):
 
 
 def write(path: Path, contents: Mapping[str, Any]) -> None:
-    scratch = path.with_name(f".{path.name}{SCRATCH_SUFFIX}")
+    scratch = path.with_name(f".{path.name}{_annex.SCRATCH_SUFFIX}")
     checksums = torch.serialization.get_crc32_options()
     try:
         torch.serialization.set_crc32_options(True)
@@ -30,32 +30,29 @@ def write(path: Path, contents: Mapping[str, Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
-        sync_folder(path.parent)
+        _annex.sync_folder(path.parent)
     except (OSError, RuntimeError) as error:  # torch hides a failed write in a RuntimeError
-        cause = error if isinstance(error, OSError) else error.__context__ or error
-        raise OSError(
-            getattr(cause, "errno", None),
-            f"The checkpoint {path} could not be written ({cause}). The older ones are whole. "
-            "Free some space or mend the folder's permissions, and resume.",
-        ) from error
+        raise unwritten(path, error) from error
     finally:
         torch.serialization.set_crc32_options(checksums)
         with contextlib.suppress(OSError):
             scratch.unlink()
 
 
-def sync_folder(folder: Path) -> None:
-    """Make a rename survive a power cut. Windows cannot open a folder, and needs no such step."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def unwritten(path: Path, error: BaseException) -> OSError:
+    cause = error if isinstance(error, OSError) else error.__context__ or error
+    return OSError(
+        getattr(cause, "errno", None),
+        f"The checkpoint {path} could not be written ({cause}). The older ones are whole. "
+        "Free some space or mend the folder's permissions, and resume.",
+    )
 
 
-def read(path: Path, *, glance: bool = False) -> dict[str, Any]:
-    """Return the file's contents, still encoded. A `glance` reads no tensor and checks none."""
+def read(path: Path, *, glance: bool = False, annex: bool = True) -> dict[str, Any]:
+    """Return the file's contents, still encoded. A `glance` reads no tensor and checks none.
+
+    `annex=False` trusts the folder of shards, for a rank that knows another has checked it.
+    """
     if not path.is_file():
         raise tb.ConfigurationError(f"There is no checkpoint at {path}. Check the path.")
     with path.open("rb") as file:  # so that a refusal to read is not taken for damage
@@ -85,6 +82,8 @@ def read(path: Path, *, glance: bool = False) -> dict[str, Any]:
             f"{path} has format version {contents['version']}, and this trainbus reads up to "
             f"{VERSION}. Upgrade trainbus."
         )
+    if not glance and annex and (fault := _annex.fault_in(path, contents)):
+        raise _damaged(path, fault)
     return contents
 
 

@@ -6,12 +6,13 @@ import itertools
 import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import trainbus as tb
-from trainbus_checkpoint import _files
+from trainbus_checkpoint import _annex
 
 _NAME = re.compile(r"step-(\d+)\.ckpt")
 
@@ -45,7 +46,8 @@ def set_aside(folder: Path, paths: Sequence[Path]) -> Path:
     aside = next(name for name in names if not name.exists())
     aside.mkdir()
     for path in paths:
-        path.rename(aside / path.name)
+        for part in (path, *_annex.belonging_to(path)):
+            part.rename(aside / part.name)
     return aside
 
 
@@ -70,8 +72,8 @@ def claimed(folder: Path) -> Iterator[None]:
                     f"Another process is saving checkpoints in {folder}. Wait for it, or choose "
                     "another folder."
                 ) from error
-        for scratch in folder.glob(f".step-*{_files.SCRATCH_SUFFIX}"):
-            scratch.unlink()
+        for scratch in folder.glob(f".step-*{_annex.SCRATCH_SUFFIX}"):
+            shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
         try:
             yield
         finally:

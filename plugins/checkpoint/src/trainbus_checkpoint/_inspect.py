@@ -4,10 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 import trainbus as tb
 from trainbus_checkpoint import _files, _restoring
+from trainbus_checkpoint._values import decode
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -24,9 +26,15 @@ def main(arguments: Sequence[str]) -> None:
         raise tb.ConfigurationError(f"There is no checkpoint in {given}.")
     state = contents["state"]
     progress = state["progress"]
-    tensors = {key: value for key, value in state["model"].items() if isinstance(value, Tensor)}
+    weights = decode(
+        {key: value for key, value in state["model"].items() if not key.endswith("_extra_state")},
+        lambda _key, shape, dtype: torch.empty(shape, dtype=dtype, device="meta"),
+    )
+    tensors = {key: value for key, value in weights.items() if isinstance(value, Tensor)}
     lines = {
         "file": f"{path} ({path.stat().st_size:,} bytes, format {contents['version']}, whole)",
+        "shards": contents["annex"]
+        and f"{len(contents['annex']['files'])} files in {contents['annex']['folder']}",
         "resumes at": "step {step}, epoch {epoch}, batch {batch_idx}".format(**progress),
         "ranks": len(contents["ranks"]) + 1,
         "model": f"{len(tensors)} tensors, {sum(t.numel() for t in tensors.values()):,} values"

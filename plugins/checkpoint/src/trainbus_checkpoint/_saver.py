@@ -5,13 +5,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from trainbus_checkpoint import _files
+from trainbus_checkpoint import _annex, _files
 
 
 class Saver:
     """In the background, one write runs at a time, and its error is raised by `finish`."""
 
     def __init__(self, *, background: bool) -> None:
+        self.background = background
         self._pool = ThreadPoolExecutor(1, "trainbus-checkpoint") if background else None
         self._writing: Future[None] | None = None
 
@@ -37,6 +38,8 @@ class Saver:
 
 def _replace(path: Path, contents: Mapping[str, Any], obsolete: Sequence[Path]) -> None:
     _files.write(path, contents)
+    _annex.remove(path, but=_annex.folder_of(path, contents))
     for old in obsolete:
         if old != path:
             old.unlink(missing_ok=True)
+            _annex.remove(old)

@@ -44,11 +44,16 @@ class Encoder:
     def __init__(self, *, copy: bool) -> None:
         self._copy = copy
         self._seen: dict[object, tuple[Tensor, Tensor]] = {}  # so that tied weights stay one
+        self.shards: dict[str, Tensor] = {}
+        """The DTensors that were met, by their keys. The encoded state only names them."""
 
     def __call__(self, value: Any, key: str = "") -> Any:
         kind = type(value)
         if kind in _PLAIN:
             return value
+        if isinstance(value, Tensor) and hasattr(value, "to_local"):
+            self.shards[key] = value.detach().clone() if self._copy else value.detach()
+            return {TAG: "shards", "value": [key, list(value.shape), value.dtype]}
         if isinstance(value, Tensor):
             return self._tensor(value, key)
         if kind is list or kind is tuple:
@@ -96,15 +101,18 @@ class Encoder:
         return self._seen[place][1]
 
 
-def decode(value: Any) -> Any:
+def decode(value: Any, sharded: Callable[[str, list[int], torch.dtype], Tensor]) -> Any:
+    """Undo an `Encoder`. `sharded` supplies each tensor that is stored in shards."""
     if type(value) in (list, tuple):
-        return type(value)(map(decode, value))
+        return type(value)(decode(item, sharded) for item in value)
     if not isinstance(value, dict):
         return value
     if TAG not in value:
-        return _like(value, [(key, decode(item)) for key, item in value.items()])
-    name, plain = value[TAG], decode(value["value"])
+        return _like(value, [(key, decode(item, sharded)) for key, item in value.items()])
+    name, plain = value[TAG], decode(value["value"], sharded)
     match name:
+        case "shards":
+            return sharded(*plain)
         case "items":
             return dict(plain)
         case "defaultdict":

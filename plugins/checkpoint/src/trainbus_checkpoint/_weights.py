@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_checkpoint import _files, _folder, _restoring
-from trainbus_checkpoint._values import Encoder, decode
+from trainbus_checkpoint import _annex, _files, _folder, _restoring, _shards
 
 
 def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool = True) -> Path:
@@ -19,17 +18,7 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool
     no monitor, the latest. They are the weights that validation used, so the average if there
     was one.
     """
-    path: Path | None = Path(source).expanduser()
-    assert path is not None
-    contents = None
-    if path.is_dir():
-        folder, path = path, _best_in(path) if best else None
-        if path is None:
-            path, contents = _restoring.newest_whole(folder)
-        if path is None:
-            raise tb.ConfigurationError(f"There is no checkpoint in {folder}. Check the path.")
-    contents = contents or _files.read(path)
-    weights = decode(contents["evaluated"] or contents["state"]["model"])
+    path, weights = read_weights(source, model, best=best)
     original = getattr(model, "_orig_mod", model)
     live = original.state_dict()
     misfits = sorted(live.keys() ^ weights.keys()) or [
@@ -42,8 +31,25 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool
             f"{path} does not fit this model: they differ in the names or shapes of "
             f"{', '.join(misfits[:5])}. Build the model as it was when the file was saved."
         )
-    original.load_state_dict(weights)
+    original.load_state_dict(_shards.spread(weights, model))
     return path
+
+
+def read_weights(
+    source: str | os.PathLike[str], model: nn.Module | None, *, best: bool
+) -> tuple[Path, Any]:
+    path: Path | None = Path(source).expanduser()
+    assert path is not None
+    contents = None
+    if path.is_dir():
+        folder, path = path, _best_in(path) if best else None
+        if path is None:
+            path, contents = _restoring.newest_whole(folder)
+        if path is None:
+            raise tb.ConfigurationError(f"There is no checkpoint in {folder}. Check the path.")
+    contents = contents or _files.read(path)
+    encoded = contents["evaluated"] or contents["state"]["model"]
+    return path, _shards.read(encoded, _annex.folder_of(path, contents), model)
 
 
 def _shape(key: str, value: object) -> object:
@@ -61,18 +67,6 @@ def _best_in(folder: Path) -> Path | None:
     return None
 
 
-def evaluated_weights(trainer: tb.Trainer) -> Any:
-    """Return the model's encoded state as validation sees it; None if that is its own."""
-    contexts = trainer.hook.evaluation_weights()
-    if not contexts:
-        return None
-    with contextlib.ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context)
-        model = getattr(trainer.model, "_orig_mod", trainer.model)
-        return Encoder(copy=True)(model.state_dict(), "state['model']")
-
-
 def not_finite(model: nn.Module) -> set[str]:
     """Return the names of the model's tensors that hold a NaN or an infinity."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
@@ -81,5 +75,5 @@ def not_finite(model: nn.Module) -> set[str]:
         for name, tensor in tensors
         if not (nn.parameter.is_lazy(tensor) or tensor.is_sparse)
         and tensor.is_floating_point()
-        and not tensor.isfinite().all()
+        and not getattr(tensor, "to_local", tensor.detach)().isfinite().all()
     }

@@ -100,5 +100,6 @@ def out_of_step(messages: list[tuple[str, Any]]) -> tb.ConfigurationError:
     )
     return tb.ConfigurationError(
         f"The ranks are out of step: {places}. Every rank must make the same collective calls "
-        "and, under manual optimization, the same `step` calls."
+        "and, under manual optimization, the same `step` calls. Where parameters are sharded, "
+        "they must also call the same modules in the same order."
     )

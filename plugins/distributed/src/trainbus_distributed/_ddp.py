@@ -1,22 +1,18 @@
 """The `ddp` plugin."""
 
-import contextlib
 import inspect
 import operator
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_distributed import _reduction
+from trainbus_distributed import _reduction, _replicas
 from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _OURS = {
     "self",
     "module",
@@ -43,7 +39,6 @@ class DDP(Strategy):
     """
 
     name = "ddp"
-    state_optional = state_per_rank = True
 
     def __init__(
         self,
@@ -59,59 +54,30 @@ class DDP(Strategy):
         super().__init__(processes, timeout, shard)
         known = sorted(set(inspect.signature(DistributedDataParallel).parameters) - _OURS)
         if unknown := [name for name in options if name not in known]:
-            raise tb.ConfigurationError(f"DDP has no option {unknown[0]!r}. torch's are: {known}.")
+            raise tb.ConfigurationError(
+                f"{type(self).__name__} has no option {unknown[0]!r}. torch's are: {known}."
+            )
         self.sync_batchnorm: bool = sync_batchnorm
         self.broadcast_buffers: bool = broadcast_buffers
         self.comm_hook: Any = comm_hook
         self.options: dict[str, Any] = options
-        self._model: nn.Module | None = None
+
+    def _reset(self) -> None:
+        super()._reset()
         self._overlaps: bool = False
         self._overlapped: _reduction.Overlapped | None = None
         self._armed: bool = False
         self._synced_norms: bool = False
-        self._said: bool = False
-
-    def fork(self) -> "DDP":
-        return DDP(
-            self.processes,
-            timeout=self.timeout,
-            shard=self.shard,
-            sync_batchnorm=self.sync_batchnorm,
-            broadcast_buffers=self.broadcast_buffers,
-            comm_hook=self.comm_hook,
-            **self.options,
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return this rank's buffers and extra state, which training lets drift from rank 0's."""
-        if self._model is None or self._agreement is None or self._agreement.channel.rank == 0:
-            return {}
-        state = self._model.state_dict(keep_vars=True)
-        return {
-            key: value.clone() if isinstance(value, Tensor) else value
-            for key, value in state.items()
-            if not isinstance(value, nn.Parameter)
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._model is not None and state:
-            self._model.load_state_dict(state, strict=False)
+        self._backward_follows: bool = False
+        self._weighed: bool = False  # whether any rank has a loss in this window
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
-        self._convert_norms(trainer, model)
-        tensors = list(model.parameters())
-        if any(map(nn.parameter.is_lazy, tensors)):
-            raise tb.ConfigurationError(
-                "The model has lazy parameters. Run one forward pass first."
-            )
-        shapes = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in tensors))
-        if len(set(trainer.all_gather(shapes))) > 1:
-            raise tb.ConfigurationError("The ranks have different models. Build the same on each.")
-        _reduction.copy_from_rank_zero(tensors)
-        if model is not self._model:  # else each rank carries on with its own
-            _share_buffers(trainer, model)
+        if self.sync_batchnorm:
+            if trainer.device.type != "cuda":
+                raise tb.ConfigurationError("sync_batchnorm=True needs CUDA. Remove it on the CPU.")
+            nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        super().prepare_model(trainer, model)
         self._synced_norms = any(isinstance(m, nn.SyncBatchNorm) for m in model.modules())
-        self._model = model
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
@@ -133,13 +99,13 @@ class DDP(Strategy):
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
         runs = super().should_run_window(trainer, batches)
-        if self._synced_norms and not self._even:
+        if self._synced_norms and len(set(self._counts)) > 1:
             raise tb.ConfigurationError(
                 "SyncBatchNorm needs every rank in every forward pass, but the ranks' data is "
                 "uneven. Even it out, for a DataLoader with drop_last=True."
             )
         if runs and self.broadcast_buffers:
-            _share_buffers(trainer, trainer.model)
+            _replicas.share_buffers(trainer, trainer.model)
         if runs and self._overlaps:
             self._cover(trainer)
         return runs
@@ -177,6 +143,15 @@ class DDP(Strategy):
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
+    def window_weight(self, trainer: tb.Trainer, total: float, last: float) -> float:
+        mine = total, trainer.updates.skipping
+        weights, reasons = zip(*self._gather(trainer, "the forward pass", mine), strict=True)
+        skip_if_any(trainer, reasons)
+        self._backward_follows, self._weighed = last > 0, any(weights)
+        return float(sum(weights) / len(weights))  # the gradients will be averaged
+
+    @tb.provides
+    @tb.hookimpl(optionalhook=True)
     def window_loss(
         self, trainer: tb.Trainer, loss: Tensor | None, optimizers: Sequence[Optimizer]
     ) -> Tensor | None:
@@ -185,22 +160,6 @@ class DDP(Strategy):
         if self._overlapped is not None and self._weighed and not armed:
             trainer.hook.backward(self._overlapped.stand_in(), None, trainer.progress.batch_idx, {})
         return super().window_loss(trainer, loss, optimizers)
-
-    @contextlib.contextmanager
-    def evaluation_context(self, trainer: tb.Trainer, model: nn.Module) -> Iterator[None]:
-        """Give this rank its own buffers back after `evaluation_start` has replaced them."""
-        own = [(buffer, buffer.clone()) for buffer in _saved_buffers(model) if trainer.rank]
-        try:
-            yield
-        finally:
-            with torch.no_grad():
-                for buffer, kept in own:
-                    if buffer.shape == kept.shape:
-                        buffer.copy_(kept)
-
-    def evaluation_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
-        """Evaluate one model, rank 0's. Any averaged weights are in place by now."""
-        _share_buffers(trainer, model)
 
     def teardown(self, error: BaseException | None) -> None:
         self._overlapped, self._armed, self._backward_follows = None, False, False
@@ -226,36 +185,3 @@ class DDP(Strategy):
         if late := [p for p in held if p.requires_grad and p not in covered]:
             usages = self._gather(trainer, "newly unfrozen parameters", _reduction.usage(late))
             _reduction.average(late, usages)
-
-    def _convert_norms(self, trainer: tb.Trainer, model: nn.Module) -> None:
-        if self.sync_batchnorm:
-            if trainer.device.type != "cuda":
-                raise tb.ConfigurationError("sync_batchnorm=True needs CUDA. Remove it on the CPU.")
-            nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        elif (
-            trainer.stage == "train"
-            and trainer.rank == 0 < trainer.world_size - 1
-            and not self._said
-        ):
-            self._said = True
-            if trainer.world_size > 1 and any(isinstance(m, _BATCH_NORMS) for m in model.modules()):
-                warnings.warn(
-                    "BatchNorm sees only its own rank's batch, so the result differs from one "
-                    "process's. On CUDA, DDP(sync_batchnorm=True) takes statistics over all ranks.",
-                    stacklevel=2,
-                )
-
-
-def _saved_buffers(model: nn.Module) -> list[Tensor]:
-    """Return the buffers that are part of the model's state. The others are caches."""
-    saved = model.state_dict()
-    return [buffer for name, buffer in model.named_buffers() if name in saved]
-
-
-def _share_buffers(trainer: tb.Trainer, model: nn.Module) -> None:
-    """Copy rank 0's buffers, but for any that has grown to another shape on some rank."""
-    buffers = _saved_buffers(model)
-    shapes = zip(*trainer.all_gather([tuple(buffer.shape) for buffer in buffers]), strict=True)
-    _reduction.copy_from_rank_zero(
-        b for b, s in zip(buffers, shapes, strict=True) if len(set(s)) == 1
-    )

@@ -29,7 +29,7 @@ def launch(processes: int, timeout: datetime.timedelta) -> dist.Store:
         or (sys.argv[0] != "-c" and not (script and Path(script).is_file()))
     ):
         raise tb.ConfigurationError(
-            "DDP(processes=...) runs your script again for each rank, but there is no script: "
+            "`processes=` runs your script again for each rank, but there is no script: "
             "this is a notebook or a prompt. Put the code in a file and run it with `python`."
         )
     listener = socket.create_server((LOOPBACK, 0))

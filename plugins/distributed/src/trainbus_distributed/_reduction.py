@@ -91,6 +91,8 @@ def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if tensor.layout is not torch.strided:
             continue  # a sparse one, such as an adjacency matrix, is data that each rank builds
+        if hasattr(tensor, "to_local"):
+            continue  # each rank has its own shard
         dense = tensor.detach().contiguous()
         dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)  # gloo lacks some types
         if dense.data_ptr() != tensor.data_ptr():

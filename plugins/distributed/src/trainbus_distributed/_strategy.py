@@ -1,21 +1,25 @@
 """What every strategy does: join the ranks, share out the data, and agree on what happens next."""
 
+import copy
 import itertools
+import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_distributed import _group, _sharding
+from trainbus_distributed import _group, _reduction, _replicas, _sharding
 from trainbus_distributed._agreement import Agreement
 from trainbus_distributed._streams import Streams
 
 Wrapper = Generator[None, Any, Any]
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _BACKWARD_HOOKS = ("before_backward", "scale_loss", "backward", "after_backward")
 _GRADIENT_HOOKS = (
     "sync_gradients",
@@ -29,7 +33,7 @@ class Strategy:
     """A subclass adds how gradients are combined."""
 
     name: str
-    skips_alike = True
+    skips_alike = state_optional = state_per_rank = True
 
     def __init__(self, processes: int | None, timeout: float, shard: bool) -> None:
         kind = type(self).__name__
@@ -42,14 +46,23 @@ class Strategy:
         self.processes: int | None = processes
         self.timeout: float = timeout
         self.shard: bool = shard
+        self._reset()
+
+    def _reset(self) -> None:
+        """Set everything that is not an option."""
         self._agreement: Agreement | None = None
+        self._model: nn.Module | None = None
+        self._said: bool = False
         self._train: tuple[object, Any] | None = None  # a loader, and this rank's share of it
         self._shard: _sharding.Shard | None = None
         self._streams: Streams = Streams()
         self._manual: bool = False
-        self._even: bool = True  # whether all ranks have as many batches in this window
-        self._backward_follows: bool = False
-        self._weighed: bool = False  # whether any rank has a loss in this window
+        self._counts: list[int] = []  # each rank's batches in this window
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._reset()  # noqa: SLF001
+        return twin
 
     @tb.provides
     def join_ranks(self, trainer: tb.Trainer) -> None:
@@ -66,6 +79,43 @@ class Strategy:
         except (TimeoutError, ConnectionError) as error:
             error.add_note(f"trainbus: that was at step {trainer.progress.step}")
             raise
+
+    # The model
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's buffers and extra state, which training lets drift from rank 0's."""
+        if self._model is None or self._agreement is None or self._agreement.channel.rank == 0:
+            return {}
+        return _replicas.drifting_state(self._model)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._model is not None and state:
+            self._model.load_state_dict(state, strict=False)
+
+    def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        _replicas.check_alike(trainer, model)
+        _reduction.copy_from_rank_zero(model.parameters())
+        if model is not self._model:  # else each rank carries on with its own
+            _replicas.share_buffers(trainer, model)
+        self._model = model
+        if trainer.stage == "train" and trainer.rank == 0 < trainer.world_size - 1:
+            if not self._said and any(isinstance(m, _BATCH_NORMS) for m in model.modules()):
+                warnings.warn(
+                    "BatchNorm sees only its own rank's batch, so the result differs from one "
+                    "process's. On CUDA, DDP(sync_batchnorm=True) takes statistics over all ranks.",
+                    stacklevel=2,
+                )
+            self._said = True
+
+    def evaluation_context(
+        self, trainer: tb.Trainer, model: nn.Module
+    ) -> AbstractContextManager[None] | None:
+        """Give this rank its own buffers back after `evaluation_start` has replaced them."""
+        return _replicas.buffers_kept(model) if trainer.rank else None
+
+    def evaluation_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        """Evaluate one model, rank 0's. Any averaged weights are in place by now."""
+        _replicas.share_buffers(trainer, model)
 
     # Collectives
 
@@ -144,9 +194,8 @@ class Strategy:
 
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
-        counts = self._gather(trainer, "the next window's batches", len(batches))
-        self._even = len(set(counts)) == 1
-        if self._manual and not self._even:
+        counts = self._counts = self._gather(trainer, "the next window's batches", len(batches))
+        if self._manual and len(set(counts)) > 1:
             raise _uneven(counts)
         return any(counts)
 
@@ -155,7 +204,7 @@ class Strategy:
         return self._agreement is not None and self._agreement.should_stop(requested)
 
     @tb.hookimpl(wrapper=True)
-    def training_step(self, batch_idx: int) -> Wrapper:
+    def training_step(self, batch_idx: int, batch: Any) -> Wrapper:  # noqa: ARG002 (a subclass's)
         """Weigh the uneven parts of an epoch's last batch, unless the step gives its own weight."""
         result = yield
         if self._manual or (weight := self._weight(batch_idx)) == 1:
@@ -166,15 +215,6 @@ class Strategy:
 
     def _weight(self, batch_idx: int) -> float:
         return 1.0 if self._shard is None else self._shard.weight(batch_idx)
-
-    @tb.provides
-    @tb.hookimpl(optionalhook=True)
-    def window_weight(self, trainer: tb.Trainer, total: float, last: float) -> float:
-        mine = total, trainer.updates.skipping
-        weights, reasons = zip(*self._gather(trainer, "the forward pass", mine), strict=True)
-        skip_if_any(trainer, reasons)
-        self._backward_follows, self._weighed = last > 0, any(weights)
-        return float(sum(weights) / len(weights))  # the gradients will be averaged
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
@@ -202,14 +242,14 @@ class Strategy:
     # Skips
 
     def _agree_after_backward(self, trainer: tb.Trainer) -> None:
-        if _may_skip_alone(trainer, _BACKWARD_HOOKS):
+        if may_skip_alone(trainer, _BACKWARD_HOOKS):
             skip_if_any(
                 trainer, self._gather(trainer, "the backward pass", trainer.updates.skipping)
             )
 
     @tb.provides
     def should_skip(self, trainer: tb.Trainer, requested: bool) -> bool:
-        if _may_skip_alone(trainer, _GRADIENT_HOOKS):
+        if may_skip_alone(trainer, _GRADIENT_HOOKS):
             return any(self._gather(trainer, "the gradient hooks", requested))
         return requested
 
@@ -220,7 +260,7 @@ def skip_if_any(trainer: tb.Trainer, reasons: Iterable[str | None]) -> None:
             trainer.updates.skip(reason)
 
 
-def _may_skip_alone(trainer: tb.Trainer, hooks: Sequence[str]) -> bool:
+def may_skip_alone(trainer: tb.Trainer, hooks: Sequence[str]) -> bool:
     """Whether code runs in these hooks that might raise `SkipUpdate` on only some ranks."""
     plugins = trainer.plugins
     return any(

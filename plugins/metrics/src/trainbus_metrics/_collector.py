@@ -220,6 +220,12 @@ class Metrics:
             return (yield)
 
     @tb.hookimpl(wrapper=True)
+    def stand_in(self) -> Wrapper:
+        logged = [m for scope in self._ledger.logged_metrics.values() for m in scope.values()]
+        with _objects.preserved([*self._attached().values(), *logged]):
+            return (yield)
+
+    @tb.hookimpl(wrapper=True)
     def teardown(self, trainer: tb.Trainer) -> Wrapper:
         """Report before the loggers close."""
         self._local.close()

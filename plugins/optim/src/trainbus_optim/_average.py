@@ -109,6 +109,17 @@ class WeightAverage:
             blend = get_ema_multi_avg_fn(self.decay)
             self._average = AveragedModel(self._stand_in(model), multi_avg_fn=blend)
             if self._loaded is not None:
-                self._average.load_state_dict(self._loaded)
+                live = self._average.state_dict()
+                self._average.load_state_dict(
+                    {key: _sharded_like(live.get(key), v) for key, v in self._loaded.items()}
+                )
                 self._model, self._loaded = model, None
         return self._average
+
+
+def _sharded_like(live: Any, saved: Any) -> Any:
+    if not hasattr(live, "to_local") or hasattr(saved, "to_local"):
+        return saved
+    from torch.distributed.tensor import distribute_tensor  # noqa: PLC0415 (slow)
+
+    return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)

@@ -47,8 +47,9 @@ class Closure:
         if trainer.updates.replaying:
             self._next, self._divisor, self._weight, self._losses = 0, 0.0, 0.0, []
         if not window.batches:
-            self._clear()
-            self._total_up(0.0)
+            with self._revisiting():
+                self._clear()
+                self._add(None, 0.0, 0)
         elif self._optimizer_idx is None and self._next == window.position:
             self._run(self._next)
         else:
@@ -63,7 +64,7 @@ class Closure:
 
     def _run(self, position: int) -> None:
         trainer, window = self._trainer, self._window
-        updates, count = trainer.updates, len(window.batches)
+        updates = trainer.updates
         self._next = position + 1
         try:
             result = trainer.hook.training_step(
@@ -80,30 +81,34 @@ class Closure:
             self.output = output
         if position == 0:
             self._clear()
-        self._weight += weight
-        if position == count - 1:
-            self._total_up(weight)
+        self._add(loss, weight, position)
+
+    def _add(self, loss: Tensor | None, weight: float, position: int) -> None:
+        count = len(self._window.batches)
+        if position >= count - 1:
+            self._total_up(self._trainer.hook.window_weight(self._weight + weight, weight))
         elif weight > self._divisor:
             self._divide_by(weight * count)
+        self._weight += weight
         if loss is not None and weight:
-            updates.backward(loss, self._optimizer_idx, self._divisor / weight)
-            detached = loss.detach()
-            self._losses.append((detached, weight))
-            if not updates.replaying:
-                output["loss"] = detached
+            self._backward(loss, weight)
+
+    def _backward(self, loss: Tensor, weight: float) -> None:
+        self._trainer.updates.backward(loss, self._optimizer_idx, self._divisor / weight)
+        self._losses.append((loss.detach(), weight))
 
     def _clear(self) -> None:
         for index in self.indices:
             self._trainer.updates.zero_grad(index)
 
-    def _total_up(self, last: float) -> None:
-        if total := self._trainer.hook.window_weight(self._weight, last):
+    def _total_up(self, total: float) -> None:
+        if total:
             self._divide_by(total)
         else:
             self._trainer.updates.skip("no batch of the window gave a loss")
 
     def _divide_by(self, divisor: float) -> None:
-        if self._losses and divisor != self._divisor:
+        if self._weight and divisor != self._divisor:
             self._trainer.hook.rescale_gradients(self._optimizers, self._divisor / divisor)
         self._divisor = divisor
 

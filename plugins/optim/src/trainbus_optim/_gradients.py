@@ -99,7 +99,8 @@ class SkipNonFinite:
         if optimizer is not optimizers[0]:
             return
         gradients = (g.coalesce().values() if g.is_sparse else g for g in gradients_of(optimizers))
-        finite = [t.isfinite().all().to(trainer.device) for t in (*self._losses, *gradients)]
+        local = (g.to_local() if hasattr(g, "to_local") else g for g in gradients)
+        finite = [t.isfinite().all().to(trainer.device) for t in (*self._losses, *local)]
         if not finite or torch.stack(finite).all():
             self._in_a_row[optimizer_idx] = 0
             return

@@ -14,6 +14,7 @@ import trainbus as tb
 from trainbus_optim import hookspecs
 from trainbus_optim._closure import Closure
 from trainbus_optim._finite import LossCheck
+from trainbus_optim._lockstep import LockstepClosure
 from trainbus_optim._modes import evaluating, with_modes
 from trainbus_optim._parameters import gradients_of
 from trainbus_optim._schedulers import Stepper
@@ -37,6 +38,7 @@ class Optimization:
     _separate: bool = attrs.field(default=False, init=False, repr=False)
     _engine_accumulates: bool = attrs.field(default=False, init=False, repr=False)
     _warned: bool = attrs.field(default=False, init=False, repr=False)
+    _kind: type[Closure] = attrs.field(default=Closure, init=False, repr=False)
     _closure: Closure | None = attrs.field(default=None, init=False, repr=False)
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
@@ -53,6 +55,7 @@ class Optimization:
         self._engine_accumulates = any(
             getattr(plugin, "accumulates_gradients", False) for plugin in trainer.plugins.values()
         )
+        self._kind = LockstepClosure if trainer.provider("window_passes") else Closure
         providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
         usual = all(link is None or link.plugin != "model" for link in providers)
         self._losses = LossCheck(traceable=self._automatic and usual)
@@ -146,8 +149,8 @@ class Optimization:
 
     def _closure_for(self, trainer: tb.Trainer, index: int) -> Closure:
         if self._separate:
-            return Closure(trainer, (index,), index, self._warn_skipped)
-        return Closure(trainer, range(len(trainer.optimizers)), None, self._warn_skipped)
+            return self._kind(trainer, (index,), index, self._warn_skipped)
+        return self._kind(trainer, range(len(trainer.optimizers)), None, self._warn_skipped)
 
     def _other_optimizers(self, trainer: tb.Trainer, first: Mapping[str, Any]) -> dict[str, Any]:
         """Give each later optimizer the whole window, and merge the last batch's outputs."""

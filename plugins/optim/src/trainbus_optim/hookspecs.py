@@ -25,5 +25,25 @@ def window_loss(loss: Tensor | None, optimizers: Sequence[Optimizer]) -> Tensor 
 
 
 @tb.hookspec(kind="action")
+def window_passes() -> int:
+    """Return how many backward passes every rank makes in this window.
+
+    A strategy provides it if each pass is a collective. `align_pass` then takes the place of
+    `window_weight`.
+    """
+
+
+@tb.hookspec(kind="action")
+def align_pass(
+    loss: Tensor | None, weight: float, optimizer_idx: int | None
+) -> tuple[Tensor | None, float]:
+    """Return a loss to backpropagate, and the mean of the ranks' weights in this pass.
+
+    `loss` is None if this rank has no batch left, or skipped this one. A loss that is returned
+    in its place is given the weight 0.
+    """
+
+
+@tb.hookspec(kind="action")
 def rescale_gradients(optimizers: Sequence[Optimizer], factor: float) -> None:
     """Multiply the gradients that the window has accumulated so far by `factor`."""

@@ -24,7 +24,7 @@ Row = Mapping[str, Any]
 class Log(abc.ABC):
     """Writes `metrics_ready` rows from rank 0, adding learning rates and throughput."""
 
-    state_optional = skips_alike = True
+    state_optional = True
 
     def __init__(self, path: Path, every: int, name: str) -> None:
         if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:
@@ -118,9 +118,10 @@ class Log(abc.ABC):
                 trainer.notify(f"Another run's log is now {moved}.")
         self._begin(self._mark)
 
-    def before_optimizer_step(
+    def after_optimizer_step(
         self, trainer: tb.Trainer, optimizer: Optimizer, optimizer_idx: int
     ) -> None:
+        """Note the rates that were just used, before the schedulers change them."""
         if self._writing and (trainer.progress.step + 1) % self.every == 0:
             stem = "lr" if len(trainer.optimizers) == 1 else f"lr/optimizer{optimizer_idx}"
             groups = optimizer.param_groups

@@ -1,0 +1,24 @@
+"""The hooks that checkpoints add, for strategies that spread a state over the ranks."""
+
+# mypy: disable-error-code="empty-body"
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import trainbus as tb
+
+
+@tb.hookspec(kind="chain")
+def pack_state(state: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
+    """Return what to save in place of `trainer.state_dict()`. Emitted on every rank.
+
+    Rank 0's result goes in the file, and its DTensors, with the other ranks' shards, in `folder`.
+    An engine may create `folder` and write files of its own there. They become part of the
+    checkpoint: as atomic as the rest, checked when it is read, and removed with it.
+    """
+
+
+@tb.hookspec(kind="chain")
+def unpack_state(state: Mapping[str, Any], folder: Path | None) -> Mapping[str, Any] | None:
+    """Return what to give `trainer.load_state_dict`. `folder` is None if nothing was put there."""

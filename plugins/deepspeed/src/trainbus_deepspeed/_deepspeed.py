@@ -1,0 +1,227 @@
+"""The `deepspeed` plugin."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+import trainbus as tb
+from trainbus_deepspeed import _config, _limits
+from trainbus_deepspeed._engine import Engine, import_deepspeed
+
+State = Mapping[str, Any]
+
+_TAG = "deepspeed"
+_OWNED = "_trainbus_deepspeed"
+
+
+class DeepSpeed:
+    """Has DeepSpeed run the backward pass and the step, with its ZeRO sharding.
+
+    Args:
+        processes: As for DDP, like `timeout` and `shard`.
+        stage: 1 shards the optimizer's state, 2 (the default) the gradients too, and 3 the
+            parameters as well.
+        config: A DeepSpeed config, or the path of one.
+    """
+
+    name = "deepspeed"
+    after = ("compile",)
+    requires = ("optim",)
+    accumulates_gradients = needs_fixed_window = skips_alike = True
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        *,
+        stage: int | None = None,
+        config: _config.Given = None,
+        timeout: float = 1800.0,
+        shard: bool = True,
+    ) -> None:
+        self.config: dict[str, Any] = _config.read(config, stage)
+        try:
+            lockstep = tb.load_plugin("lockstep")
+        except tb.ConfigurationError as error:
+            raise tb.ConfigurationError(
+                "'deepspeed' has its ranks joined by the plugin package `distributed`. Install it."
+            ) from error
+        self._ranks = lockstep(processes, timeout=timeout, shard=shard, name="deepspeed ranks")
+        self.companions: list[object] = [self._ranks]
+        self._engine: Engine | None = None
+        self._warned = False
+
+    @property
+    def engine(self) -> Any:
+        """DeepSpeed's own engine, once a fit has begun."""
+        return None if self._engine is None else self._engine.inner
+
+    def fork(self) -> NoReturn:
+        raise tb.ConfigurationError(
+            "'deepspeed' takes over the model's parameters, which a trial run such as the "
+            "learning-rate finder's could not undo. Sweep under DDP or ZeRO."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.engine.global_steps if self._engine else 0}
+
+    def load_state_dict(self, state: State) -> None:
+        if state != self.state_dict():
+            raise tb.ConfigurationError(
+                "Under 'deepspeed' a trainer's `state_dict` lacks the engine's master weights. "
+                "Resume with Checkpoint, and load weights alone before `fit`."
+            )
+
+    def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str) -> None:
+        self._engine = vars(model).get(_OWNED)
+        if stage != "fit":
+            return
+        if self._engine is not None and not trainer.optimizers:
+            raise tb.ConfigurationError(
+                "This model belongs to another trainer's DeepSpeed engine. Carry on with that "
+                "trainer, or build a new model and load the weights from a checkpoint."
+            )
+        _limits.check_plugins(trainer, self.config)
+        _limits.check_model(model, self.config)
+        if self._engine is not None and self._engine.pending:
+            raise tb.ConfigurationError(
+                "The last fit was cut short with gradients inside DeepSpeed, which cannot be taken "
+                "out. Resume from a checkpoint, with a new model and trainer."
+            )
+        import_deepspeed(trainer.device)
+
+    @tb.provides(default=True)
+    def window_size(self, trainer: tb.Trainer) -> int:
+        return _config.accumulation(self.config, trainer.world_size) or 1
+
+    @tb.provides(default=True)
+    def configure_optimizers(self, trainer: tb.Trainer) -> object:
+        if "optimizer" not in self.config:
+            raise tb.ConfigurationError(
+                "There is no optimizer. Define `configure_optimizers`, pass `fit(..., "
+                'optimizers=...)`, or put an "optimizer" in the DeepSpeed config.'
+            )
+        return self._build(trainer, None).optimizer
+
+    def tune(self, trainer: tb.Trainer) -> None:
+        if self._engine is None and trainer.progress.step:
+            raise _foreign_state()
+
+    def wrap_step(
+        self, trainer: tb.Trainer, step: Callable[..., Any], name: str
+    ) -> Callable[..., Any] | None:
+        engine = self._started(trainer) if name == "training_step" else self._engine
+        if engine is None:
+            return None  # a model that DeepSpeed has not taken over is evaluated as it is
+        holders = [m for m in engine.model.modules() if list(m.parameters(recurse=False))]
+        self._ranks.watch(trainer, [engine.model, *holders] if engine.sharded else [])
+        return functools.partial(engine.run, step)
+
+    @tb.provides
+    def optimizer_zero_grad(self) -> None:
+        """DeepSpeed clears the gradients in its step."""
+
+    @tb.provides
+    def backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
+        self._started(trainer).backward(loss, last=self._ranks.last_pass)
+
+    @tb.provides
+    @tb.hookimpl(optionalhook=True)
+    def rescale_gradients(self, trainer: tb.Trainer, factor: float) -> None:
+        self._started(trainer).rescale(factor)
+
+    @tb.provides
+    def optimizer_step(self, trainer: tb.Trainer, closure: Callable[[], Any]) -> bool:
+        engine, window = self._started(trainer), trainer.window
+        assert window is not None
+        if window.position == 0 and (name := engine.switched()):
+            raise tb.ConfigurationError(
+                f"{name} was frozen or unfrozen in mid-run, which 'deepspeed' cannot follow. Start "
+                "a new run from the saved weights, or use DDP or ZeRO."
+            )
+        try:
+            closure()
+        except tb.SkipUpdate:
+            engine.discard()
+            raise
+        if window.position < len(window.batches) - 1:
+            engine.pass_over()
+            return False
+        if (name := engine.unused()) and trainer.rank == 0 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{name} had no gradient in this window. DeepSpeed takes it for zero, so momentum "
+                "and weight decay still move it, unlike in one process. Freeze it before `fit`.",
+                stacklevel=2,
+            )
+        if (applied := engine.step()) or _config.half_precision(self.config) == "fp16":
+            return applied
+        raise FloatingPointError(
+            f"The gradient at step {trainer.progress.step} is not finite. DeepSpeed has left the "
+            "weights as they were. Lower the learning rate, or check that batch."
+        )
+
+    @tb.hookimpl(optionalhook=True)
+    def pack_state(self, trainer: tb.Trainer, state: State, folder: Path) -> State:
+        """DeepSpeed writes its own files. Whole weights go in ours, for any model to load."""
+        engine = self._started(trainer)
+        engine.inner.save_checkpoint(str(folder), _TAG)
+        optimizers = [{**entry, "state": {}} for entry in state["optimizers"]]
+        return {**state, "model": engine.whole_weights(trainer.rank), "optimizers": optimizers}
+
+    @tb.hookimpl(optionalhook=True)
+    def unpack_state(self, trainer: tb.Trainer, state: State, folder: Path | None) -> State:
+        if folder is None or not (folder / _TAG).is_dir():
+            raise _foreign_state()
+        if (saved := state["data"]["ranks"]) != trainer.world_size:
+            raise tb.ConfigurationError(
+                f"DeepSpeed's shards are for {saved} ranks, and this run has {trainer.world_size}. "
+                "Use as many, or start a new run from the weights with `load_weights`."
+            )
+        engine = self._started(trainer)
+        try:
+            engine.inner.load_checkpoint(str(folder), _TAG)
+        except (AssertionError, KeyError, RuntimeError) as error:
+            raise tb.ConfigurationError(
+                f"DeepSpeed cannot load it ({error!s:.300}). Use the model, optimizer and stage "
+                "that saved it."
+            ) from error
+        live = engine.model.state_dict(keep_vars=True)
+        shards = {k: v.detach() for k, v in live.items() if isinstance(v, nn.Parameter)}
+        optimizers = [{**e, "state": engine.optimizer.state_dict()} for e in state["optimizers"]]
+        return {**state, "model": {**state["model"], **shards}, "optimizers": optimizers}
+
+    def _started(self, trainer: tb.Trainer) -> Engine:
+        """Return the engine. It is built late, once weights are loaded and optimizers final."""
+        if self._engine is None:
+            _limits.check_optimizers(trainer)
+            for section, given in (("optimizer", True), ("scheduler", trainer.schedulers)):
+                if given and section in self.config:
+                    raise tb.ConfigurationError(
+                        f"The {section} is given both to the trainer and in the DeepSpeed config. "
+                        "Remove one."
+                    )
+            return self._build(trainer, trainer.optimizers[0])
+        if self._engine.optimizer is not trainer.optimizers[0]:
+            raise tb.ConfigurationError(
+                "'deepspeed' cannot change optimizers on one model. Leave `optimizers=` out to "
+                "carry on."
+            )
+        return self._engine
+
+    def _build(self, trainer: tb.Trainer, optimizer: Any) -> Engine:
+        self._engine = Engine(
+            trainer, _config.completed(self.config, trainer, optimizer), optimizer
+        )
+        vars(trainer.model)[_OWNED] = self._engine
+        return self._engine
+
+
+def _foreign_state() -> tb.ConfigurationError:
+    return tb.ConfigurationError(
+        "It was not saved under 'deepspeed', which cannot take another optimizer's state. Start a "
+        "new run from its weights, with `load_weights`."
+    )

@@ -1,0 +1,157 @@
+"""One model's DeepSpeed engine, driven a window at a time."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import trainbus as tb
+from trainbus_deepspeed._config import Config
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+    try:
+        return importlib.import_module("deepspeed")
+    except ImportError as error:
+        raise tb.ConfigurationError(
+            f"DeepSpeed cannot be imported ({error}). Install the extra `deepspeed`, as in "
+            '`pip install ".[deepspeed]"` in a clone of trainbus.'
+        ) from error
+
+
+class _Root(nn.Module):
+    """What DeepSpeed takes for the model. Its forward pass is a whole step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, step: Callable[[], Any]) -> Any:
+        # A cast that is kept from an earlier call would pass its gradient on too late.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            return step()
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+
+
+class Engine:
+    """DeepSpeed cannot rescale or discard what it has accumulated, so both happen in its step.
+
+    It hands the optimizer its shard of the gradient there. The true one is that times `_unit`.
+    """
+
+    def __init__(self, trainer: tb.Trainer, config: Config, optimizer: Optimizer | None) -> None:
+        self._deepspeed, self.model = import_deepspeed(trainer.device), trainer.model
+        root, trainable = _Root(self.model), [p for p in self.model.parameters() if p.requires_grad]
+        self._trainable = set(trainable)
+        try:
+            with trainer.preserve_random(), self._buffers_kept():
+                self.inner: Any = self._deepspeed.initialize(
+                    model=root, optimizer=optimizer, model_parameters=trainable, config=config
+                )[0]
+        except (AssertionError, ValueError) as error:
+            raise tb.ConfigurationError(f"DeepSpeed refuses this set-up: {error}") from error
+        self.sharded = config["zero_optimization"]["stage"] == 3
+        for parameter in self.model.parameters(recurse=False) if self.sharded else ():
+            self._deepspeed.zero.register_external_parameter(root, parameter)
+        self.optimizer: Optimizer = self.inner.basic_optimizer
+        self.optimizer.register_step_pre_hook(self._make_true)
+        self._clip: float = config["gradient_clipping"]
+        self._unit = 1.0
+        self.pending = self._reduced = False
+        self._used: set[int] = set()
+        for parameter in trainable:
+            parameter.register_hook(functools.partial(self._note_use, id(parameter)))
+
+    def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        # Not the engine's own `forward`, which would switch autocast off.
+        return self.inner.module(functools.partial(step, *arguments))
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        self.inner.set_gradient_accumulation_boundary(last)
+        self.pending, self._reduced = True, last
+        self.inner.backward(loss / self._unit, scale_wrt_gas=False)
+
+    def rescale(self, factor: float) -> None:
+        self._unit *= factor
+
+    def pass_over(self) -> None:
+        """Step inside a window, which changes nothing."""
+        self.inner.set_gradient_accumulation_boundary(False)
+        self.inner.step()
+
+    def step(self) -> bool:
+        """End the window, and return whether the gradient was finite and applied."""
+        if not self._reduced:
+            raise tb.ConfigurationError(
+                "No rank had a loss for the window's last batch, and 'deepspeed' reduces the "
+                'gradients in that backward pass. Return {"loss": loss, "loss_weight": 0} to skip.'
+            )
+        self.inner.optimizer.clip_grad = self._clip / self._unit
+        try:
+            self.inner.step()
+        finally:
+            self._unit, self.pending, self._reduced = 1.0, False, False
+        return bool(self.inner.was_step_applied())
+
+    def discard(self) -> None:
+        """End the window with no update. DeepSpeed clears its gradients only by stepping."""
+        if not self.pending:
+            return
+        optimizer: Any = self.optimizer
+        step, schedule = optimizer.step, self.inner.lr_scheduler
+        optimizer.step, self.inner.lr_scheduler = lambda *_, **__: None, None
+        try:
+            self.step()
+        finally:
+            optimizer.step, self.inner.lr_scheduler = step, schedule
+
+    def unused(self) -> str | None:
+        """Return a trainable parameter that has had no gradient since the last call."""
+        used, self._used = self._used, set()
+        if len(used) == len(self._trainable):
+            return None
+        named = self.model.named_parameters()
+        return next(name for name, p in named if p in self._trainable and id(p) not in used)
+
+    def switched(self) -> str | None:
+        """Return a parameter that was frozen or unfrozen after DeepSpeed laid out its buffers."""
+        named = self.model.named_parameters()
+        return next((str(n) for n, p in named if p.requires_grad != (p in self._trainable)), None)
+
+    def whole_weights(self, rank: int) -> dict[str, Any]:
+        """On every rank: gather a tensor at a time into rank 0's host memory."""
+        state: dict[str, Any] = self.model.state_dict(keep_vars=True)
+        copies = {}
+        for parameter in self.model.parameters():
+            with self._deepspeed.zero.GatheredParameters(parameter, enabled=self.sharded):
+                copies[parameter] = None if rank else parameter.detach().to("cpu", copy=True)
+        state.update({k: copies[v] for k, v in state.items() if isinstance(v, nn.Parameter)})
+        return state
+
+    @contextlib.contextmanager
+    def _buffers_kept(self) -> Iterator[None]:
+        """DeepSpeed gives every rank the buffers of rank 0."""
+        own = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        yield
+        for name, buffer in self.model.named_buffers():
+            buffer.data.copy_(own[name])
+
+    def _note_use(self, parameter: int, _gradient: Tensor) -> None:
+        self._used.add(parameter)
+
+    def _make_true(self, optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups if self._unit != 1 else ():
+            for partition in group["params"]:
+                if partition.grad is not None:
+                    partition.grad.mul_(self._unit)

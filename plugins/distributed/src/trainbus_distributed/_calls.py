@@ -1,0 +1,50 @@
+"""Which modules a step called. Where parameters are sharded, the ranks must not differ in that."""
+
+import functools
+import zlib
+from collections.abc import Callable, Collection
+
+import torch
+from torch import nn
+
+
+class Calls:
+    """Records the calls of `units`, which fetch their parameters, and which others were used."""
+
+    def __init__(
+        self, model: nn.Module, units: Collection[nn.Module], announce: Callable[[str], None]
+    ) -> None:
+        self.recording = False
+        self.fetches, self.has_units = bool(units), any(unit is not model for unit in units)
+        units = {unit for unit in units if unit is not model}
+        self.order: list[str] = []
+        self.used: set[str] = set()
+        self._announce = announce
+        fetching = torch.compiler.disable(self._fetching)
+        self._handles = [
+            module.register_forward_pre_hook(
+                functools.partial(fetching if module in units else self._using, name), prepend=True
+            )
+            for name, module in model.named_modules()
+            if module in units or any(p.requires_grad for p in module.parameters(recurse=False))
+        ]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def take(self) -> int:
+        """Return a checksum of the calls since the last one; 0 if there were none."""
+        text = "\n".join([*self.order, *sorted(self.used)]) if self.order or self.used else None
+        self.order, self.used = [], set()
+        return 0 if text is None else zlib.crc32(text.encode()) + 1
+
+    def _fetching(self, name: str, *_: object) -> None:
+        if self.recording:
+            self.order.append(name)
+            self._announce(name)
+
+    def _using(self, name: str, *_: object) -> None:
+        # Only gradients depend on it. In a compiled step it would break the graph at each layer.
+        if not torch.compiler.is_compiling() and self.recording and torch.is_grad_enabled():
+            self.used.add(name)

@@ -1,0 +1,52 @@
+"""Keeping the ranks' models alike where gradients do not: at the start, and in their buffers."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+import trainbus as tb
+from trainbus_distributed._reduction import copy_from_rank_zero
+
+
+def check_alike(trainer: tb.Trainer, model: nn.Module) -> None:
+    tensors = list(model.parameters())
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise tb.ConfigurationError("The model has lazy parameters. Run one forward pass first.")
+    shapes = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in tensors))
+    if len(set(trainer.all_gather(shapes))) > 1:
+        raise tb.ConfigurationError("The ranks have different models. Build the same on each.")
+
+
+def drifting_state(model: nn.Module) -> dict[str, Any]:
+    """Return the buffers and the extra state, which each rank's own batches change."""
+    return {
+        key: value.clone() if isinstance(value, Tensor) else value
+        for key, value in model.state_dict(keep_vars=True).items()
+        if not isinstance(value, nn.Parameter)
+    }
+
+
+@contextlib.contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[None]:
+    own = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, kept in own:
+            if buffer.shape == kept.shape:
+                buffer.data.copy_(kept)  # unseen by a backward pass that has saved the buffer
+
+
+def _saved_buffers(model: nn.Module) -> list[Tensor]:
+    """Return the buffers that are part of the model's state. The others are caches."""
+    saved = model.state_dict()
+    return [buffer for name, buffer in model.named_buffers() if name in saved]
+
+
+def share_buffers(trainer: tb.Trainer, model: nn.Module) -> None:
+    """Copy rank 0's buffers, but for any that has grown to another shape on some rank."""
+    buffers = _saved_buffers(model)
+    shapes = zip(*trainer.all_gather([tuple(buffer.shape) for buffer in buffers]), strict=True)
+    copy_from_rank_zero(b for b, s in zip(buffers, shapes, strict=True) if len(set(s)) == 1)

@@ -1,0 +1,64 @@
+"""The batch that a rank runs, with no weight, when it has none of its own that will do."""
+
+import contextlib
+import copy
+import functools
+from collections import UserDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import trainbus as tb
+
+
+class StandIn:
+    """One stage's stand-in: the latest batch that the step took, or until then some to try."""
+
+    def __init__(self) -> None:
+        self.settled = False
+        """Whether every rank is known to have one that its step takes."""
+        self._latest: tuple[Any, int] = (None, 0)
+        self._proven: list[tuple[Any, int]] = []
+        self._untried: list[tuple[Any, int]] = []
+
+    def saw(self, batch: Any, batch_idx: int) -> None:
+        self._latest = _spare(batch), batch_idx
+
+    def keep_latest(self) -> None:
+        self._proven, self._untried = [self._latest], []
+
+    def stock_up(
+        self, trainer: tb.Trainer, batches: Sequence[Any], counts: Sequence[int], batch_idx: int
+    ) -> None:
+        """On every rank: while any may lack a stand-in, lend it two ranks' batches."""
+        if self.settled:
+            return
+        holders = [rank for rank, count in enumerate(counts) if count]
+        own = _spare(batches[0]) if batches else None
+        lent = [trainer.broadcast(own, rank) for rank in sorted({holders[0], holders[-1]})]
+        if not self._proven:
+            # A step may also skip by the index.
+            self._untried = [(batch, batch_idx + later) for later in (0, 1) for batch in lent]
+
+    def run(
+        self, trainer: tb.Trainer, step: str, rest: Sequence[object], ran: Callable[[Any], bool]
+    ) -> object:
+        """Return the step's result on the first stand-in for which `ran` holds."""
+
+        def attempt(batch: Any, batch_idx: int) -> object:
+            batch = _spare(batch)
+            if not self._proven and trainer.stage == "train":  # evaluation's are on the device
+                batch = trainer.hook.transfer_batch(batch, batch_idx)
+            with contextlib.suppress(tb.SkipUpdate):
+                return getattr(trainer.hook, step)(batch, batch_idx, *rest)
+            return None
+
+        for entry in self._proven or self._untried:
+            if ran(result := trainer.hook.stand_in(functools.partial(attempt, *entry))):
+                self.keep_latest()
+                return result
+        return None
+
+
+def _spare(batch: Any) -> Any:
+    """Return a container of its own, since steps often `pop` their labels."""
+    return copy.copy(batch) if isinstance(batch, (dict, list, UserDict)) else batch

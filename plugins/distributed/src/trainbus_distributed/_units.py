@@ -1,0 +1,110 @@
+"""Handing a model to `fully_shard`: which parts are fetched as one, and giving them values."""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import trainbus as tb
+from trainbus_distributed._reduction import copy_from_rank_zero
+from trainbus_distributed._replicas import buffers_kept
+
+Wrap = type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
+
+_LEAST_PARAMETERS = 100_000  # below this, a fetch of its own costs more than it saves
+_SEQUENCES = (nn.ModuleList, nn.Sequential)
+
+
+def choose(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
+    """Return the submodules to shard by themselves. The rest of the model is one more unit."""
+    inner = [
+        m for m in model.modules() if m is not model and next(m.parameters(), None) is not None
+    ]
+    if wrap is None:
+        chosen = list(dict.fromkeys(_blocks(model)))
+    elif isinstance(wrap, (type, tuple)):
+        chosen = [module for module in inner if isinstance(module, wrap)]
+    else:
+        chosen = [module for module in inner if wrap(module)]
+    if wrap is not None and not chosen:
+        raise tb.ConfigurationError(
+            f"FSDP(wrap={wrap!r}) matches no submodule with parameters. The model's are of the "
+            f"types {sorted({type(module).__name__ for module in inner})}."
+        )
+    # A weight that is tied to one outside its module has to be there for both.
+    uses = _uses(model)
+    return [m for m in chosen if all(uses[p] == n for p, n in _uses(m).items())]
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the large members of the outermost lists and sequences."""
+    for child in module.children():
+        holds_stack = any(isinstance(part, nn.ModuleList) for part in child.modules())
+        size = sum(parameter.numel() for parameter in child.parameters())
+        if isinstance(module, _SEQUENCES) and size >= _LEAST_PARAMETERS and _has_forward(child):
+            inner = list(_blocks(child)) if holds_stack else []
+            yield from inner or [child]
+        else:
+            yield from _blocks(child)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _uses(module: nn.Module) -> collections.Counter[Tensor]:
+    holders = module.modules()  # each once, however often it is used
+    return collections.Counter(p for holder in holders for p in holder.parameters(recurse=False))
+
+
+def prepare(name: str, module: nn.Module, init: Callable[[nn.Module], object] | None) -> None:
+    """Give the module's own tensors values if they are on the meta device. Children come first."""
+    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    empty = {key: tensor for key, tensor in own if tensor.is_meta}
+    if not empty:
+        return
+    for tensor in empty.values():
+        # On the host, so that a seed gives the weights that it would without the meta device.
+        values = torch.full_like(
+            tensor, math.nan if tensor.is_floating_point() else 0, device="cpu"
+        )
+        if isinstance(tensor, nn.Parameter):
+            values = nn.Parameter(values, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, values)  # in place, which keeps ties
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    with torch.no_grad():
+        if reset is not None:
+            reset()
+        if init is not None:
+            init(module)
+    for key in empty:
+        if getattr(module, key).isnan().any() or not (reset or init):
+            raise tb.ConfigurationError(
+                f"{f'{name}.{key}'.lstrip('.')} is on the meta device, and nothing gave it values. "
+                f"Give {type(module).__name__} a `reset_parameters` method, or pass FSDP(init=...)."
+            )
+
+
+def align(module: nn.Module, device: torch.device) -> None:
+    """Move what is not yet sharded to the device, with rank 0's values."""
+    whole = [p for p in module.parameters() if not hasattr(p, "to_local")]
+    for parameter in whole:
+        parameter.data = parameter.data.to(device)
+    copy_from_rank_zero(whole)
+
+
+def recompute_in_backward(unit: nn.Module) -> None:
+    """Keep no activations of the unit. Its name, class and state's keys stay as they are."""
+
+    def contexts() -> tuple[Any, Any]:  # the second pass must not count in BatchNorm's statistics
+        return contextlib.nullcontext(), buffers_kept(unit)
+
+    unit.forward = functools.partial(
+        checkpoint, unit.forward, use_reentrant=False, context_fn=contexts
+    )

@@ -1,0 +1,155 @@
+"""The `zero` plugin."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+import trainbus as tb
+from trainbus_distributed import _reduction
+from trainbus_distributed._ddp import DDP
+
+State = Mapping[str, Any]
+
+
+class ZeRO(DDP):
+    """DDP in which each rank keeps the optimizer's state for only its share of the parameters.
+
+    It takes DDP's arguments.
+    """
+
+    name = "zero"
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._shares: dict[int, _Share] = {}
+
+    def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
+        super().fit_start(trainer, model)
+        for index, optimizer in enumerate(trainer.optimizers):
+            _check(optimizer, trainer.updates.needs_closure(index), trainer.rank)
+            self._share(optimizer, index).drop_others()
+
+    @tb.provides
+    def optimizer_step(
+        self,
+        optimizer: Optimizer,
+        optimizer_idx: int,
+        closure: Callable[[], Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        closure()
+        self._share(optimizer, optimizer_idx).step_all(options)
+
+    @tb.hookimpl(optionalhook=True)
+    def pack_state(self, trainer: tb.Trainer, state: State) -> State:
+        """Give rank 0 every share, so that the checkpoint is the one that DDP would write."""
+        mine = [
+            {key: {k: _on_host(v) for k, v in values.items()} for key, values in shard.items()}
+            for shard in (entry["state"]["state"] for entry in state["optimizers"])
+        ]
+        ranks: list[Any] = [None] * trainer.world_size
+        dist.gather_object(mine, None if trainer.rank else ranks)
+        if trainer.rank:
+            return state
+        return _with_states(
+            state,
+            [
+                dict(sorted(i for part in parts for i in part.items()))
+                for parts in zip(*ranks, strict=True)
+            ],
+        )
+
+    @tb.hookimpl(optionalhook=True)
+    def unpack_state(self, trainer: tb.Trainer, state: State) -> State:
+        """Drop the other ranks' shares before they reach the device."""
+        if len(state["optimizers"]) != len(trainer.optimizers):
+            return state  # for the trainer to refuse
+        states = []
+        for index, (optimizer, entry) in enumerate(
+            zip(trainer.optimizers, state["optimizers"], strict=True)
+        ):
+            own, held = self._share(optimizer, index).own, _reduction.parameters_of([optimizer])
+            keys = {key for key, parameter in enumerate(held) if parameter in own}
+            states.append({k: v for k, v in entry["state"]["state"].items() if k in keys})
+        return _with_states(state, states)
+
+    def _share(self, optimizer: Optimizer, index: int) -> "_Share":
+        share = self._shares.get(index)
+        if share is None or not share.fits(optimizer):
+            share = self._shares[index] = _Share(optimizer)
+        return share
+
+
+class _Share:
+    """The local optimizer of torch's ZeroRedundancyOptimizer: the user's, cut down for a step.
+
+    The user's optimizer thus stays the one that schedulers, handles and plugins know, and is
+    never built again from guessed arguments.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # noqa: PLC0415 (slow)
+
+        self._optimizer = optimizer
+        self.param_groups: list[dict[str, Any]] = []
+        adopt: Any = self._adopt
+        self._zero = ZeroRedundancyOptimizer([dict(g) for g in optimizer.param_groups], adopt)
+        self.own: set[Tensor] = {p for group in self.param_groups for p in group["params"]}
+
+    def _adopt(self, groups: list[dict[str, Any]], **_defaults: object) -> "_Share":
+        self.param_groups = groups
+        return self
+
+    def fits(self, optimizer: Optimizer) -> bool:
+        """Groups are dealt out in order, so one that is added moves no earlier parameter."""
+        return optimizer is self._optimizer and len(optimizer.param_groups) == len(
+            self.param_groups
+        )
+
+    def drop_others(self) -> None:
+        for parameter in [p for p in self._optimizer.state if p not in self.own]:
+            del self._optimizer.state[parameter]
+
+    def step_all(self, options: Mapping[str, Any]) -> None:
+        self._zero.param_groups = self._optimizer.param_groups
+        self._zero.step(**options)
+
+    def step(self, **options: Any) -> None:
+        optimizer, whole = self._optimizer, self._optimizer.param_groups
+        optimizer.param_groups = self.param_groups
+        try:
+            optimizer.step(**options)
+        finally:
+            optimizer.param_groups = whole
+
+
+def _check(optimizer: Optimizer, needs_closure: bool, rank: int) -> None:
+    name, kind = type(optimizer).__name__, type(optimizer)
+    wraps = any(isinstance(part, Optimizer) for part in vars(optimizer).values())
+    if needs_closure or wraps or hasattr(optimizer, "eval"):
+        raise tb.ConfigurationError(
+            f"'zero' cannot shard {name}, which works on all its parameters at once. Use DDP, or "
+            "an optimizer such as AdamW."
+        )
+    if rank == 0 and not kind.step.__module__.startswith("torch."):
+        warnings.warn(
+            f"Under 'zero' each rank's {name} sees only some of the parameters, and gets no "
+            "closure. If it takes statistics over all of them, use DDP.",
+            stacklevel=2,
+        )
+
+
+def _on_host(value: object) -> object:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _with_states(state: State, states: list[dict[int, Any]]) -> State:
+    entries = [
+        {**entry, "state": {**entry["state"], "state": new}}
+        for entry, new in zip(state["optimizers"], states, strict=True)
+    ]
+    return {**state, "optimizers": entries}

@@ -1,0 +1,233 @@
+import copy
+import errno
+import os
+import pickle
+import time
+import warnings
+import zlib
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import trainbus as tb
+from plugins.distributed.sharded import (
+    FULLY,
+    Model,
+    adamw,
+    joined,
+    plain,
+    refusal,
+    rows,
+    split,
+    whole,
+)
+from ranks import Ranks
+from trainbus._command import main
+from trainbus_checkpoint import Checkpoint, load_weights
+from trainbus_distributed import FSDP, Lockstep
+from trainbus_distributed._units import choose
+
+BATCHES = split([2] * 8, torch.float64)
+WINDOWS = [joined(BATCHES[at : at + 2]) for at in range(0, 8, 2)]
+
+
+def fit(model, rank, *plugins, **options):
+    tb.Trainer([FULLY(**options), *plugins], max_epochs=1).fit(model, BATCHES[rank::2])
+    return whole(model)
+
+
+def test_the_default_units_are_the_large_blocks_without_tied_weights():
+    def block():
+        return nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+
+    with torch.device("meta"):
+        stack = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(128, 2, batch_first=True), 2, enable_nested_tensor=False
+        )
+        model = nn.Sequential(
+            nn.Embedding(999, 128), stack, block(), nn.Linear(4, 4), nn.Linear(128, 999)
+        )
+    model[4].weight = model[0].weight
+    assert choose(model, None) == [*stack.layers, model[2]]
+
+
+def test_with_no_unit_the_model_is_sharded_whole_and_callable_afterwards(pair):
+    class Callable(Model):
+        def forward(self, x):
+            return self.head(self.body(x)) * self.gain
+
+        def predict_step(self, batch):
+            return self(batch[0])
+
+    def train(rank):
+        model = Callable()
+        tb.Trainer([FSDP()], max_epochs=1).fit(model, BATCHES[:7][rank::2])
+        with torch.no_grad():
+            return whole(model), model(BATCHES[0][0])
+
+    results, expected = pair(train), plain(Callable(), [*WINDOWS[:3], BATCHES[6]])
+    FULLY.assert_close([weights for weights, _ in results], expected)
+    torch.testing.assert_close(results[1][1], expected(BATCHES[0][0]), rtol=0, atol=1e-8)
+
+
+def test_activation_checkpointing_runs_units_again_and_changes_nothing_else(pair):
+    def train(rank, on):
+        model, calls = Model(middle=lambda: nn.Sequential(nn.BatchNorm1d(7), nn.Dropout())), []
+        model.body[2].register_forward_pre_hook(lambda *_: calls.append(1))
+        with warnings.catch_warnings(action="ignore"):
+            weights = fit(model, rank, wrap=lambda m: m is model.body, activation_checkpointing=on)
+        return (weights, dict(model.named_buffers())), len(calls)
+
+    for (kept, once), (again, twice) in pair(lambda r: [train(r, False), train(r, True)]):
+        torch.testing.assert_close(again, kept, rtol=0, atol=0)
+        assert (once, twice) == (4, 8)
+
+
+def test_a_model_on_the_meta_device_gets_the_weights_of_its_seed(pair):
+    def train(rank):
+        with torch.device("meta"):
+            model = Model(torch.float32)
+        torch.manual_seed(rank)
+        trainer = tb.Trainer(
+            [FULLY(init=lambda m: nn.init.ones_(m.gain) if m is model else None)], max_epochs=1
+        )
+        trainer.fit(model, split([2] * 4, torch.float32)[rank::2])
+        return whole(model)
+
+    expected = plain(Model(torch.float32), split([4, 4], torch.float32))
+    FULLY.assert_close(pair(train), expected, 1e-6)
+
+
+def test_hybrid_sharding_on_four_ranks():
+    def train(rank):
+        model = Model()
+        tb.Trainer([FULLY(mesh=(2, 2))], max_epochs=1).fit(model, BATCHES[:7][rank::4])
+        return whole(model), model.body[2].weight.to_local().shape[0]
+
+    ranks = Ranks(4)
+    try:
+        weights, held = zip(*ranks(train), strict=True)
+    finally:
+        ranks.close()
+    FULLY.assert_close(weights, plain(Model(), [joined(BATCHES[:4]), joined(BATCHES[4:7])]))
+    assert held == (3, 2, 3, 2)
+
+
+def test_what_cannot_work_is_refused_on_every_rank(pair):
+    class Stale(Model):
+        def __init__(self):
+            super().__init__()
+            self.optimizer = adamw(self.parameters())
+
+        def configure_optimizers(self):
+            return self.optimizer
+
+    def refusals(rank):
+        model, scalar = Model(), Model()
+        scalar.gain = nn.Parameter(torch.tensor(1.0))
+        with torch.device("meta"):
+            empty = Model()
+        trainer = tb.Trainer([FULLY()], max_epochs=1)
+        return [
+            refusal(trainer.fit, model, BATCHES, optimizers=adamw(model.parameters())),
+            refusal(fit, model, rank, mesh=(2, 2)),
+            refusal(fit, model, rank, wrap=nn.Conv2d),
+            refusal(fit, model, rank, wrap=None, activation_checkpointing=True),
+            refusal(fit, scalar, rank),
+            refusal(fit, empty, rank),
+            refusal(tb.Trainer([Lockstep()], max_epochs=1).fit, model, BATCHES),
+            warnings.filterwarnings("ignore", "No optimizer holds") or refusal(fit, Stale(), rank),
+        ]
+
+    causes = ["would train nothing", "needs 4 ranks", "matches no", "has none by default"]
+    causes += [
+        "gain, which has no dimension",
+        "gain is on the meta",
+        "no engine",
+        "has not sharded",
+    ]
+    for said in pair(refusals):
+        assert [cause for cause, text in zip(causes, said, strict=True) if cause not in text] == []
+
+
+@pytest.mark.parametrize(
+    "options", [{"wrap": "Linear"}, {"wrap": []}, {"mesh": 2}, {"mesh": (0, 2)}, {"offload": True}]
+)
+def test_bad_options_are_refused(options):
+    assert next(iter(options)) in refusal(FSDP, **options)
+
+
+def test_a_rank_that_stalls_gives_a_time_out_that_names_the_likely_cause():
+    def train(rank):
+        trainer = tb.Trainer([FULLY(timeout=1)], max_epochs=1)
+        trainer.on("before_backward")(lambda: time.sleep(3 * rank))
+        with pytest.raises((RuntimeError, TimeoutError, ConnectionError)) as raised:
+            trainer.fit(Model(), BATCHES)
+        return "".join(raised.value.__notes__)
+
+    ranks = Ranks(2)
+    try:
+        assert "may have called different modules" in ranks(train)[0]
+    finally:
+        ranks.close()
+
+
+@pytest.fixture
+def saved(pair, tmp_path):
+    return pair(lambda rank: fit(Model(), rank, Checkpoint(tmp_path, every_steps=1)))[0]
+
+
+def test_a_sharded_checkpoint_exports_to_one_plain_state_dict(saved, tmp_path, capsys):
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert "7 tensors, 82 values" in capsys.readouterr().out
+    output = tmp_path / "weights.pt"
+    assert [main(["export", str(tmp_path), str(output)]) for _ in range(2)] == [0, 1]
+    torch.testing.assert_close(dict(torch.load(output)), saved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("damage", ["changed", "missing"])
+def test_a_damaged_shard_is_found_and_the_checkpoint_before_is_used(saved, tmp_path, damage):
+    shard = next(tmp_path.glob("step-00000004.*/tensors/__1_*"))
+    if damage == "changed":
+        shard.write_bytes(shard.read_bytes()[:-1] + b"\xff")
+    else:
+        shard.unlink()
+    with pytest.warns(UserWarning, match="__1_0.distcp"):
+        assert load_weights(model := Model(), tmp_path).name == "step-00000003.ckpt"
+    FULLY.assert_close([whole(model)], plain(Model(), WINDOWS[:3]))
+
+
+def test_an_index_that_holds_code_is_not_run(saved, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path = tmp_path / "step-00000004.ckpt"
+    contents, index = torch.load(path), pickle.dumps(Payload())
+    (tmp_path / contents["annex"]["folder"] / "tensors/.metadata").write_bytes(index)
+    contents["annex"]["files"]["tensors/.metadata"] = zlib.crc32(index)
+    torch.save(contents, path)
+    assert "could run code" in refusal(load_weights, Model(), path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_failed_write_on_one_rank_fails_all_and_keeps_the_older_checkpoints(pair, tmp_path):
+    def train(rank):
+        trainer = tb.Trainer([FULLY(), Checkpoint(tmp_path, every_steps=1)], max_epochs=1)
+        real = copy.copy(torch.save)
+
+        def save(*arguments, **options):
+            if rank == 1 and trainer.progress.step == 3:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            real(*arguments, **options)
+
+        with mock.patch("torch.save", save), pytest.raises(OSError, match="No space left"):
+            trainer.fit(Model(), DataLoader(rows(16, torch.float64), 2))
+
+    pair(train)
+    assert {path.name[:13] for path in tmp_path.iterdir()} == {"step-00000001", "step-00000002"}
+    load_weights(model := Model(), tmp_path)
+    FULLY.assert_close([whole(model)], plain(Model(), WINDOWS[:2]))
