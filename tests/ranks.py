@@ -12,7 +12,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-TIME_LIMIT = 90
+TIME_LIMIT = int(os.environ.get("RANKS_TIME_LIMIT", "90"))
 
 
 def _serve(rank, size, store, pipe):

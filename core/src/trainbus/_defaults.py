@@ -26,6 +26,15 @@ class Defaults:
     def place_model(self, model: nn.Module) -> None:
         model.to(self._trainer.device)
 
+    def optimizer_state(self, optimizer: Optimizer) -> Mapping[str, Any]:
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(state)
+        if isinstance(groups, list):
+            groups[:] = optimizer.param_groups  # a wrapped optimizer may still hold the old list
+
     def window_size(self) -> int:
         return 1
 

@@ -29,8 +29,8 @@ def gather(trainer: "Trainer", model: nn.Module, plugins: Sequence[Plugin]) -> d
         "model": uncompiled(model).state_dict(),
         "switches": dict(switches(model).items() - trainer._memory.switches.items()),
         "gradients": _pending_gradients(trainer, model),
-        "optimizers": [_typed(optimizer) for optimizer in trainer.optimizers],
-        "schedulers": [_typed(schedule.scheduler) for schedule in trainer.schedulers],
+        "optimizers": [_typed(o, trainer.hook.optimizer_state(o)) for o in trainer.optimizers],
+        "schedulers": [_typed(s.scheduler, s.scheduler.state_dict()) for s in trainer.schedulers],
         "progress": attrs.asdict(trainer.progress),
         "plugins": {
             plugin.name: {
@@ -78,16 +78,11 @@ def apply(
     for optimizer, saved in zip(trainer.optimizers, state["optimizers"], strict=True):
         _check_groups(optimizer, saved["state"])
     apply_weights(model, plugins, state)
-    for target, saved in zip(
-        (*trainer.optimizers, *schedulers),
-        (*state["optimizers"], *state["schedulers"]),
-        strict=True,
-    ):
-        # These keep the tensors and lists they are given, and go on to change them.
-        groups = getattr(target, "param_groups", None)
-        target.load_state_dict(copy.deepcopy(saved["state"]))
-        if isinstance(groups, list):
-            groups[:] = target.param_groups  # a wrapped optimizer may still hold the old list
+    # These keep the tensors and lists they are given, and go on to change them.
+    for optimizer, saved in zip(trainer.optimizers, state["optimizers"], strict=True):
+        trainer.hook.load_optimizer_state(optimizer, copy.deepcopy(saved["state"]))
+    for scheduler, saved in zip(schedulers, state["schedulers"], strict=True):
+        scheduler.load_state_dict(copy.deepcopy(saved["state"]))
     load_progress(trainer.progress, state["progress"])
     original = uncompiled(model)
     for name, parameter in original.named_parameters():
@@ -110,8 +105,8 @@ def apply_weights(model: nn.Module, plugins: Sequence[Plugin], state: Mapping[st
         plugin.target.load_state_dict(saved)
 
 
-def _typed(target: Any) -> dict[str, Any]:
-    return {"type": type(target).__name__, "state": target.state_dict()}
+def _typed(target: object, state: object) -> dict[str, Any]:
+    return {"type": type(target).__name__, "state": state}
 
 
 def _version(plugin: Plugin) -> int:

@@ -92,6 +92,16 @@ def restore() -> None:
     """The optimizers exist: the place to call `trainer.load_state_dict`."""
 
 
+@_action
+def optimizer_state(optimizer: Optimizer) -> Mapping[str, Any]:
+    """Return the optimizer's part of `trainer.state_dict()`. The default is its `state_dict`."""
+
+
+@_action
+def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    """Load what `optimizer_state` returned."""
+
+
 @hookspec
 def tune(loader: Iterable[Any]) -> None:
     """The place to search for settings. `loader` is the training data as `fit` was given it."""

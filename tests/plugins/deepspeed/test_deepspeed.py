@@ -26,6 +26,7 @@ from support import run_python, write
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
 from trainbus_deepspeed import DeepSpeed
+from trainbus_deepspeed._engine import import_deepspeed
 from trainbus_distributed import DDP
 from trainbus_optim import ClipGradients, SkipNonFinite, WeightAverage
 from trainbus_precision import Precision
@@ -99,7 +100,10 @@ def test_the_configs_half_precision_trains_and_an_overflow_is_a_skip(pair, kind,
     def train(rank):
         options = {"initial_scale_power": 8} if half == "fp16" else {}
         plugin, model = kind({half: {"enabled": True, **options}}), Half(torch.float32)
-        progress = fit(model, rank, plugin, Accumulate(2)).progress
+        # DeepSpeed refuses fp16 on a CPU without instructions for it, where it is only slow.
+        accelerator = import_deepspeed(torch.device("cpu")).accelerator.get_accelerator()
+        with mock.patch.object(accelerator, "is_fp16_supported", return_value=True):
+            progress = fit(model, rank, plugin, Accumulate(2)).progress
         assert progress.optimizer_step.skipped == (half == "fp16")
         return {name: value.float() for name, value in whole(model).items()}
 
@@ -146,7 +150,7 @@ def test_what_cannot_work_is_refused_before_the_first_batch(pair):
             "both to the trainer": (model32(), SECOND({"optimizer": {"type": "Adam"}})),
             "both provide": (model32(), SECOND(), DDP()),
         }
-        with mock.patch.object(Model, "loss", side_effect=AssertionError):
+        with mock.patch.object(Model, "loss", None):
             said = {
                 k: refusal(fit, m, rank, *plugins, epochs=2) for k, (m, *plugins) in cases.items()
             }

@@ -1,4 +1,3 @@
-import copy
 import errno
 import os
 import pickle
@@ -25,6 +24,7 @@ from plugins.distributed.sharded import (
     whole,
 )
 from ranks import Ranks
+from support import run_python, write
 from trainbus._command import main
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP, Lockstep
@@ -196,7 +196,8 @@ def test_a_damaged_shard_is_found_and_the_checkpoint_before_is_used(saved, tmp_p
     else:
         shard.unlink()
     with pytest.warns(UserWarning, match="__1_0.distcp"):
-        assert load_weights(model := Model(), tmp_path).name == "step-00000003.ckpt"
+        path = load_weights(model := Model(), tmp_path)
+    assert path.name == "step-00000003.ckpt"
     FULLY.assert_close([whole(model)], plain(Model(), WINDOWS[:3]))
 
 
@@ -217,10 +218,10 @@ def test_an_index_that_holds_code_is_not_run(saved, tmp_path):
 def test_a_failed_write_on_one_rank_fails_all_and_keeps_the_older_checkpoints(pair, tmp_path):
     def train(rank):
         trainer = tb.Trainer([FULLY(), Checkpoint(tmp_path, every_steps=1)], max_epochs=1)
-        real = copy.copy(torch.save)
+        real = torch.save
 
         def save(*arguments, **options):
-            if rank == 1 and trainer.progress.step == 3:
+            if (rank, trainer.progress.step) == (1, 3) and torch.is_tensor(arguments[0]):
                 raise OSError(errno.ENOSPC, "No space left on device")
             real(*arguments, **options)
 
@@ -231,3 +232,31 @@ def test_a_failed_write_on_one_rank_fails_all_and_keeps_the_older_checkpoints(pa
     assert {path.name[:13] for path in tmp_path.iterdir()} == {"step-00000001", "step-00000002"}
     load_weights(model := Model(), tmp_path)
     FULLY.assert_close([whole(model)], plain(Model(), WINDOWS[:2]))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["zero", "fsdp"])
+def test_on_gpus_the_outputs_are_one_processs(name, tmp_path):
+    script = f"""
+        import copy, torch, trainbus as tb
+        from torch import nn
+
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 400), nn.Tanh(), nn.Linear(400, 400)).double()
+        twin, x = copy.deepcopy(net), torch.randn(13, 4).double()
+        ranks = min(2, torch.cuda.device_count())
+        optimizer = torch.optim.Adam(twin.parameters())
+        for batch in x.split(2 * ranks):
+            optimizer.zero_grad()
+            twin(batch).square().mean().backward()
+            optimizer.step()
+
+        trainer = tb.Trainer([tb.load_plugin({name!r})(processes=ranks)], max_epochs=1)
+        trainer.provide("training_step")(lambda batch: net(batch).square().mean())
+        trainer.provide("configure_optimizers")(lambda: torch.optim.Adam(net.parameters()))
+        trainer.fit(net, loader := torch.utils.data.DataLoader(x, 2))
+        outputs = torch.cat(trainer.predict(net, loader))
+        torch.testing.assert_close(outputs, twin(x), rtol=0, atol=1e-8)
+        print(trainer.device.type)
+    """
+    assert "cuda" in run_python(write(tmp_path / "train.py", script)).stdout

@@ -383,6 +383,21 @@ def test_a_loss_for_each_of_two_optimizers(pair, kind):
     kind.assert_close(pair(lambda rank: fit(kind, Two(), batches[rank::2])), model)
 
 
+def test_under_zero_ranks_may_call_different_modules(pair):
+    class Experts(Model):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Linear(4, 4, dtype=torch.float64) for _ in range(2))
+
+        def training_step(self, batch):
+            return self.loss((self.experts[self.trainer.rank](batch[0]), batch[1]))
+
+    batches, model = split([2, 2], torch.float64), Experts()
+    routed = [(expert(x), y) for expert, (x, y) in zip(model.experts, batches, strict=True)]
+    results = pair(lambda rank: fit(ZERO, Experts(), batches[rank::2]))
+    ZERO.assert_close(results, plain(model, [joined(routed)]))
+
+
 @each(FULLY, *STAGES)
 @pytest.mark.parametrize("difference", ["which", "how many"])
 def test_ranks_that_call_different_modules_are_told_so(pair, kind, difference):

@@ -29,7 +29,7 @@ class DeepSpeed:
     """
 
     name = "deepspeed"
-    after = ("compile",)
+    after = ("compile", "deepspeed ranks")
     requires = ("optim",)
     accumulates_gradients = needs_fixed_window = skips_alike = True
 
@@ -164,13 +164,20 @@ class DeepSpeed:
             "weights as they were. Lower the learning rate, or check that batch."
         )
 
+    @tb.provides
+    def optimizer_state(self) -> State:
+        return {}  # it is in the engine's own files
+
+    @tb.provides
+    def load_optimizer_state(self) -> None:
+        """`unpack_state` has done it."""
+
     @tb.hookimpl(optionalhook=True)
     def pack_state(self, trainer: tb.Trainer, state: State, folder: Path) -> State:
         """DeepSpeed writes its own files. Whole weights go in ours, for any model to load."""
         engine = self._started(trainer)
         engine.inner.save_checkpoint(str(folder), _TAG)
-        optimizers = [{**entry, "state": {}} for entry in state["optimizers"]]
-        return {**state, "model": engine.whole_weights(trainer.rank), "optimizers": optimizers}
+        return {**state, "model": engine.whole_weights(trainer.rank)}
 
     @tb.hookimpl(optionalhook=True)
     def unpack_state(self, trainer: tb.Trainer, state: State, folder: Path | None) -> State:
@@ -191,8 +198,7 @@ class DeepSpeed:
             ) from error
         live = engine.model.state_dict(keep_vars=True)
         shards = {k: v.detach() for k, v in live.items() if isinstance(v, nn.Parameter)}
-        optimizers = [{**e, "state": engine.optimizer.state_dict()} for e in state["optimizers"]]
-        return {**state, "model": {**state["model"], **shards}, "optimizers": optimizers}
+        return {**state, "model": {**state["model"], **shards}}
 
     def _started(self, trainer: tb.Trainer) -> Engine:
         """Return the engine. It is built late, once weights are loaded and optimizers final."""

@@ -68,14 +68,20 @@ class Engine:
         self.optimizer.register_step_pre_hook(self._make_true)
         self._clip: float = config["gradient_clipping"]
         self._unit = 1.0
-        self.pending = self._reduced = False
+        self.pending = self._reduced = self._running = False
         self._used: set[int] = set()
         for parameter in trainable:
             parameter.register_hook(functools.partial(self._note_use, id(parameter)))
 
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        # Not the engine's own `forward`, which would switch autocast off.
-        return self.inner.module(functools.partial(step, *arguments))
+        if self._running:
+            return step(*arguments)
+        self._running = True
+        try:
+            # Not the engine's own `forward`, which would switch autocast off.
+            return self.inner.module(functools.partial(step, *arguments))
+        finally:
+            self._running = False
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         self.inner.set_gradient_accumulation_boundary(last)
@@ -122,7 +128,7 @@ class Engine:
         if len(used) == len(self._trainable):
             return None
         named = self.model.named_parameters()
-        return next(name for name, p in named if p in self._trainable and id(p) not in used)
+        return next(str(name) for name, p in named if p in self._trainable and id(p) not in used)
 
     def switched(self) -> str | None:
         """Return a parameter that was frozen or unfrozen after DeepSpeed laid out its buffers."""

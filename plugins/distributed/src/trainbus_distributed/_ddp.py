@@ -111,6 +111,10 @@ class DDP(Strategy):
         return runs
 
     @tb.hookimpl(wrapper=True)
+    def training_step(self, batch_idx: int) -> Wrapper:
+        return self._weighted((yield), batch_idx)
+
+    @tb.hookimpl(wrapper=True)
     def scale_loss(self, trainer: tb.Trainer) -> Wrapper:
         loss = yield
         if self._manual:

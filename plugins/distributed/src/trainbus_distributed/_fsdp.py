@@ -31,6 +31,9 @@ class _Root(nn.Module):
         super().__init__()
         self.model, self.running = model, False
 
+    def around(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        return step(*arguments) if self.running else self(functools.partial(step, *arguments))
+
     def forward(self, step: Callable[[], Any]) -> Any:
         # Autocast's copy of a weight, kept from an earlier call of its module, would pass its
         # gradient on after that module's were reduced.
@@ -56,8 +59,6 @@ class FSDP(Lockstep):
         init: Gives values to a module on the meta device, after its `reset_parameters`.
         options: `fully_shard`'s `reshard_after_forward`, `mp_policy` and `offload_policy`.
     """
-
-    after = ("compile",)
 
     def __init__(
         self,
@@ -122,8 +123,10 @@ class FSDP(Lockstep):
         self._root = vars(model)[_ROOT]
         self.watch(trainer, [model, *(m for m in model.modules() if isinstance(m, FSDPModule))])
 
-    def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: self._root(functools.partial(step, *arguments))
+    def wrap_step(
+        self, trainer: tb.Trainer, step: Callable[..., Any], name: str
+    ) -> Callable[..., Any]:
+        return functools.partial(self._root.around, super().wrap_step(trainer, step, name))
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
@@ -215,7 +218,7 @@ class FSDP(Lockstep):
 
         model.apply(visit)
         _units.align(model, trainer.device)
-        # The outermost unit is needed again at once, and a skipping rank enters it twice.
+        # The backward pass needs the outermost unit again at once.
         options: dict[str, Any] = self.options | {"reshard_after_forward": False}
         root: Any = fully_shard(_Root(model), mesh=mesh, **options)
         if not isinstance(model, FSDPModule):

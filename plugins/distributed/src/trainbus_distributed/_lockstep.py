@@ -1,7 +1,7 @@
 """The `lockstep` plugin: ranks for engines in which every pass is a collective."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +12,13 @@ from trainbus_distributed._calls import Calls
 from trainbus_distributed._stand_ins import StandIn
 from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any
 
-_STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+_COVERED = "trainbus_distributed: the result of a step that a stand-in has followed"
+_STEPS = {
+    "train": "training_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
 _SAME_MODULES = (
     "Parameters or gradients are sharded, so every rank must call the same modules in the same "
     "order. Make the choice on rank 0 and `trainer.broadcast` it, or use DDP or ZeRO."
@@ -29,6 +35,8 @@ class Lockstep(Strategy):
         processes: As for DDP, like `timeout` and `shard`.
         name: The name to go by in errors and checkpoints.
     """
+
+    after = ("compile",)
 
     def __init__(
         self,
@@ -49,6 +57,11 @@ class Lockstep(Strategy):
         self._passes: int = 0
         self._training: StandIn = StandIn()
         self._evaluation: StandIn = StandIn()
+        self._rest: Sequence[object] = ()  # the running step's arguments after the batch's
+        self._entered: bool = False  # whether a step has run in this pass
+        self._standing_in: bool = False
+        self._covering: bool = False  # standing in from inside a step
+        self._spare_loss: Tensor | None = None
 
     def watch(self, trainer: tb.Trainer, units: Collection[nn.Module]) -> None:
         """For this run, compare the ranks' calls. `units` fetch parameters when they are called.
@@ -91,11 +104,60 @@ class Lockstep(Strategy):
         if self._calls is not None:
             self._calls.close()
         self._calls, self._training, self._evaluation = None, StandIn(), StandIn()
+        self._entered, self._spare_loss = False, None
         timed_out = isinstance(error, RuntimeError) and "imed out" in str(error)
         if error is not None and (timed_out or isinstance(error, TimeoutError)):
             error.add_note(
                 f"trainbus: the ranks may have called different modules. {_SAME_MODULES}"
             )
+
+    def wrap_step(
+        self, trainer: tb.Trainer, step: Callable[..., Any], name: str
+    ) -> Callable[..., Any]:
+        """Follow a step that called no module with a stand-in: the other ranks wait in theirs.
+
+        It has to be here, inside the engine's own wrapper, which may have begun to fetch.
+        """
+
+        def covered(*arguments: Any) -> Any:
+            if self._covering or (calls := self._calls) is None:
+                return step(*arguments)
+            self._entered = True
+            try:
+                result = step(*arguments)
+            except tb.SkipUpdate as request:
+                if name != "training_step":
+                    raise
+                if not self._standing_in:
+                    trainer.updates.skip(request)
+                result = {"loss": None}
+            done = _loss_in(result) is not None if name == "training_step" else not calls.has_units
+            if done or calls.order:
+                return result
+            calls.take()
+            self._covering = True
+            try:
+                return {_COVERED: result, "stand-in": self._stand_in(trainer)}
+            finally:
+                self._covering = False
+
+        return covered
+
+    def _stand_in(self, trainer: tb.Trainer) -> object:
+        assert self._calls is not None
+        calls, training = self._calls, trainer.stage == "train"
+
+        def ran(result: object) -> bool:
+            if not self._covering:
+                return True  # the step's own cover has tried the others
+            return bool(calls.order) or (training and _loss_in(result) is not None)
+
+        outer, self._standing_in = self._standing_in, True
+        try:
+            stand_in = self._training if training else self._evaluation
+            return stand_in.run(trainer, _STEPS[trainer.stage or ""], self._rest, ran)
+        finally:
+            self._standing_in = outer
 
     # Training
 
@@ -108,10 +170,16 @@ class Lockstep(Strategy):
         return runs
 
     @tb.hookimpl(wrapper=True)
-    def training_step(self, batch_idx: int, batch: Any) -> Wrapper:
-        self._training.saw(batch, batch_idx)
+    def training_step(self, batch_idx: int, batch: Any, optimizer_idx: int | None) -> Wrapper:
+        entry, self._rest = self._training.entry(batch, batch_idx), [optimizer_idx]
         with self._recording():
-            return (yield from super().training_step(batch_idx, batch))
+            result = yield
+        if isinstance(result, dict) and _COVERED in result:
+            self._spare_loss = _loss_in(result["stand-in"])
+            return result[_COVERED]
+        if _loss_in(result) is not None and not (self._training.settled and _weightless(result)):
+            self._training.keep(entry)
+        return self._weighted(result, batch_idx)
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
@@ -123,16 +191,13 @@ class Lockstep(Strategy):
     def align_pass(
         self, trainer: tb.Trainer, loss: Tensor | None, weight: float, optimizer_idx: int | None
     ) -> tuple[Tensor | None, float]:
-        assert self._calls is not None
-        if loss is not None and (weight or not self._training.settled):
-            self._training.keep_latest()
-        elif loss is None and not self._calls.order:  # the others may be waiting in a module
-            self._calls.take()
-            loss = self._stand_in_loss(trainer, optimizer_idx)
+        self._rest = [optimizer_idx]
+        if loss is None:
+            loss = self._spare_loss if self._entered else self._stand_in_loss(trainer)
         weights, losses = self._compare(trainer, weight, loss)
         if not all(losses):
             # A step gave up after its forward pass, and can get another only if all make one.
-            spare = self._stand_in_loss(trainer, optimizer_idx)
+            spare = self._stand_in_loss(trainer)
             loss = spare if loss is None else loss
             losses = self._compare(trainer, weight, loss)[1]
         if any(losses) and not all(losses):
@@ -152,11 +217,9 @@ class Lockstep(Strategy):
         if optimizer is optimizers[0]:
             self._agree_after_backward(trainer)
 
-    def _stand_in_loss(self, trainer: tb.Trainer, optimizer_idx: int | None) -> Tensor | None:
-        def ran(result: object) -> bool:
-            return _loss_in(result) is not None or bool(self._calls and self._calls.order)
-
-        return _loss_in(self._training.run(trainer, "training_step", [optimizer_idx], ran))
+    def _stand_in_loss(self, trainer: tb.Trainer) -> Tensor | None:
+        loss = _loss_in(self._stand_in(trainer))
+        return self._spare_loss if loss is None else loss
 
     def _compare(
         self, trainer: tb.Trainer, weight: float, loss: Tensor | None
@@ -167,6 +230,7 @@ class Lockstep(Strategy):
         weights, losses, reasons, calls = zip(
             *self._gather(trainer, "the forward pass", mine), strict=True
         )
+        self._entered, self._spare_loss = False, None
         skip_if_any(trainer, reasons)
         if len(set(calls) - (set() if all(losses) else {0})) > 1:
             raise _different_modules()
@@ -186,11 +250,15 @@ class Lockstep(Strategy):
         loader_idx: int,
         loader_name: str | None,
     ) -> Wrapper:
-        self._evaluation.saw(batch, batch_idx)
+        entry, self._rest = self._evaluation.entry(batch, batch_idx), [loader_idx, loader_name]
         with self._recording():
             result = yield
-        if not trainer.updates.replaying:
-            self._finish_batch(trainer, [loader_idx, loader_name])
+        if isinstance(result, dict) and _COVERED in result:
+            result = result[_COVERED]
+        elif self._calls is not None and (self._calls.order or not self._calls.has_units):
+            self._evaluation.keep(entry)
+        if not self._covering:
+            self._finish_batch(trainer)
         return result
 
     test_step = predict_step = validation_step
@@ -199,7 +267,8 @@ class Lockstep(Strategy):
         self, trainer: tb.Trainer, loader_idx: int, loader_name: str | None
     ) -> None:
         while self._any_batch(trainer, [], 0):
-            self._finish_batch(trainer, [loader_idx, loader_name], idle=True)
+            self._rest = [loader_idx, loader_name]
+            self._stand_in(trainer)
         self._evaluation = StandIn()
 
     def _any_batch(self, trainer: tb.Trainer, batches: Sequence[Any], batch_idx: int) -> bool:
@@ -211,34 +280,31 @@ class Lockstep(Strategy):
             self._evaluation.stock_up(trainer, batches, counts, max(indices))
         return any(counts)
 
-    def _finish_batch(
-        self, trainer: tb.Trainer, loader: Sequence[object], *, idle: bool = False
-    ) -> None:
-        calls, stand_in = self._calls, self._evaluation
-        if calls is None:
+    def _finish_batch(self, trainer: tb.Trainer) -> None:
+        self._entered = False
+        if (calls := self._calls) is None:
             return
-        if calls.order or not (idle or calls.has_units):
-            stand_in.keep_latest()
-        else:
-            step = _STEPS[trainer.stage or ""]
-            stand_in.run(trainer, step, loader, lambda _: bool(calls.order) or not calls.has_units)
         calls.used.clear()
         checksum = calls.take()
         if calls.fetches:
-            checksums = self._gather(trainer, "the evaluation step", checksum)
-            if len(set(checksums)) > 1:
+            if len(set(self._gather(trainer, "the evaluation step", checksum))) > 1:
                 raise _different_modules()
-            stand_in.settled |= bool(checksum) or not calls.has_units
+            self._evaluation.settled |= bool(checksum) or not calls.has_units
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
-        if self._calls is not None:
-            self._calls.recording = True
+        if (calls := self._calls) is None:
+            yield
+            return
+        outer, calls.recording = calls.recording, True
         try:
             yield
         finally:
-            if self._calls is not None:
-                self._calls.recording = False
+            calls.recording = outer
+
+
+def _weightless(result: object) -> bool:
+    return isinstance(result, Mapping) and not result.get("loss_weight", 1)
 
 
 def _loss_in(result: object) -> Tensor | None:

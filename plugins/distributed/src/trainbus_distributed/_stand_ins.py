@@ -16,15 +16,15 @@ class StandIn:
     def __init__(self) -> None:
         self.settled = False
         """Whether every rank is known to have one that its step takes."""
-        self._latest: tuple[Any, int] = (None, 0)
         self._proven: list[tuple[Any, int]] = []
         self._untried: list[tuple[Any, int]] = []
 
-    def saw(self, batch: Any, batch_idx: int) -> None:
-        self._latest = _spare(batch), batch_idx
+    def entry(self, batch: Any, batch_idx: int) -> tuple[Any, int]:
+        """Return what to `keep` if the step, which is about to run, takes this batch."""
+        return _spare(batch), batch_idx
 
-    def keep_latest(self) -> None:
-        self._proven, self._untried = [self._latest], []
+    def keep(self, entry: tuple[Any, int]) -> None:
+        self._proven, self._untried = [entry], []
 
     def stock_up(
         self, trainer: tb.Trainer, batches: Sequence[Any], counts: Sequence[int], batch_idx: int
@@ -54,7 +54,6 @@ class StandIn:
 
         for entry in self._proven or self._untried:
             if ran(result := trainer.hook.stand_in(functools.partial(attempt, *entry))):
-                self.keep_latest()
                 return result
         return None
 

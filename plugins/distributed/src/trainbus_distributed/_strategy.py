@@ -203,10 +203,8 @@ class Strategy:
     def should_stop(self, requested: bool) -> bool:
         return self._agreement is not None and self._agreement.should_stop(requested)
 
-    @tb.hookimpl(wrapper=True)
-    def training_step(self, batch_idx: int, batch: Any) -> Wrapper:  # noqa: ARG002 (a subclass's)
+    def _weighted(self, result: object, batch_idx: int) -> object:
         """Weigh the uneven parts of an epoch's last batch, unless the step gives its own weight."""
-        result = yield
         if self._manual or (weight := self._weight(batch_idx)) == 1:
             return result
         if isinstance(result, Tensor):

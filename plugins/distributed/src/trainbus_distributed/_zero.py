@@ -74,7 +74,7 @@ class ZeRO(DDP):
         ):
             own, held = self._share(optimizer, index).own, _reduction.parameters_of([optimizer])
             keys = {key for key, parameter in enumerate(held) if parameter in own}
-            states.append({k: v for k, v in entry["state"]["state"].items() if k in keys})
+            states.append({k: v for k, v in entry["state"].get("state", {}).items() if k in keys})
         return _with_states(state, states)
 
     def _share(self, optimizer: Optimizer, index: int) -> "_Share":
