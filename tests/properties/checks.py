@@ -1,9 +1,10 @@
 """The numbered properties that every run must have."""
 
-import itertools
 import re
 
 import torch
+
+from trainbus.testing._counters import check_readings
 
 LETTERS = {
     "transfer_batch": "t",
@@ -32,14 +33,7 @@ WINDOW = rf"t\[{FIRST}(?:\]t\[{LATER})*{UPDATE}{OTHERS}\]\."
 
 def check_trackers(subject):
     """1. Stages are ordered, never go back, and are equal between windows."""
-    for between, _, trackers in subject.counts:
-        for ready, started, completed, *_ in trackers:
-            assert ready >= started >= completed, "property 1"
-            assert not between or ready == completed, "property 1"
-    for (_, step, old), (_, next_step, new) in itertools.pairwise(subject.counts):
-        assert next_step >= step, "property 1"
-        for before, after in zip(old, new, strict=False):
-            assert all(a >= b for a, b in zip(after, before, strict=True)), "property 1"
+    check_readings(subject.counts)
 
 
 def check_hooks(subject, expected):

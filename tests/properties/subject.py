@@ -1,17 +1,16 @@
 """A generated run, set up on a real trainer and watched at every hook."""
 
-import math
+import dataclasses
 import random
 
-import attrs
+from torch import nn
 
-import trainbus as tb
-from properties.runs import configure, row_losses, tensors, weights
-from support import Unsized
-from trainbus_accumulate import Accumulate
-from trainbus_metrics import Metrics
-from trainbus_optim import ClipGradients, Optimization, SkipNonFinite, WeightAverage
-from trainbus_precision import Precision
+from support import Unsized, counting
+from trainbus.testing import TinyModel
+from trainbus.testing._counters import read_counters
+from trainbus.testing._model import configure, samples
+from trainbus.testing._run import build_trainer, companions
+from trainbus_optim import WeightAverage
 
 HOOKS = """
     setup prepare_model restore tune fit_start epoch_start window_size transfer_batch batch_start
@@ -22,69 +21,30 @@ HOOKS = """
 """.split()  # noqa: SIM905
 
 
-class Shared(tb.Module):
-    def __init__(self, run):
-        super().__init__()
-        self.run, self.w = run, weights()
-
-    def training_step(self, batch):
-        index, plan = batch
-        if plan.fate == "skipped":
-            return None
-        loss = row_losses(self.w, *tensors(index, plan.rows)).mean()
-        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=plan.rows)
-        if plan.fate == "overflows":
-            loss.register_hook(lambda gradient: gradient * math.inf)
-        return loss if plan.weight is None else {"loss": loss, "loss_weight": plan.weight}
+class Counted(TinyModel):
+    @property
+    def w(self):
+        return nn.ParameterList(self.parameters())
 
     def validation_step(self):
-        self.log("val_loss", row_losses(self.w, *tensors(99, 2)).mean())
+        super().validation_step(samples(99, 2))
 
     def configure_optimizers(self):
-        optimizers, schedulers = configure(self.run, self.w)
+        optimizers, schedulers = configure(self.run, list(self.parameters()), counting)
         return optimizers, [{"scheduler": s, "interval": "step"} for s in schedulers]
-
-
-class Separate(Shared):
-    def training_step(self, batch, optimizer_idx):
-        return super().training_step(batch)
-
-
-def trackers(progress):
-    inner = [t for counters in progress.optimizers for t in (counters.zero_grad, counters.step)]
-    return [attrs.astuple(tracker) for tracker in (progress.batches, *inner)]
 
 
 class Subject:
     def __init__(self, run, order=0, extra=(), watched=True, indices=None):
-        guard = {
-            "skip": [SkipNonFinite()],
-            "fp16": [Precision("fp16", init_scale=2.0**20)],
-            None: [],
-        }
-        plugins = [
-            Optimization(),
-            Metrics(),
-            Accumulate(run.schedule),
-            WeightAverage(0.5),
-            *guard[run.guard],
-            *extra,
-        ]
-        plugins += [ClipGradients(norm=2.0)] if run.clip else []
+        plugins = [*companions(run), WeightAverage(0.5), *extra]
         self.events, self.counts, self.action = [], [], None
         plugins += [self._watcher()] if watched else []
         random.Random(order).shuffle(plugins)
-        self.model = (Separate if run.separate else Shared)(run)
-        items = [item for item in enumerate(run.batches) if indices is None or item[0] in indices]
+        own = {n: b for n, b in enumerate(run.batches) if indices is None or n in indices}
+        self.model = Counted(dataclasses.replace(run, batches=tuple(own.values())))
+        items = [samples(index, batch.rows) for index, batch in own.items()]
         self.data = items if run.sized else Unsized(items)
-        self.trainer = tb.Trainer(
-            plugins,
-            max_epochs=run.epochs,
-            max_steps=run.max_steps,
-            limit_train_batches=run.limit,
-            validate_every=run.validate_every,
-            autoload=False,
-        )
+        self.trainer = build_trainer(run, plugins)
 
     def fit(self):
         return self.trainer.fit(self.model, self.data, [0])
@@ -93,9 +53,7 @@ class Subject:
         def listener(hook):
             def listen(_self, trainer):
                 self.events.append((hook, trainer.stage, trainer.progress.batch_idx))
-                self.counts.append(
-                    (trainer.window is None, trainer.progress.step, trackers(trainer.progress))
-                )
+                self.counts.append(read_counters(trainer))
                 if self.action:
                     self.action(hook)
 

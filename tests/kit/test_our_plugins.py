@@ -1,0 +1,46 @@
+"""Each plugin of this repository passes `check_plugin`."""
+
+import tomllib
+from importlib import metadata
+
+import pytest
+
+import trainbus as tb
+from support import ROOT
+from trainbus.testing import check_plugin
+
+# By entry point: a function from the plugin's class to an instance, or why it cannot be checked.
+FACTORIES = {
+    "accumulate": lambda kind: kind({0: 3, 1: 2}),
+    "auto-lr": lambda kind: kind(min_lr=1e-3, steps=15),
+    "checkpoint": lambda kind: kind("run", every_steps=4, resume=True),
+    "clip-gradients": lambda kind: kind(norm=0.5, value=0.3),
+    "csv-log": lambda kind: kind("run"),
+    "ddp": "It needs other ranks; tests/properties holds it to the same invariants.",
+    "early-stopping": lambda kind: kind("val_loss", min_delta=0.05, patience=2),
+    "json-log": lambda kind: kind("run"),
+    "metrics": lambda kind: kind(),
+    "optim": lambda kind: kind(),
+    "precision": lambda kind: kind("fp16", growth_interval=2),
+    "progress": lambda kind: kind(),
+    "skip-non-finite": lambda kind: kind(),
+    "tensorboard": lambda kind: kind("run"),
+    "weight-average": lambda kind: kind(0.5),
+}
+
+
+def test_every_plugin_has_a_row():
+    ours = set()
+    for file in ROOT.glob("plugins/*/pyproject.toml"):
+        ours |= tomllib.loads(file.read_text())["project"]["entry-points"][
+            "trainbus.plugins"
+        ].keys()
+    assert ours == FACTORIES.keys()
+    assert ours <= metadata.entry_points(group="trainbus.plugins").names, "reinstall trainbus"
+
+
+# On so tiny a model the finder has doubts about its curve.
+@pytest.mark.filterwarnings("ignore:The loss was still falling")
+@pytest.mark.parametrize("name", [name for name, row in FACTORIES.items() if callable(row)])
+def test_the_plugin_keeps_the_counters_and_resumes_exactly(name):
+    check_plugin(lambda: FACTORIES[name](tb.load_plugin(name)), examples=4)
