@@ -15,6 +15,7 @@ from trainbus._data import Loaders, length
 from trainbus._defaults import Defaults, Uncollected
 from trainbus._errors import ConfigurationError
 from trainbus._evaluation import batch_limit
+from trainbus._explain import explain
 from trainbus._limits import LEAST, check_limits, choose_device
 from trainbus._loop import Window
 from trainbus._memory import Memory
@@ -181,6 +182,10 @@ class Trainer:
     def listeners(self, hook: str) -> list[Implementation]:
         """Return a hook's wrappers and listeners, in call order."""
         return [link for link in self._bus.chain(hook) if link.role != "provider"]
+
+    def explain(self, model: nn.Module | None = None) -> str:
+        """Return what runs in a step, in order, as text. Before `fit`, pass the model."""
+        return explain(self, model)
 
     @property
     def metrics(self) -> dict[str, float]:
