@@ -1,12 +1,15 @@
 """The `trainbus` command. Each subcommand is an entry point of the group `trainbus.commands`."""
 
 import inspect
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Any
 
 from trainbus._discovery import describe
 from trainbus._errors import ConfigurationError
+from trainbus._terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,21 +18,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help"):
         print("usage: trainbus COMMAND [--help] ...\n")
         for name, point in sorted(commands.items()):
-            print(f"  {name:<12}{_summary(point)}")
+            print(printable(f"  {name:<11} {_summary(point)}"))
         return 0
     if name not in commands:
-        known = ", ".join(sorted(commands)) or "none"
+        known = printable(", ".join(sorted(commands)) or "none")
         print(f"trainbus: no command {name!r}. The installed ones are: {known}.", file=sys.stderr)
         return 2
     try:
-        return int(commands[name].load()(rest) or 0)
-    except (ConfigurationError, OSError) as error:
-        print(f"trainbus {name}: {error}", file=sys.stderr)
+        status = int(_load(commands[name])(rest) or 0)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has seen enough, and the flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except (ConfigurationError, OSError) as error:
+        print(printable(f"trainbus {name}: {error}"), file=sys.stderr)
+        return 1
+    return status
+
+
+def _load(point: metadata.EntryPoint) -> Any:
+    try:
+        return point.load()
+    except (Exception, SystemExit) as error:
+        raise ConfigurationError(f"{describe(point)} failed to load: {error!r}") from error
 
 
 def _summary(point: metadata.EntryPoint) -> str:
     try:
-        return (inspect.getdoc(point.load()) or "").partition("\n")[0]
-    except Exception as error:
-        return f"({describe(point)} failed to load: {error!r})"
+        return (inspect.getdoc(_load(point)) or "").partition("\n")[0]
+    except ConfigurationError as error:
+        return f"({error})"
