@@ -229,6 +229,14 @@ def test_sound_plugins_pass_and_leave_no_trace(tmp_path, monkeypatch):
     assert (Path.cwd(), Path("litter").exists()) == (tmp_path, False)
 
 
+def test_a_plugin_may_change_the_model_or_replace_one_of_the_runs_own():
+    class AddsBias:
+        def prepare_model(self, model):
+            model.layers[0].bias = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
+
+    check_plugin(lambda: [AddsBias(), tb.load_plugin("precision")("bf16")], examples=4)
+
+
 def test_what_would_make_the_check_empty_is_refused(monkeypatch):
     plugin = Decay()
     with pytest.raises(tb.ConfigurationError, match="needs a new plugin"):

@@ -79,6 +79,7 @@ def test_no_broken_plugin_hides_or_spoils_the_listing(lay, run):
         "a-crashes": ("import os; os.kill(os.getpid(), 9)", "ended the process"),
         "a-asks": ("input()", "EOFError"),
         "a-mistaken": ("class Plugin:\n def batch_end(self, lose): ...", "asks for `lose`"),
+        "a-property": (SOUND + "    after = property(lambda self: 1 / 0)", "ZeroDivisionError"),
         "a-twin": (SOUND, "Two plugins are installed as 'a-twin'"),
         "a-hen": (SOUND + "    after = 'a-egg'", "form a cycle"),
         "a-egg": (SOUND + "    after = 'a-hen'", "form a cycle"),

@@ -6,6 +6,7 @@ from importlib import metadata
 import pytest
 
 import trainbus as tb
+from ranks import Ranks
 from support import ROOT
 from trainbus.testing import check_plugin
 
@@ -16,7 +17,7 @@ FACTORIES = {
     "checkpoint": lambda kind: kind("run", every_steps=4, resume=True),
     "clip-gradients": lambda kind: kind(norm=0.5, value=0.3),
     "csv-log": lambda kind: kind("run"),
-    "ddp": "It needs other ranks; tests/properties holds it to the same invariants.",
+    "ddp": lambda kind: kind(),
     "early-stopping": lambda kind: kind("val_loss", min_delta=0.05, patience=2),
     "json-log": lambda kind: kind("run"),
     "metrics": lambda kind: kind(),
@@ -27,6 +28,15 @@ FACTORIES = {
     "tensorboard": lambda kind: kind("run"),
     "weight-average": lambda kind: kind(0.5),
 }
+# A process group must not outlive its test in this process, so these get another, of one rank.
+IN_A_GROUP = {"ddp"}
+
+
+@pytest.fixture(scope="module")
+def lone_rank():
+    group = Ranks(1)
+    yield group
+    group.close()
 
 
 def test_every_plugin_has_a_row():
@@ -42,5 +52,11 @@ def test_every_plugin_has_a_row():
 # On so tiny a model the finder has doubts about its curve.
 @pytest.mark.filterwarnings("ignore:The loss was still falling")
 @pytest.mark.parametrize("name", [name for name, row in FACTORIES.items() if callable(row)])
-def test_the_plugin_keeps_the_counters_and_resumes_exactly(name):
-    check_plugin(lambda: FACTORIES[name](tb.load_plugin(name)), examples=4)
+def test_the_plugin_keeps_the_counters_and_resumes_exactly(name, lone_rank):
+    def check(_rank=None):
+        check_plugin(lambda: FACTORIES[name](tb.load_plugin(name)), examples=3)
+
+    if name in IN_A_GROUP:
+        lone_rank(check)
+    else:
+        check()

@@ -148,6 +148,8 @@ class _Reader:
 
     def _match(self, entry: Installed) -> None:
         plugin = self._plugins[entry.name]
+        for declaration in ("before", "after"):
+            plugin.declared(declaration)  # if it is a property that raises, blame this plugin
         plugin.match(self._specs, self._manager)
         implemented = {link.hook for link in plugin.implementations}
         entry.hooks = [name for name in self._specs if name in implemented]

@@ -20,6 +20,8 @@ from trainbus.testing._outcome import Outcome, differences, read_outcome
 from trainbus.testing._run import Batch, Run
 from trainbus.testing._strategies import runs
 
+__tracebackhide__ = True  # pytest shows the author the message, and not our source
+
 # What generated runs are bound to be told.
 _EXPECTED = "`training_step` returned None|This fit applied no update"
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from trainbus._trainer import Trainer
 
+__tracebackhide__ = True  # pytest shows the author the message, and not our source
+
 Reading = tuple[bool, int, dict[str, tuple[int, int, int]]]
 """Whether it is between windows, the step, and each tracker's ready, started and completed."""
 

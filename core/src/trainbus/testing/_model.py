@@ -54,7 +54,7 @@ class TinyModel(Module):
         """Return the batch's loss, with no logging: for a plain loop to compare with."""
         x, y = batch
         # The ridge keeps the problem well conditioned, so that LBFGS does not magnify rounding.
-        ridge = torch.cat([*self.parameters()]).square().sum() / 2
+        ridge = sum(parameter.square().sum() for parameter in self.parameters()) / 2
         loss: Tensor = (self(x) - y).square().mean() / 8 + ridge
         return loss
 
