@@ -5,6 +5,7 @@ is downloaded and no `trainbus*` name can come from a stranger.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -51,7 +52,9 @@ PROBE = """
 
 @pytest.fixture(scope="module")
 def borrowed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("borrowed")
+    # Under any other name, hypothesis would take all of torch for our code, and parse it.
+    folder = tmp_path_factory.mktemp("borrowed") / "site-packages"
+    folder.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "trainbus" not in entry.name and entry.suffix != ".pth":
             (folder / entry.name).symlink_to(entry)
@@ -77,6 +80,7 @@ class Environment:
         venv.create(folder / "env", symlinks=True)
         self.folder, self.python = folder, folder / "env/bin/python"
         self.site = folder / f"env/lib/python3.{sys.version_info.minor}/site-packages"
+        self.here = {"python": self.python, "cwd": folder}
         write(self.site / "borrowed.pth", f"{borrowed}\n")
 
     def pip(self, *arguments):
@@ -145,6 +149,62 @@ def test_the_root_replaces_the_core_and_a_separate_plugin_wins_until_it_is_remov
     found = env.probe()
     assert_whole(found, env.site)
     assert "trainbus_bundled" in found["plugins"]["trainbus_optim"]
+
+
+@pytest.fixture(scope="module")
+def authors(tmp_path_factory, borrowed, source):
+    """The least that a plugin's author needs, with a new plugin and the example packages."""
+    env = Environment(tmp_path_factory.mktemp("authors"), borrowed)
+    env.install(f"{source}/core[testing]", source / "plugins/optim")
+    run_python(env.python.with_name("trainbus"), "new-plugin", "grad-norm", **env.here)
+    examples = shutil.copytree(ROOT / "examples/packages", env.folder / "examples")
+    env.install("./grad-norm[test]", examples / "spikes", examples / "drop-spikes")
+    return env
+
+
+def test_a_new_plugin_passes_its_own_tests_and_mypy(authors):
+    inside = {"python": authors.python, "cwd": authors.folder / "grad-norm"}
+    assert "3 passed" in run_python("-m", "pytest", **inside).stdout
+    assert (
+        "no issues found in 3 source files"
+        in run_python("-m", "mypy", "--cache-dir", os.devnull, **inside).stdout
+    )
+
+
+SPIKES = """
+    import json, sys, torch, trainbus as tb
+    from trainbus._command import main
+
+    def train(plugins):
+        net = torch.nn.ParameterList([torch.ones(())])
+        trainer = tb.Trainer(plugins, max_epochs=1, device="cpu")
+        trainer.provide("training_step")(lambda batch: net[0] * batch)
+        trainer.fit(net, [1, 2, 50, 4], optimizers=torch.optim.SGD(net.parameters(), lr=1 / 64))
+        return net[0].item()
+
+    found = [train(["spikes"]), train(["spikes", "drop-spikes"]), train(["drop-spikes", "spikes"])]
+    try:
+        train(["drop-spikes"])
+    except tb.ConfigurationError as error:
+        found.append(str(error))
+    found.append([name for name in ("hypothesis", "trainbus.testing") if name in sys.modules])
+    print(json.dumps(found))
+    main(["hooks", "loss_spike"])
+
+    from trainbus.testing import check_plugin
+    check_plugin(lambda: [tb.load_plugin("spikes")(factor=1.0), "drop-spikes"], examples=3)
+"""
+
+
+def test_one_package_declares_a_hook_and_another_implements_it(authors):
+    script = write(authors.folder / "train.py", SPIKES)
+    found, *listing = run_python(script, **authors.here).stdout.splitlines()
+    *weights, refusal, imported = json.loads(found)
+    assert weights == [1 - 57 / 64, 1 - 7 / 64, 1 - 7 / 64]
+    assert "'drop-spikes' requires 'spikes'" in refusal
+    assert imported == []
+    assert listing[0] == "loss_spike(loss, usual)  event, declared by spikes"
+    assert listing[2].split() == ["calls:", "drop-spikes"]
 
 
 def test_the_import_rules_cover_every_plugin():
