@@ -1,8 +1,115 @@
+"""Each example, at a small size."""
+
+import importlib.util
 import re
 
-from support import ROOT, run_python
+import numpy as np
+import pytest
+import torch
+
+from support import ROOT, Killed, run_python
+from trainbus_checkpoint import Checkpoint
+
+EXAMPLES = ROOT / "examples"
 
 
-def test_digits_reaches_95_percent(tmp_path):
-    printed = run_python(ROOT / "examples/digits.py", cwd=tmp_path).stdout
-    assert float(re.search(r"held-out accuracy: ([\d.]+)%", printed)[1]) >= 95
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def load(name, package=None):
+    spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if package and not module.DATA.is_dir():
+        pytest.skip(f"{module.DATA} is missing; Debian's {package} has it")
+    return module
+
+
+def numbers(text, label):
+    line = next(line for line in text.splitlines() if line.startswith(label))
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", line)]
+
+
+def last_state(folder):
+    return torch.load(max(folder.glob("*.ckpt")), weights_only=True)["state"]
+
+
+def test_every_example_has_a_test_and_a_result_in_the_manual():
+    manual = (ROOT / "docs/examples.md").read_text()
+    for path in EXAMPLES.glob("*.py"):
+        assert any(name.startswith(f"test_{path.stem}_") for name in globals()), path.name
+        assert path.name in manual
+
+
+def test_digits_reaches_95_percent(capsys):
+    load("digits").main()
+    assert numbers(capsys.readouterr().out, "held-out accuracy")[0] >= 95
+
+
+def test_fashion_mnist_learns_and_logs_in_two_processes(tmp_path):
+    load("fashion_mnist", "dataset-fashion-mnist")
+    options = ["--images", 640, "--epochs", 5, "--processes", 2, "--folder", tmp_path]
+    printed = run_python(EXAMPLES / "fashion_mnist.py", *options).stdout
+    assert printed.count("test accuracy") == 1
+    assert numbers(printed, "test accuracy")[0] >= 60
+    state = last_state(tmp_path)
+    assert (state["progress"]["step"], state["data"]["ranks"]) == (10 + 10 + 5 + 5 + 3, 2)
+    chosen = state["optimizers"][0]["state"]["param_groups"][0]["initial_lr"]
+    assert chosen == state["plugins"]["auto-lr"]["state"]["lr"] != 1e-3
+    assert list(tmp_path.glob("events.out.tfevents*"))
+
+
+def test_language_model_learns_and_resumes_to_the_same_weights(tmp_path, monkeypatch, capsys):
+    example = load("language_model", "fortunes")
+    # distilgpt2's tokenizer and design, but narrow: its own checkpoints take a gigabyte each.
+    name = "distilbert/distilgpt2"
+    example.AutoTokenizer.from_pretrained(name).save_pretrained("narrow")
+    example.AutoModelForCausalLM.from_pretrained(
+        name, n_embd=12, n_layer=1, ignore_mismatched_sizes=True
+    ).save_pretrained("narrow")
+    options = ["--model", "narrow", "--steps", "4", "--held-out", "8", "--folder"]
+    example.main([*options, "whole"])
+    before, after = numbers(capsys.readouterr().out, "held-out loss")
+    assert after < before
+
+    def kill(_self, trainer):
+        if trainer.progress.step == 3:
+            raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
+        patch.setattr(Checkpoint, "step_end", kill, raising=False)
+        example.main([*options, "cut"])
+    example.main([*options, "cut"])
+    assert re.search("Resuming from .* at step 2", capsys.readouterr().err)
+    whole, resumed = (last_state(tmp_path / folder)["model"] for folder in ("whole", "cut"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_gan_draws_the_digits_it_is_asked_for(capsys):
+    load("gan").main(["--epochs", "60"])
+    printed = capsys.readouterr().out
+    assert numbers(printed, "read as")[0] >= 40  # chance is 10
+    drawn, real = numbers(printed, "spread")
+    assert drawn > real / 4
+
+
+def test_black_body_finds_what_a_grid_search_finds(capsys):
+    load("black_body").main([])
+    wavenumber, brightness, uncertainty = np.loadtxt(EXAMPLES / "firas.txt").T
+    temperatures = np.arange(2.7, 2.75, 2e-6)[:, None]
+    # The radiation constants, for 1/cm and MJy/sr. The best emissivity has a closed form.
+    shapes = 39.72891714 * wavenumber**3 / np.expm1(1.438776877 * wavenumber / temperatures)
+    shapes, target = shapes / uncertainty, brightness / uncertainty
+    emissivities = shapes @ target / np.square(shapes).sum(1)
+    best = np.square(emissivities[:, None] * shapes - target).sum(1).argmin()
+    expected = [temperatures[best, 0], emissivities[best]]
+    assert numbers(capsys.readouterr().out, "temperature") == pytest.approx(expected, abs=1e-5)
+
+
+def test_plain_module_explains_itself_and_beats_the_mean(capsys):
+    load("plain_module").main(["--epochs", "10"])
+    printed = capsys.readouterr().out
+    assert re.search("training_step +done by learn", printed)
+    assert numbers(printed, "held-out R2")[0] > 0.3
