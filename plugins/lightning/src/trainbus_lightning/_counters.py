@@ -1,0 +1,102 @@
+"""Lightning's counters, and their form under a checkpoint's "loops"."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+PHASES = ("ready", "started", "processed", "completed")
+READY, STARTED, PROCESSED, COMPLETED = range(4)
+
+_BATCHES = "epoch_loop.batch_progress"
+_AUTOMATIC = "epoch_loop.automatic_optimization.optim_progress"
+_MANUAL = "epoch_loop.manual_optimization.optim_step_progress"
+
+
+@attrs.define
+class Counters:
+    """They differ from `progress`: skipped updates count, and so does each of several optimizers.
+
+    The phases are those that the latest epoch and the latest batch have reached.
+    """
+
+    epoch: int = 0
+    epoch_phase: int = COMPLETED
+    batch_idx: int = -1
+    batch_phase: int = COMPLETED
+    is_last_batch: bool = False
+    batches: int = 0
+    global_step: int = 0
+    windows: int = 0
+    """The step at which loggers get a value."""
+    first_batch_idx: int = 0
+    """Above 0 in an epoch that was resumed, whose earlier batches the loop does not see."""
+    validated: bool = False
+
+
+def as_loops(counters: Counters, automatic: bool, loaders: list[Any]) -> dict[str, Any]:
+    """Return the state from which Lightning's own trainer carries on at this place."""
+    begun = counters.epoch + (counters.epoch_phase != COMPLETED)
+    epochs = _tracker(begun, counters.epoch_phase)
+    steps = {"ready": counters.global_step, "completed": counters.global_step}
+    none = dict.fromkeys(steps, 0)
+    updates = steps if automatic else none
+    fit_loop = {
+        "state_dict": {"combined_loader": loaders} if loaders else {},
+        "epoch_progress": _progress(epochs, epochs),
+        "epoch_loop.state_dict": {"_batches_that_stepped": counters.windows},
+        _BATCHES: {
+            "total": _tracker(counters.batches, counters.batch_phase),
+            "current": _tracker(counters.batch_idx + 1, counters.batch_phase),
+            "is_last_batch": counters.is_last_batch,
+        },
+        _AUTOMATIC: {
+            "optimizer": {
+                "step": _progress(updates, none),
+                "zero_grad": _progress(updates | {"started": updates["ready"]}, none),
+            }
+        },
+        _MANUAL: _progress(none if automatic else steps, none),
+    }
+    return {"fit_loop": fit_loop, "validate_loop": {}, "test_loop": {}, "predict_loop": {}}
+
+
+def from_checkpoint(checkpoint: Mapping[str, Any], by_steps: bool) -> Counters:
+    """Return the counters to carry on from. `by_steps`: this fit has a `max_steps`."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    step = checkpoint["global_step"]
+    if _BATCHES not in loop:
+        return Counters(epoch=checkpoint["epoch"], global_step=step, windows=step)
+    epochs, batches = loop["epoch_progress"]["total"], loop[_BATCHES]
+    unfinished = epochs["ready"] > epochs["processed"]
+    done = batches["current"]["processed"] if epochs["started"] == epochs["ready"] else 0
+    counters = Counters(
+        epoch=epochs["processed"],
+        batches=batches["total"]["processed"],
+        global_step=step,
+        windows=loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped", step),
+    )
+    if unfinished and done and done == batches["current"]["ready"]:
+        counters.windows += 1  # it was saved after a window's update, and before its count
+    if done and batches["is_last_batch"] and done == batches["current"]["ready"]:
+        counters.epoch += unfinished
+    elif done and (unfinished or by_steps):
+        # An epoch that `max_steps` cut short is taken up again by a fit with a higher one.
+        counters.epoch = epochs["completed"]
+        counters.first_batch_idx, counters.batch_idx = done, done - 1
+        if epochs["completed"] < epochs["started"]:
+            counters.epoch_phase = STARTED
+    return counters
+
+
+def loader_states(checkpoint: Mapping[str, Any]) -> list[Any]:
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    return list(loop.get("state_dict", {}).get("combined_loader", ()))
+
+
+def _tracker(begun: int, phase: int) -> dict[str, int]:
+    return {name: begun - (at > phase) for at, name in enumerate(PHASES)}
+
+
+def _progress(total: Mapping[str, int], current: Mapping[str, int]) -> dict[str, Any]:
+    return {"total": dict(total), "current": dict(current)}

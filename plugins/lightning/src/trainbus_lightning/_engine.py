@@ -1,0 +1,104 @@
+"""The trainbus trainer of one run, with the plugins that the flags and the module call for."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+import trainbus as tb
+from trainbus_lightning import _checkpoints, _transfer, _updates
+from trainbus_lightning._callbacks import of_kind
+from trainbus_lightning._evaluation import Evaluation
+from trainbus_lightning._library import unsupported
+from trainbus_lightning._training import Training
+
+if TYPE_CHECKING:
+    from trainbus_lightning._session import Session
+
+
+class Link:
+    """Points the session at the trainer that is running, which may be a fork of the run's own."""
+
+    name = "lightning"
+    before = ("metrics", Training.name, Evaluation.name)
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._undo: list[contextlib.ExitStack] = []
+        self._parameters: set[int] = set()
+
+    def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str) -> None:
+        session, undo = self._session, contextlib.ExitStack()
+        self._undo.append(undo)
+        undo.callback(setattr, session, "engine", session.engine)
+        session.engine = trainer
+        self._parameters = set(map(id, model.parameters()))
+        if stage == "fit" and trainer.is_fork:
+            undo.enter_context(session.scratch())
+        elif stage == "fit" and session.trainer.max_epochs == -1:
+            trainer.max_epochs = None  # it was set so that an endless fit would be let start
+
+    def prepare_loader(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        """Every plugin has prepared the model by now."""
+        if self._session.fitting and not self._parameters <= set(map(id, model.parameters())):
+            raise unsupported(
+                "A plugin that replaces the model's parameters", "Take it out of `plugins=`."
+            )
+        if not trainer.is_fork:
+            _checkpoints.restore_plugins(self._session)
+
+    def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._session.logbook.take(rows)
+
+    @tb.hookimpl(wrapper=True)
+    def teardown(self) -> Any:
+        try:
+            return (yield)
+        finally:
+            if self._undo:
+                self._undo.pop().close()
+
+
+def build(session: "Session") -> tb.Trainer:
+    """Return a trainer for the session's module; before there is one, to check the plugins."""
+    given, module = session.plugins, session.module
+    if others := [p for p in given if type(p).__module__.startswith(_LIGHTNINGS)]:
+        raise unsupported(
+            f"Lightning's plugin {type(others[0]).__name__}", "`plugins=` takes trainbus's."
+        )
+    names = {p if isinstance(p, str) else getattr(p, "name", None) for p in given}
+    asked = {"precision": session.precision.plugin, "ddp": session.hardware.ddp}
+    for name, flag in (("precision", "`precision`"), ("ddp", "`strategy` or `devices`")):
+        if name in names and asked[name] is not None:
+            raise tb.ConfigurationError(f"{flag} adds the plugin {name!r}, and so does `plugins=`.")
+    plugins: list[object] = []
+    if module is not None:
+        plugins += [Link(session), Evaluation(session)]
+        plugins += [Training(session), *_updates.plugins(session)] if session.fitting else []
+        plugins += [_transfer.Transfer(session)] if _transfer.is_needed(session) else []
+    if "metrics" not in names:
+        plugins.append(tb.load_plugin("metrics")(shared_names=True))
+    if "optim" not in names:
+        # Lightning code looks after a loss that is not finite itself, or trains on.
+        plugins.append(tb.load_plugin("optim")(check_finite=False))
+    plugins += [] if session.precision.plugin is None else [session.precision.plugin]
+    own_bar = of_kind(session.trainer.callbacks, "ProgressBar")
+    quiet = (own_bar or not session.progress_bar) and "progress" not in names and _has_progress()
+    return tb.Trainer(
+        [*plugins, *session.hardware.plugins(module), *given],
+        fast_dev_run=session.trainer.fast_dev_run,
+        device=session.hardware.device,
+        disable=["progress"] if quiet else [],
+    )
+
+
+_LIGHTNINGS = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+
+
+def _has_progress() -> bool:
+    try:
+        tb.load_plugin("progress")
+    except tb.ConfigurationError:
+        return False
+    return True

@@ -1,0 +1,75 @@
+"""The parts of Lightning's loops and connectors that its own classes, and scripts, reach for."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from trainbus_lightning._library import overrides
+from trainbus_lightning._partial import Partial
+
+if TYPE_CHECKING:
+    from trainbus_lightning._session import Session
+
+_Get = Callable[["Session"], Any]
+_at = operator.attrgetter
+
+# By their paths from the trainer.
+_READ: Mapping[str, _Get] = {
+    "fit_loop.batch_idx": _at("counters.batch_idx"),
+    "fit_loop.total_batch_idx": lambda session: session.counters.batches - 1,
+    "fit_loop.max_batches": _at("trainer.num_training_batches"),
+    "fit_loop._should_accumulate": lambda session: lambda: not session.closes_window(),
+    "fit_loop.setup_data": lambda session: session.load_training,
+    "fit_loop.epoch_loop.batch_idx": _at("counters.batch_idx"),
+    "fit_loop.epoch_loop.total_batch_idx": lambda session: session.counters.batches - 1,
+    "fit_loop.epoch_loop.global_step": _at("counters.global_step"),
+    "fit_loop.epoch_loop._batches_that_stepped": _at("counters.windows"),
+    "fit_loop.epoch_loop._should_check_val_epoch": _at("validates_this_epoch"),
+    "fit_loop.epoch_loop.batch_progress.is_last_batch": _at("counters.is_last_batch"),
+    "fit_loop.epoch_loop.val_loop._has_run": _at("counters.validated"),
+    "predict_loop.predictions": _at("predictions.outputs"),
+    "predict_loop.current_batch_indices": _at("predictions.current_indices"),
+    "predict_loop.epoch_batch_indices": _at("predictions.indices"),
+    "_logger_connector.should_update_logs": lambda session: session.logs_this_step(),
+    "_logger_connector.log_metrics": _at("logbook.write"),
+    "_logger_connector.should_reset_tensors": lambda _: lambda _hook: False,
+    "_accelerator_connector.is_distributed": lambda session: session.trainer.world_size > 1,
+    "_data_connector._datahook_selector.get_instance": lambda s: lambda hook: data_owner(s, hook),
+}
+# These are the trainer's attributes of the same last name, and can be assigned.
+_FLAGS = frozenset({
+    "fit_loop.max_epochs", "fit_loop.min_epochs", "fit_loop.max_steps", "fit_loop.min_steps",
+    "fit_loop.epoch_loop.max_steps", "fit_loop.epoch_loop.min_steps",
+})  # fmt: skip
+
+
+def data_owner(session: "Session", hook: str) -> Any:
+    """Return whose batch hook counts: the data module's, if it has its own."""
+    return session.datamodule if overrides(session.datamodule, hook) else session.module
+
+
+class Inside(Partial, path="trainer"):
+    """The object at one path. Reading or assigning what the tables lack is an error."""
+
+    _session: "Session"
+    _here: str
+    _parts: dict[str, "Inside"]
+
+    def __init__(self, session: "Session", path: str) -> None:
+        below = [p.removeprefix(f"{path}.") for p in _READ if p.startswith(f"{path}.")]
+        names = {rest.partition(".")[0] for rest in below if "." in rest}
+        vars(self).update({name: Inside(session, f"{path}.{name}") for name in names})
+        vars(self).update(_session=session, _here=path)
+
+    def __getattr__(self, name: str) -> Any:
+        path = f"{vars(self).get('_here')}.{name}"
+        if path in _READ:
+            return _READ[path](self._session)
+        return getattr(self._session.trainer, name) if path in _FLAGS else self._refuse(path)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        path = f"{self._here}.{name}"
+        if path in _FLAGS:
+            setattr(self._session.trainer, name, value)
+        elif path != "_logger_connector._current_fx":  # a note of `log` to itself
+            self._refuse(f"{path} = ...")

@@ -1,0 +1,229 @@
+"""`self.log`. Lightning's own checks a call the first time; later ones take a short way."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+from torch import Tensor
+
+import trainbus as tb
+from trainbus_lightning._calls import CURRENT
+from trainbus_lightning._library import overrides, unsupported
+from trainbus_lightning._logbook import Label, Series
+
+if TYPE_CHECKING:
+    from trainbus_lightning._session import Session
+
+_REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
+
+
+def loader_name(index: int) -> str:
+    return f"dataloader_idx_{index}"
+
+
+class Results:
+    """`trainer._results`: where `LightningModule.log` leaves a value that it has checked."""
+
+    def __init__(self, session: "Session") -> None:
+        self.last: Series | None = None
+        self._session = session
+
+    def log(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        for option in ("enable_graph", "sync_dist_group"):
+            if options[option]:
+                raise unsupported(f"`self.log({name!r}, {option}=...)`", "Leave it out.")
+        logbook = self._session.logbook
+        assert logbook.scope is not None
+        wanted = self._describe(hook, name, value, options)
+        index = logbook.loader if options["add_dataloader_idx"] else None
+        series = logbook.scope.series.setdefault((hook, name, index), wanted)
+        if _options(series) != _options(wanted):
+            raise tb.ConfigurationError(
+                f"`{hook}` logs {name!r} twice with different options, or for several loaders "
+                "with add_dataloader_idx=False. Use two names."
+            )
+        if series.epoch is not None:
+            prefix = "" if logbook.loader is None else f"{loader_name(logbook.loader)}/"
+            logbook.scope.labels[prefix + _epoch_name(series)] = series.epoch
+        self.last, series.metric = series, wanted.metric
+        if series.metric is None:
+            self.add(series, _number(value), options["batch_size"])
+        else:
+            self.add_metric(series)
+
+    def add(self, series: Series, value: float | Tensor, batch_size: int | None) -> None:
+        session = self._session
+        logbook = session.logbook
+        if series.weighs and batch_size is None:
+            batch_size = logbook.batch_size or self._batch_size()
+        series.latest = self._synced(series, value) if series.sync else value
+        series.unreduced = logbook.batch is None
+        session.engine.hook.log_value(
+            series.name,
+            value,
+            series.step is not None,
+            series.epoch is not None,
+            series.reduce_fx,
+            batch_size,
+            series.prog_bar,
+            series.hook,
+        )
+
+    def add_metric(self, series: Series) -> None:
+        emit, metric = self._session.engine.hook.log_value, series.metric
+        rest = "mean", None, series.prog_bar, series.hook
+        series.unreduced = self._session.logbook.batch is None
+        if series.epoch is not None:
+            emit(_epoch_name(series), metric, False, True, *rest)
+        # A metric that was only updated has no value for the step, and Lightning allows that.
+        if series.step is not None and (cached := metric._forward_cache) is not None:  # noqa: SLF001
+            if not isinstance(cached, Tensor) or cached.numel() != 1:
+                raise tb.ConfigurationError(
+                    f"The metric {series.name!r} gives {cached!r:.80}. It must give one number."
+                )
+            series.latest = _number(cached)
+            emit(series.name + "_step" * bool(series.epoch), series.latest, True, False, *rest)
+
+    def _describe(self, hook: str, name: str, value: Any, options: dict[str, Any]) -> Series:
+        on_step, on_epoch, given = options["on_step"], options["on_epoch"], options["reduce_fx"]
+        if not (on_step or on_epoch):
+            raise tb.ConfigurationError(f"{name!r} would be dropped. Set `on_step` or `on_epoch`.")
+        own = given in (torch.mean, torch.sum, torch.min, torch.max, sum, min, max)
+        if not (reduce_fx := _REDUCTIONS.get(given.__name__ if own else str(given).lower())):
+            raise unsupported(
+                f"`self.log({name!r}, reduce_fx={given!r})`", "Use mean, sum, min or max."
+            )
+        loader = self._session.logbook.loader
+        suffix = "" if loader is None else f"/{loader_name(loader)}" * options["add_dataloader_idx"]
+        plain = isinstance(value, Tensor)
+        wide = plain and value.dtype == torch.float64
+        dtype = torch.float64 if wide else torch.float32
+        where = bool(options["logger"]), bool(options["prog_bar"]), loader, dtype
+        step, epoch = (
+            Label(name + suffix, name + side * (on_step and on_epoch) + suffix, *where)
+            for side in ("_step", "_epoch")
+        )
+        return Series(
+            hook,
+            name,
+            step if on_step else None,
+            epoch if on_epoch else None,
+            reduce_fx,
+            bool(options["prog_bar"]),
+            sync=bool(on_step and options["sync_dist"] and not options["rank_zero_only"]),
+            metric=None if plain else value,
+            weighs=plain and on_epoch and reduce_fx == "mean",
+        )
+
+    def _batch_size(self) -> int:
+        logbook = self._session.logbook
+        if (batch := logbook.batch) is None:
+            return 1
+        tensors = type(batch) in (list, tuple) and all(type(t) is Tensor and t.ndim for t in batch)
+        if tensors and len(sizes := {tensor.shape[0] for tensor in batch}) == 1:
+            size: int = sizes.pop()
+        else:
+            size = self._session.library.get("utilities.data.extract_batch_size")(batch)
+        logbook.batch_size = size
+        return size
+
+    def _synced(self, series: Series, value: float | Tensor) -> float | Tensor:
+        if not self._session.ranks_in_step:
+            return value
+        return float(self._session.engine.reduce(float(value), series.reduce_fx))
+
+
+def _number(value: Tensor) -> float | Tensor:
+    """Return what no later change to `value` reaches, without waiting for a device."""
+    return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
+
+
+def _epoch_name(series: Series) -> str:
+    return series.name + "_epoch" * bool(series.step)
+
+
+def _options(series: Series) -> tuple[object, ...]:
+    labels = [x and attrs.evolve(x, dtype=torch.float32) for x in (series.step, series.epoch)]
+    return *labels, series.reduce_fx, series.sync, series.metric is None
+
+
+class _Log:
+    """Shadows the module's `log` during a run."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session, self._module, self._state = session, session.module, vars(session.module)
+        self._results = session.results
+
+    def __call__(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        call = (
+            self._state[CURRENT], name, prog_bar, logger, on_step, on_epoch, reduce_fx,
+            enable_graph, sync_dist, sync_dist_group, add_dataloader_idx, rank_zero_only,
+        )  # fmt: skip
+        known, results = self._session.logbook.known, self._results
+        if (series := known.get(call)) is not None:
+            if series.metric is not None:
+                if value is series.metric:
+                    return results.add_metric(series)
+            elif type(value) is Tensor and not value.ndim:
+                return results.add(series, _number(value), batch_size)
+            elif type(value) is float or type(value) is int:
+                return results.add(series, float(value), batch_size)
+        results.last = None
+        checked = (*call[2:-1], batch_size, metric_attribute, rank_zero_only)
+        type(self._module).log(self._module, name, value, *checked)
+        if results.last is not None:
+            known[call] = results.last
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the module that is made during the run gets the ordinary `log`.
+        return functools.partial, (type(self._module).log, self._module)
+
+
+class _UncompiledLog(_Log):
+    """Stays out of a compiled step, which would trace the bookkeeping again for each value."""
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._call = torch.compiler.disable(super().__call__)
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        self._call(*arguments, **options)
+
+
+@contextlib.contextmanager
+def quick_log(session: "Session", *, compiled: bool) -> Iterator[None]:
+    module, state = session.module, vars(session.module)
+    shadow = state.get("log")
+    if isinstance(shadow, functools.partial) and shadow.func is type(module).log:
+        del state["log"]
+    # The user's own `log` goes the long way, through Lightning's.
+    own = overrides(module, "log")
+    if not own:
+        state["log"] = (_UncompiledLog if compiled else _Log)(session)
+    try:
+        yield
+    finally:
+        if not own:
+            state.pop("log", None)
+        for callback in session.trainer.callbacks:
+            callback.log, callback.log_dict = module.log, module.log_dict

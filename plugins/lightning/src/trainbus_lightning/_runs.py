@@ -1,0 +1,313 @@
+"""A run from its first hook to its last. Between them, trainbus's loop does the work."""
+
+import contextlib
+import logging
+import math
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+
+import trainbus as tb
+from trainbus_lightning import _callbacks, _checkpoints, _counters, _engine, _optimizers, _sweep
+from trainbus_lightning._calls import CURRENT, Calls
+from trainbus_lightning._data import Source, TrainingPass
+from trainbus_lightning._evaluation import Predictions, passes
+from trainbus_lightning._library import is_a, overrides
+from trainbus_lightning._log import quick_log
+from trainbus_lightning._session import PREFIXES, Session
+from trainbus_lightning._signatures import check_module
+from trainbus_lightning._training import accumulation_schedule
+
+_PREFIXES = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+_ENDLESS_EPOCHS = 1000
+
+
+@attrs.frozen
+class Request:
+    """The arguments of `fit`, `validate`, `test` or `predict`. `loaders` go by their prefix."""
+
+    fn: str
+    model: Any
+    loaders: Mapping[str, Any]
+    datamodule: Any
+    ckpt_path: Any
+    weights_only: bool | None
+
+
+def fit(session: Session, request: Request) -> None:
+    trainer = session.trainer
+    with _running(session, request) as checkpoint:
+        if trainer.max_epochs is None:
+            trainer.max_epochs = _default_epochs(session)
+        session.accumulation = accumulation_schedule(session)
+        session.optimizers = _optimizers.configure(session)
+        if not _sweep.run_finders(session):
+            return
+        session.calls.emit("on_fit_start")
+        _log_hyperparameters(session)
+        if checkpoint is not None:
+            _checkpoints.restore_training(session, checkpoint)
+        session.module.zero_grad()
+        # A run that is taken up in the middle has shown that it can validate.
+        midway = session.counters.first_batch_idx or trainer.max_steps != -1
+        if checkpoint is None or not midway:
+            _check_sanity(session)
+        if trainer.limit_train_batches:
+            _open_training(session, checkpoint)
+        del checkpoint
+        _train(session)
+        session.module.cpu()
+        session.calls.emit("on_fit_end")
+
+
+def evaluate(session: Session, request: Request, *, keep: bool = False) -> bool:
+    """Run `request`, and return whether there was a batch to run."""
+    prefix = _PREFIXES[request.fn]
+    with _running(session, request):
+        _log_hyperparameters(session)
+        session.module.zero_grad()
+        source, data, session.outcome = session.sources[prefix], None, []
+        if getattr(session.trainer, f"limit_{prefix}_batches"):
+            source.load()
+            data = passes(session, source)
+        writers = _callbacks.of_kind(session.trainer.callbacks, "BasePredictionWriter")
+        session.predictions = Predictions(
+            keep or any(writer.interval.on_epoch for writer in writers),
+            [[] for _ in source.loaders],
+            [[] for _ in source.loaders],
+        )
+        if data is not None:
+            getattr(session.engine, request.fn)(session.module, data)
+        session.module.cpu()
+    return data is not None
+
+
+@contextlib.contextmanager
+def _running(session: Session, request: Request) -> Iterator[_checkpoints.Checkpoint | None]:
+    """Set the run up, yield its checkpoint, and tear it down."""
+    trainer, state = session.trainer, session.state
+    if state.status == "running":
+        raise tb.ConfigurationError(
+            f"`{request.fn}` was called while this trainer is running. Use a second Trainer."
+        )
+    _attach(session, request)
+    status = session.library.get("trainer.states.TrainerStatus")
+    state.fn = session.library.get("trainer.states.TrainerFn")(request.fn)
+    state.status, trainer.should_stop = status.RUNNING, False
+    session.set_stage("train" if session.fitting else request.fn)
+    compiled = session.module is not request.model and request.model is not None
+    try:
+        with quick_log(session, compiled=compiled or "compile" in session.engine.plugins):
+            yield _set_up(session, request)
+            _emit_for_stage(session, "teardown")
+    except BaseException as error:
+        state.status = status.INTERRUPTED
+        session.calls.emit("on_exception", error, to="callbacks")
+        if overrides(session.datamodule, "on_exception"):
+            session.datamodule.on_exception(error)
+        raise
+    else:
+        state.status = status.FINISHED
+    finally:
+        state.stage = None
+        _clean_up(session)
+        for logger in trainer.loggers:
+            logger.finalize("success" if state.finished else "failed")
+
+
+def _attach(session: Session, request: Request) -> None:
+    module = session.module if request.model is None else request.model
+    if is_a(getattr(module, "_orig_mod", None), "LightningModule"):
+        module = session.library.get("utilities.compile.from_compiled")(module)
+    if not is_a(module, "LightningModule"):
+        raise tb.ConfigurationError(
+            f"`{request.fn}` needs a LightningModule, but got {module!r:.80}. For any other model, "
+            "use `trainbus.Trainer`."
+        )
+    loaders, datamodule = dict(request.loaders), request.datamodule
+    if is_a(loaders[prefix := _PREFIXES[request.fn]], "LightningDataModule") and datamodule is None:
+        datamodule = loaders.pop(prefix)
+    if datamodule is not None and not is_a(datamodule, "LightningDataModule"):
+        raise tb.ConfigurationError(f"datamodule={datamodule!r:.80} is no LightningDataModule.")
+    if datamodule is not None and any(data is not None for data in loaders.values()):
+        raise tb.ConfigurationError(f"`{request.fn}` got both loaders and a data module. Give one.")
+    trainer, another = session.trainer, session.module not in (None, module)
+    trainer._follow(module)  # noqa: SLF001
+    session.module, session.datamodule, module.trainer = module, datamodule, trainer
+    if datamodule is not None:
+        trainer.datamodule, datamodule.trainer = datamodule, trainer
+    session.calls, session.fitting = Calls(trainer, module), request.fn == "fit"
+    session.sources = {each: Source(session, each, loaders.get(each)) for each in PREFIXES}
+    session.study_module()
+    if another:
+        session.engine.hook.start_over()
+
+
+def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | None:
+    trainer, module, calls = session.trainer, session.module, session.calls
+    session.library.get("utilities.parsing.clean_namespace")(module.hparams)
+    own = _callbacks.as_list(calls.emit("configure_callbacks", to="module"))
+    trainer.callbacks = _callbacks.merged(trainer.callbacks, own)
+    for callback in trainer.callbacks:
+        callback.log, callback.log_dict = module.log, module.log_dict
+    check_module(session, _PREFIXES[request.fn])
+    _join(session)
+    trainer.ckpt_path = _checkpoints.locate(session, _wanted_checkpoint(session, request))
+    _prepare_data(session)
+    for part in module.modules():
+        if is_a(part, "LightningModule"):
+            vars(part)["_device"] = session.engine.device  # for `self.device` in `setup`
+    for logger in trainer.loggers:
+        getattr(logger, "experiment", None)  # which settles the version, and so the folder
+    _emit_for_stage(session, "setup")
+    with session.precision.tensor_init_context():
+        calls.emit("configure_model", to="module")
+    checkpoint = None
+    if trainer.ckpt_path is not None:
+        checkpoint = _checkpoints.read(session, trainer.ckpt_path, request.weights_only)
+        _checkpoints.restore_objects(session, checkpoint)
+    calls.forget()
+    if module.automatic_optimization != session.automatic:
+        session.study_module()
+        check_module(session, _PREFIXES[request.fn])
+        _join(session)
+    session.logbook.clear()
+    module.to(session.engine.device, session.precision.dtype)
+    if session.engine.world_size > 1 and session.fitting:
+        for parameter in module.parameters():  # before `on_fit_start` can take a copy
+            dist.broadcast(parameter.data, 0)
+    return checkpoint
+
+
+def _join(session: Session) -> None:
+    session.engine = engine = _engine.build(session)
+    engine.hook.join_ranks()
+    if engine.world_size > 1:
+        if session.hardware.ddp is not None and engine.world_size != session.hardware.world_size:
+            raise tb.ConfigurationError(
+                f"`devices` and `num_nodes` make {session.hardware.world_size} ranks, but the job "
+                f"has {engine.world_size}. Make them agree."
+            )
+        session.library.get("utilities.rank_zero_only").rank = engine.rank
+        session.library.fabric("utilities.seed.reset_seed")()
+
+
+def _wanted_checkpoint(session: Session, request: Request) -> Any:
+    if request.ckpt_path is not None:
+        return request.ckpt_path
+    if session.fitting and _callbacks.of_kind(session.trainer.callbacks, "OnExceptionCheckpoint"):
+        return "last"
+    if request.model is None:
+        warnings.warn(
+            f"`{request.fn}` got no model and no `ckpt_path`, so it loads the best checkpoint. "
+            'Say so with ckpt_path="best".',
+            stacklevel=7,
+        )
+        return "best"
+    return None
+
+
+def _prepare_data(session: Session) -> None:
+    trainer = session.trainer
+    for owner in (session.datamodule, session.module):
+        if overrides(owner, "prepare_data"):
+            per_node = getattr(owner, "prepare_data_per_node", True)
+            if not (trainer.local_rank if per_node else trainer.global_rank):
+                owner.prepare_data()
+            session.strategy.barrier()
+
+
+def _emit_for_stage(session: Session, hook: str) -> None:
+    if session.datamodule is not None:
+        getattr(session.datamodule, hook)(stage=session.state.fn)
+    session.calls.forget()
+    session.calls.emit(hook, stage=session.state.fn)
+
+
+def _clean_up(session: Session) -> None:
+    session.logbook.enter(None)
+    views = session.logbook.read()
+    for view in (views.callback, views.logged):
+        view.update({name: v.cpu() for name, v in view.items() if isinstance(v, torch.Tensor)})
+    session.logbook.batch, session.plugin_states = None, {}
+    session.abandoned = session.muted = session.loaders_restored = False
+    counters = session.counters
+    counters.epoch_phase = counters.batch_phase = _counters.COMPLETED
+    counters.first_batch_idx = 0
+    for source in session.sources.values():
+        source.close()
+    vars(session.module).update({CURRENT: None, "_metric_attributes": None})
+
+
+def _log_hyperparameters(session: Session) -> None:
+    if session.trainer.enable_autolog_hparams:
+        session.library.get("loggers.utilities._log_hyperparams")(session.trainer)
+
+
+def _default_epochs(session: Session) -> int:
+    if session.trainer.max_steps != -1 or _callbacks.of_kind(session.trainer.callbacks, "Timer"):
+        return -1
+    warnings.warn(
+        f"No limit is set, so `fit` runs {_ENDLESS_EPOCHS} epochs. For no end, pass max_epochs=-1.",
+        stacklevel=4,
+    )
+    return _ENDLESS_EPOCHS
+
+
+def _check_sanity(session: Session) -> None:
+    trainer, source = session.trainer, session.sources["val"]
+    if not (trainer.enable_validation and trainer.num_sanity_val_steps):
+        return
+    session.set_stage("sanity_check")
+    with session.engine.preserve_random():
+        session.calls.emit("on_sanity_check_start", to="callbacks")
+        source.load()
+        if (data := passes(session, source, trainer.num_sanity_val_steps)) is not None:
+            session.engine.fork().validate(session.module, data)
+        session.calls.emit("on_sanity_check_end", to="callbacks")
+    session.logbook.clear()
+    session.set_stage("train")
+
+
+def _open_training(session: Session, checkpoint: _checkpoints.Checkpoint | None) -> None:
+    source, counters = session.sources["train"], session.counters
+    session.load_training()
+    states = _counters.loader_states(checkpoint) if checkpoint and counters.first_batch_idx else []
+    if states and len(states) == len(source.stateful()) == len(source.parts):
+        for loader, state in zip(source.stateful(), states, strict=True):
+            loader.load_state_dict(state)
+        session.loaders_restored = True
+    if counters.first_batch_idx >= source.counts[0] > 0:  # the epoch has become shorter
+        counters.epoch, counters.first_batch_idx = counters.epoch + 1, 0
+    if session.loaders_restored or (counters.epoch and checkpoint is None):
+        source.close()  # the epoch begins a pass of its own
+
+
+def _train(session: Session) -> None:
+    trainer, engine, counters = session.trainer, session.engine, session.counters
+    epochs = math.inf if trainer.max_epochs == -1 else trainer.max_epochs or 0
+    reasons = {
+        "there is no training batch": not sum(session.sources["train"].counts),
+        f"max_epochs={trainer.max_epochs} is reached": counters.epoch >= epochs,
+        f"max_steps={trainer.max_steps} is reached": session.out_of_steps(),
+        "`should_stop` is set": session.wants_to_stop(),
+    }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        logging.getLogger(session.library.package).info("`fit` has nothing to do: %s.", reason)
+        return
+    val = None
+    if trainer.enable_validation:
+        session.set_stage("validate")
+        session.sources["val"].load()
+        session.set_stage("train")
+        val = passes(session, session.sources["val"])
+    engine.max_epochs = int(min(epochs, sys.maxsize))
+    engine.max_steps = None if trainer.max_steps == -1 else trainer.max_steps
+    session.first_step = counters.global_step
+    with torch.autograd.set_detect_anomaly(session.detect_anomaly or torch.is_anomaly_enabled()):
+        engine.fit(session.module, TrainingPass(session), val)

@@ -1,0 +1,106 @@
+"""Copies of a DataLoader that read one rank's share, or note which samples they read."""
+
+import copy
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+import trainbus as tb
+from trainbus_lightning._library import Library
+
+
+def _is_indexed(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def _samplers_of(loader: object) -> list[Any]:
+    batches = getattr(loader, "batch_sampler", None)
+    found = (getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
+    return list({id(sampler): sampler for sampler in found}.values())
+
+
+def set_epoch(loader: object, epoch: int) -> None:
+    for sampler in _samplers_of(loader):
+        if callable(getattr(sampler, "set_epoch", None)):
+            sampler.set_epoch(epoch)
+
+
+def sharded(library: Library, loader: Any, rank: int, ranks: int, *, training: bool) -> Any:
+    """Deal the samples out as Lightning does, but without padding an evaluation."""
+    knows_ranks = any(hasattr(sampler, "num_replicas") for sampler in _samplers_of(loader))
+    if knows_ranks or not _is_indexed(loader):
+        return loader
+    batches = loader.batch_sampler
+    if batches is not None and not hasattr(batches, "sampler"):
+        raise tb.ConfigurationError(
+            f"The batch sampler {type(batches).__name__} has no `sampler` to share among the "
+            "ranks. Have it read one rank's share, and pass use_distributed_sampler=False."
+        )
+    source = loader.sampler if batches is None else batches.sampler
+    seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
+    shuffle = training or isinstance(source, RandomSampler)
+    options: Any = {"num_replicas": ranks, "rank": rank, "seed": seed, "shuffle": shuffle}
+    if isinstance(source, (RandomSampler, SequentialSampler)):
+        sampler: Any = DistributedSampler(loader.dataset, **options)
+    else:
+        wrapper = library.fabric("utilities.distributed.DistributedSamplerWrapper")
+        sampler = wrapper(source, **options)
+    sampler = sampler if training else _Unpadded(sampler)
+    if batches is not None:
+        batches = copy.copy(batches)
+        batches.sampler = sampler
+    return _changed(loader, sampler=sampler, batch_sampler=batches)
+
+
+def recording(loader: Any) -> Any:
+    """Return the loader with a `Recorder` for its batch sampler, if it has one."""
+    if not _is_indexed(loader) or loader.batch_sampler is None:
+        return loader
+    return _changed(loader, batch_sampler=Recorder(loader.batch_sampler))
+
+
+def _changed(loader: Any, **parts: Any) -> Any:
+    clone = copy.copy(loader)
+    vars(clone).update(parts, _iterator=None)  # a DataLoader forbids setting them
+    return clone
+
+
+class _Unpadded:
+    """A distributed sampler without the repeated samples at its end."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.rank, self.num_replicas = sampler.rank, sampler.num_replicas
+        self.set_epoch = sampler.set_epoch
+
+    def __len__(self) -> int:
+        return len(range(self.rank, len(self._sampler.dataset), self.num_replicas))
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(self._sampler, len(self))
+
+
+class Recorder:
+    """A batch sampler that keeps the indices it has given, for a prediction writer."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+        self.seen: list[list[int]] = []
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.seen = []
+        for indices in self._batches:
+            self.seen.append(indices)
+            yield indices

@@ -1,0 +1,101 @@
+"""`trainer.strategy`: what modules and callbacks call for collectives, backward and steps."""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import trainbus as tb
+from trainbus_lightning import _checkpoints
+from trainbus_lightning._library import unsupported
+from trainbus_lightning._partial import Partial
+
+if TYPE_CHECKING:
+    from trainbus_lightning._session import Session
+
+_SHARED = frozenset({
+    "global_rank", "local_rank", "node_rank", "world_size", "num_nodes", "is_global_zero",
+    "lightning_module", "model", "optimizers", "lr_scheduler_configs", "precision_plugin",
+})  # fmt: skip
+_PAD = (
+    "Evaluation data is not padded here. Log a torchmetrics object in its place, or give the "
+    "loader a DistributedSampler of your own, which pads."
+)
+
+
+class Strategy(Partial, path="trainer.strategy"):
+    """Hands each call to the running trainbus trainer."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._session.trainer, name) if name in _SHARED else self._refuse(name)
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._session.engine.device
+
+    @property
+    def _lightning_optimizers(self) -> list[Any]:
+        return self._session.optimizers.wrapped
+
+    def backward(self, loss: Tensor, _optimizer: object, *arguments: Any, **options: Any) -> None:
+        self._session.updates.manual_backward(loss, arguments, options)
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **options: Any) -> Any:
+        return self._session.updates.step(optimizer, closure, options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        _checkpoints.remove(self._session, filepath)
+
+    # Until the ranks have joined, each is alone: a collective would start them.
+
+    def barrier(self, name: str | None = None) -> None:  # noqa: ARG002 (a label for people)
+        if self._session.engine.world_size > 1:
+            self._session.engine.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        engine = self._session.engine
+        return engine.broadcast(obj, src) if engine.world_size > 1 else obj
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:  # noqa: A002
+        engine = self._session.engine
+        votes = engine.all_gather(bool(decision)) if engine.world_size > 1 else [bool(decision)]
+        return min(votes) if all else max(votes)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self._is_alone("reduce", group) or not isinstance(tensor, Tensor):
+            return tensor
+        op = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
+        reduced = self._session.engine.reduce(tensor.detach().cpu(), "mean" if op == "avg" else op)
+        return reduced.to(tensor.device)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self._is_alone("all_gather", group):
+            return tensor
+        shapes = self._session.engine.all_gather(tuple(tensor.shape))
+        if len(set(shapes)) > 1:
+            raise tb.ConfigurationError(
+                f"`all_gather` needs one shape on all ranks, but they have {shapes}. {_PAD}"
+            )
+        gather = self._session.library.fabric("utilities.distributed._all_gather_ddp_if_available")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # of torch, about Lightning's call
+            gathered: Tensor = gather(tensor, sync_grads=sync_grads)
+        return gathered
+
+    def _is_alone(self, what: str, group: Any) -> bool:
+        if self._session.engine.world_size == 1:
+            return True
+        if group not in (None, dist.group.WORLD):
+            raise unsupported(f"`{what}` over a part of the ranks", "Use torch.distributed.")
+        if not self._session.ranks_in_step:
+            raise tb.ConfigurationError(
+                f"`{what}` was called for a batch, but the ranks have different numbers of them. "
+                f"{_PAD}"
+            )
+        return False

@@ -1,0 +1,89 @@
+"""Lightning's LearningRateFinder callback, carried out by trainbus's finder."""
+
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+import trainbus as tb
+from trainbus_lightning import _optimizers
+from trainbus_lightning._callbacks import of_kind
+from trainbus_lightning._data import TrainingPass
+
+if TYPE_CHECKING:
+    from trainbus_lightning._session import Session
+
+
+@attrs.frozen
+class Curve:
+    """What `lr_find` returns."""
+
+    _sweep: Any
+
+    @property
+    def results(self) -> dict[str, list[float]]:
+        """The rates under "lr", and the smoothed losses under "loss"."""
+        return {"lr": self._sweep.lrs, "loss": self._sweep.losses}
+
+    def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
+        """Return a rate to train with, or None if the curve has too few points."""
+        try:
+            return float(self._sweep.suggestion(skip_begin=skip_begin, skip_end=skip_end))
+        except tb.ConfigurationError as error:
+            warnings.warn(str(error), stacklevel=2)
+            return None
+
+    def plot(self, suggest: bool = False, show: bool = False) -> Any:
+        """Return a matplotlib figure of the loss against the rate."""
+        return self._sweep.plot(suggest=suggest, show=show)
+
+
+def run_finders(session: "Session") -> bool:
+    """Sweep for each finder, and return whether the fit goes on. A Tuner's does not."""
+    trainer, goes_on = session.trainer, True
+    for finder in of_kind(trainer.callbacks, "LearningRateFinder"):
+        settings = vars(finder)
+        # The callback's own way is through Lightning's loops.
+        settings["on_fit_start"] = _swept
+        finder.optimal_lr = _sweep(session, settings)
+        goes_on = goes_on and not settings["_early_exit"]
+        if goes_on and settings["_update_attr"]:
+            session.optimizers = _optimizers.configure(session)
+    return goes_on
+
+
+def _swept(_trainer: object, _module: object) -> None:
+    """Do nothing, because the sweep is over."""
+
+
+def _sweep(session: "Session", settings: dict[str, Any]) -> Curve | None:
+    module, parsing = session.module, "utilities.parsing.lightning_"
+    has, put = (session.library.get(parsing + name) for name in ("hasattr", "setattr"))
+    names = [settings["_attr_name"]] if settings["_attr_name"] else ["lr", "learning_rate"]
+    field = next((name for name in names if has(module, name)), None)
+    if settings["_update_attr"] and field is None:
+        raise tb.ConfigurationError(
+            f"`lr_find` has nowhere to write the rate: neither the module nor its `hparams` has "
+            f"{' or '.join(map(repr, names))}. Give `attr_name`, or pass update_attr=False."
+        )
+    with session.engine.preserve_random():
+        session.load_training(reopen=True)
+        # The finder is the function beside the plugin that is built on it.
+        package = sys.modules[tb.load_plugin("auto-lr").__module__.partition(".")[0]]
+        sweep = package.lr_find(
+            session.engine,
+            module,
+            TrainingPass(session),
+            min_lr=settings["_min_lr"],
+            max_lr=settings["_max_lr"],
+            steps=settings["_num_training_steps"],
+            mode=settings["_mode"],
+            early_stop_threshold=settings["_early_stop_threshold"],
+        )
+    if sweep is None:
+        return None
+    curve = Curve(sweep)
+    if settings["_update_attr"] and (rate := curve.suggestion()) is not None:
+        put(module, field, rate)
+    return curve

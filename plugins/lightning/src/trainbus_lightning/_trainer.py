@@ -1,0 +1,285 @@
+"""The `Trainer`."""
+
+import contextlib
+import importlib.util
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import trainbus as tb
+from trainbus_lightning import _callbacks, _checkpoints, _engine, _flags, _hardware, _runs
+from trainbus_lightning._attributes import Attributes
+from trainbus_lightning._callbacks import as_list, of_kind
+from trainbus_lightning._insides import Inside
+from trainbus_lightning._library import find_library, is_a, unsupported
+from trainbus_lightning._precision import Precision
+from trainbus_lightning._runs import Request
+from trainbus_lightning._session import Session
+
+_Path = str | os.PathLike[str]
+
+
+class Trainer(Attributes):
+    """Runs a LightningModule on the trainbus loop. Its arguments have Lightning's meaning.
+
+    `plugins` takes trainbus plugins. Any other flag of Lightning's is an error that names it.
+    """
+
+    barebones = False
+
+    def __init__(
+        self,
+        *,
+        accelerator: str = "auto",
+        strategy: Any = "auto",
+        devices: Sequence[int] | str | int = "auto",
+        num_nodes: int = 1,
+        precision: str | int | None = None,
+        logger: Any = None,
+        callbacks: Any = None,
+        fast_dev_run: int | bool = False,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int = -1,
+        min_steps: int | None = None,
+        max_time: Any = None,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        val_check_interval: int | float | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        enable_autolog_hparams: bool = True,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: int | float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        deterministic: bool | str | None = None,
+        benchmark: bool | None = None,
+        inference_mode: bool = True,
+        use_distributed_sampler: bool = True,
+        detect_anomaly: bool = False,
+        plugins: Any = None,
+        sync_batchnorm: bool = False,
+        reload_dataloaders_every_n_epochs: int = 0,
+        default_root_dir: _Path | None = None,
+        **others: Any,
+    ) -> None:
+        _flags.refuse_others(others)
+        count, share = _flags.count, _flags.share
+        self.max_epochs = count("max_epochs", max_epochs, -1)
+        self.min_epochs: int | None = count("min_epochs", min_epochs, 0)
+        self.max_steps = count("max_steps", max_steps, -1, -1)
+        self.min_steps: int | None = count("min_steps", min_steps, 0)
+        self.limit_train_batches = share("limit_train_batches", limit_train_batches)
+        self.limit_val_batches = share("limit_val_batches", limit_val_batches)
+        self.limit_test_batches = share("limit_test_batches", limit_test_batches)
+        self.limit_predict_batches = share("limit_predict_batches", limit_predict_batches)
+        every: int | None = count("check_val_every_n_epoch", check_val_every_n_epoch, 1)
+        self.check_val_every_n_epoch = every
+        self.val_check_interval = _flags.validation_interval(val_check_interval, every)
+        self.val_check_batch: int | float = math.inf
+        sanity = count("num_sanity_val_steps", num_sanity_val_steps, -1, 2)
+        self.num_sanity_val_steps = math.inf if sanity == -1 else sanity
+        self.log_every_n_steps: int = count("log_every_n_steps", log_every_n_steps, 0, 50)
+        self.accumulate_grad_batches = count(
+            "accumulate_grad_batches", accumulate_grad_batches, 1, 1
+        )
+        self.reload_dataloaders_every_n_epochs: int = count(
+            "reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs, 0, 0
+        )
+        self.enable_autolog_hparams = enable_autolog_hparams
+        self.default_root_dir = _folder(default_root_dir)
+        self.should_stop = False
+        self.datamodule: Any = None
+        self.ckpt_path: _Path | None = None
+
+        self.callbacks = as_list(callbacks)
+        self.loggers = [] if isinstance(logger, bool) else as_list(logger)
+        library = find_library(*self.callbacks, *self.loggers)
+        _flags.clipping(gradient_clip_val, gradient_clip_algorithm)
+        self.gradient_clip_val = gradient_clip_val
+        self.gradient_clip_algorithm: Any = gradient_clip_algorithm and library.get(
+            "utilities.GradClipAlgorithmType"
+        )(gradient_clip_algorithm.lower())
+        nodes = count("num_nodes", num_nodes, 1, 1)
+        hardware = _hardware.choose(accelerator, devices, strategy, nodes, sync_batchnorm)
+        session = Session(self, library, hardware, Precision(precision, hardware.device))
+        session.plugins, session.progress_bar = as_list(plugins), enable_progress_bar is not False
+        session.inference_mode, session.detect_anomaly = inference_mode, detect_anomaly
+        session.use_distributed_sampler = use_distributed_sampler
+        self._session = session
+        self.profiler = library.get("profilers.PassThroughProfiler")()
+        self.fit_loop: Any = Inside(session, "fit_loop")
+        self.predict_loop: Any = Inside(session, "predict_loop")
+        for name in ("_logger_connector", "_accelerator_connector", "_data_connector"):
+            setattr(self, name, Inside(session, name))
+
+        _callbacks.check_switch(
+            self.callbacks, "Checkpoint", "enable_checkpointing", enable_checkpointing
+        )
+        _callbacks.check_switch(
+            self.callbacks, "ProgressBar", "enable_progress_bar", enable_progress_bar
+        )
+        self._defaults: list[Any] = []
+        self._add_defaults(logger, enable_checkpointing, enable_model_summary, max_time)
+        self.fast_dev_run = fast_dev_run is True or count("fast_dev_run", fast_dev_run or 0, 0)
+        if self.fast_dev_run:
+            self._shorten(int(self.fast_dev_run))
+        session.engine = _engine.build(session)
+        _hardware.set_determinism(deterministic, benchmark)
+
+    def fit(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        ckpt_path: _Path | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """Train. `ckpt_path` is a file that either trainer wrote, "best" or "last"."""
+        loaders = {"train": train_dataloaders, "val": val_dataloaders}
+        _runs.fit(
+            self._session, Request("fit", model, loaders, datamodule, ckpt_path, weights_only)
+        )
+
+    def validate(
+        self,
+        model: Any = None,
+        dataloaders: Any = None,
+        ckpt_path: _Path | None = None,
+        verbose: bool = True,
+        datamodule: Any = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """Run `validation_step`, and return each loader's metrics."""
+        loaders = {"val": dataloaders}
+        request = Request("validate", model, loaders, datamodule, ckpt_path, weights_only)
+        return self._evaluate(request, verbose)
+
+    def test(
+        self,
+        model: Any = None,
+        dataloaders: Any = None,
+        ckpt_path: _Path | None = None,
+        verbose: bool = True,
+        datamodule: Any = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """Run `test_step`, and return each loader's metrics."""
+        request = Request("test", model, {"test": dataloaders}, datamodule, ckpt_path, weights_only)
+        return self._evaluate(request, verbose)
+
+    def predict(
+        self,
+        model: Any = None,
+        dataloaders: Any = None,
+        datamodule: Any = None,
+        return_predictions: bool | None = None,
+        ckpt_path: _Path | None = None,
+        weights_only: bool | None = None,
+    ) -> list[Any] | None:
+        """Return this rank's outputs, one for each batch; for several loaders, a list of those."""
+        session, keep = self._session, return_predictions is not False
+        loaders = {"predict": dataloaders}
+        request = Request("predict", model, loaders, datamodule, ckpt_path, weights_only)
+        ran = _runs.evaluate(session, request, keep=keep)
+        predictions, session.predictions = session.predictions, type(session.predictions)()
+        return predictions.outputs if ran and keep else None
+
+    def save_checkpoint(
+        self, filepath: _Path, weights_only: bool | None = None, storage_options: Any = None
+    ) -> None:
+        """Write a file that `load_from_checkpoint` and `ckpt_path` read. Every rank calls it."""
+        if storage_options is not None:
+            raise unsupported("`storage_options`", "Leave it out.")
+        if self.lightning_module is None:
+            raise tb.ConfigurationError("There is no model to save yet. Call `fit` first.")
+        _checkpoints.save(self._session, filepath, bool(weights_only))
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """Print, on each machine's first rank only."""
+        if self.local_rank == 0:
+            print(*values, **options)
+
+    @contextlib.contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Make new tensors on the trainer's device, and of its precision's type."""
+        if empty_init:
+            raise unsupported("`init_module(empty_init=True)`", "Leave the argument out.")
+        with torch.device(self.strategy.root_device), self.precision_plugin.tensor_init_context():
+            yield
+
+    def _evaluate(self, request: Request, verbose: bool) -> list[dict[str, float]]:
+        _runs.evaluate(self._session, request)
+        outcome = self._session.outcome
+        if verbose and self.is_global_zero:
+            _show(request.fn, outcome)
+        return outcome
+
+    def _add_defaults(
+        self, logger: Any, checkpoints: bool | None, summary: bool | None, max_time: Any
+    ) -> None:
+        get = self._session.library.get
+        if strangers := [each for each in self.loggers if not hasattr(each, "log_metrics")]:
+            raise tb.ConfigurationError(
+                f"`logger` holds {strangers[0]!r:.80}, which is no Lightning logger. A trainbus "
+                "log goes in `plugins=`."
+            )
+        if logger is None or logger is True:
+            boards = any(map(importlib.util.find_spec, ("tensorboard", "tensorboardX")))
+            kind = "TensorBoardLogger" if boards else "CSVLogger"
+            self.loggers = [get(f"loggers.{kind}")(self.default_root_dir)]
+            self._defaults += self.loggers
+        wanted = (
+            ("Checkpoint", "ModelCheckpoint", checkpoints),
+            ("ModelSummary",) * 2 + (summary,),
+        )
+        for family, kind, switch in wanted:
+            if switch is not False and not of_kind(self.callbacks, family):
+                self._defaults.append(get(f"callbacks.{kind}")())
+                self.callbacks.append(self._defaults[-1])
+        if max_time is not None:
+            if of_kind(self.callbacks, "Timer"):
+                raise tb.ConfigurationError("There is both `max_time` and a Timer. Remove one.")
+            self.callbacks.append(get("callbacks.Timer")(max_time))
+        self.callbacks = _callbacks.arranged(self.callbacks)
+
+    def _shorten(self, batches: int) -> None:
+        self.limit_train_batches = self.limit_val_batches = self.max_steps = batches
+        self.limit_test_batches = self.limit_predict_batches = batches
+        self.max_epochs = self.check_val_every_n_epoch = 1
+        self.num_sanity_val_steps, self.val_check_interval = 0, 1.0
+        dummy = self._session.library.get("loggers.logger.DummyLogger")
+        self.loggers = [dummy()] if self.loggers else []
+
+    def _follow(self, module: Any) -> None:
+        """Turn to the module's package, if both are imported and the guess was the other one."""
+        session, library = self._session, find_library(module)
+        defaults, self._defaults = self._defaults, []
+        if library != session.library:
+            session.library = library
+            for default in defaults:  # their code is the same, and the user may hold them already
+                family = "callbacks" if is_a(default, "Callback") else "loggers"
+                default.__class__ = library.get(f"{family}.{type(default).__name__}")
+
+
+def _folder(given: _Path | None) -> str:
+    text = os.fspath(given or Path.cwd())
+    return text if "://" in text else os.path.normpath(Path(text).expanduser())
+
+
+def _show(title: str, outcome: Sequence[Mapping[str, float]]) -> None:
+    values = {name: value for loader in outcome for name, value in sorted(loader.items())}
+    if values:
+        width = max(map(len, values))
+        print(f"{title}:", *(f"  {n:<{width}}  {v:.6g}" for n, v in values.items()), sep="\n")

@@ -1,0 +1,273 @@
+"""The plugin that passes training's epochs and batches through Lightning's hooks."""
+
+import contextlib
+import math
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+from torch import nn
+
+import trainbus as tb
+from trainbus_lightning import _optimizers
+from trainbus_lightning._callbacks import of_kind
+from trainbus_lightning._counters import COMPLETED, PROCESSED, READY, STARTED, Counters
+from trainbus_lightning._library import unsupported
+from trainbus_lightning._logbook import Scope
+from trainbus_lightning._modes import modes_of, set_modes
+from trainbus_lightning._optimizers import step_schedulers
+from trainbus_lightning._signatures import wants_batch_idx
+
+if TYPE_CHECKING:
+    from trainbus_lightning._session import Session
+
+Wrapper = Generator[None, Any, Any]
+
+
+class Training:
+    """Its wrappers stand outside those of `metrics`, and so see an epoch's final values."""
+
+    name = "lightning-training"
+    before = ("metrics",)
+    state_optional = True
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._indexed = wants_batch_idx(session.module.training_step)
+        self._modes: dict[nn.Module, bool] = {}
+        self._built = False
+        self._replayed: Any = None  # Lightning's hooks get a closure's last result, not its first
+        self._due = False  # whether a batch of this window asks for validation
+        self._seen = False  # whether validation has run since the last batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what trainbus's own checkpoints need of Lightning's objects."""
+        session, datamodule = self._session, self._session.datamodule
+        return {
+            "counters": attrs.asdict(session.counters),
+            "callbacks": {c.state_key: c.state_dict() for c in session.trainer.callbacks},
+            "datamodule": {} if datamodule is None else datamodule.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        session = self._session
+        session.counters = Counters(**state["counters"])
+        for callback in session.trainer.callbacks:
+            if saved := state["callbacks"].get(callback.state_key):
+                callback.load_state_dict(saved)
+        if session.datamodule is not None and state["datamodule"]:
+            session.datamodule.load_state_dict(state["datamodule"])
+
+    # Starting
+
+    def setup(self, model: nn.Module) -> None:
+        self._modes = modes_of(model)
+
+    @tb.provides
+    def configure_optimizers(self, trainer: tb.Trainer) -> object:
+        session = self._session
+        if self._built or trainer.is_fork:
+            session.optimizers = _optimizers.configure(session)
+        self._built |= not trainer.is_fork
+        return session.optimizers.for_trainbus()
+
+    def restore(self, trainer: tb.Trainer) -> None:
+        set_modes(self._modes)  # trainbus wakes a model that is wholly in eval mode
+        counters = self._session.counters
+        trainer.progress.epoch, trainer.progress.step = counters.epoch, counters.global_step
+
+    @tb.hookimpl(wrapper=True)
+    def fit_start(self, trainer: tb.Trainer) -> Wrapper:
+        session = self._session
+        if list(trainer.optimizers) != session.optimizers.raw:
+            raise unsupported("A plugin that replaces the optimizers", "Take it out of `plugins=`.")
+        if trainer.progress.batch_idx or trainer.progress.step != session.first_step:
+            session.sources["train"].close()  # trainbus has resumed, and finds the place itself
+        result = yield from _keeping_streams(trainer)
+        session.logbook.enter(Scope(training=True))
+        session.calls.emit("on_train_start")
+        self._pass_on_stop(trainer)
+        return result
+
+    def epoch_start(self) -> None:
+        session, counters = self._session, self._session.counters
+        source = session.sources["train"]
+        session.load_training(reopen=True)
+        source.set_epoch()
+        session.calls.forget()
+        if not counters.first_batch_idx:
+            counters.batch_idx, counters.is_last_batch = -1, False
+        if not (counters.first_batch_idx and counters.epoch_phase == STARTED):
+            counters.epoch_phase = READY
+            session.calls.emit("on_train_epoch_start")
+        counters.epoch_phase = STARTED
+        if session.automatic:
+            size = session.engine.hook.window_size(counters.epoch)
+            session.trainer.accumulate_grad_batches = size
+        session.abandoned = session.wants_to_stop()
+
+    @tb.provides(default=True)
+    def window_size(self, epoch: int) -> int:
+        schedule = self._session.accumulation
+        if schedule is None:
+            return self._session.trainer.accumulate_grad_batches
+        return int(schedule.get_accumulate_grad_batches(epoch))
+
+    # One batch
+
+    def batch_start(self, batch: Any, batch_idx: int) -> None:
+        session = self._session
+        counters, logbook, calls = session.counters, session.logbook, session.calls
+        if session.abandoned:
+            session.muted = True
+            return
+        counters.batch_idx = batch_idx = batch_idx + counters.first_batch_idx
+        counters.batches += 1
+        counters.is_last_batch = batch_idx + 1 == session.epoch_length
+        assert logbook.scope is not None
+        logbook.scope.in_batches, logbook.batch, logbook.batch_size = True, batch, None
+        session.muted, self._seen, counters.batch_phase = batch is None, False, READY
+        if batch is not None:
+            calls.emit("on_train_batch_start", batch, batch_idx, to="callbacks")
+            answer = calls.emit("on_train_batch_start", batch, batch_idx, to="module")
+            if answer is not None and answer == -1:
+                session.muted = session.abandoned = counters.is_last_batch = True
+                self._step_schedulers(True)
+        counters.batch_phase = COMPLETED if session.abandoned else STARTED
+
+    @tb.provides
+    def training_step(self, batch: Any, batch_idx: int) -> object:
+        session = self._session
+        if session.abandoned:
+            raise tb.SkipUpdate("the rest of the epoch is left out")
+        if batch is None:
+            return None
+        index = (batch_idx + session.counters.first_batch_idx,) if self._indexed else ()
+        result = session.step("training_step", batch, *index)
+        if session.engine.updates.replaying:
+            self._replayed = result
+        return result
+
+    def batch_end(self, batch: Any, output: Mapping[str, Any]) -> None:
+        session = self._session
+        if session.abandoned:
+            return
+        counters, trainer, closing = session.counters, session.trainer, session.closes_window()
+        counters.batch_phase = PROCESSED
+        if (last := self._replayed) is not None:
+            output = dict(last) if isinstance(last, Mapping) else {"loss": last}
+            output["loss"], self._replayed = output["loss"].detach(), None
+        if session.automatic:
+            counters.global_step += closing and batch is not None
+            if trainer.accumulate_grad_batches != 1 and "loss" in output:
+                output = {**output, "loss": output["loss"] / trainer.accumulate_grad_batches}
+        if session.optimizers.configs:
+            self._step_schedulers(closing)
+        shown = None if batch is None else output
+        session.calls.emit("on_train_batch_end", shown, batch, counters.batch_idx)
+        counters.batch_phase, session.logbook.batch = COMPLETED, None
+        if closing and (trainer.fast_dev_run or session.logs_this_step()):
+            session.logbook.write()
+        self._due = self._due or self._asks_for_validation()
+
+    @tb.provides
+    def step_schedulers(self) -> None:
+        """Leave them alone: Lightning steps them at other moments, and never in manual mode."""
+
+    def _step_schedulers(self, closing: bool) -> None:
+        if closing and self._session.schedules:
+            step_schedulers(self._session, "step", plateau=False)
+        if self._session.counters.is_last_batch and self._session.schedules:
+            step_schedulers(self._session, "epoch", plateau=False)
+
+    def _asks_for_validation(self) -> bool:
+        session = self._session
+        counters, every = session.counters, session.trainer.val_check_batch
+        if every == math.inf:
+            return counters.is_last_batch
+        across_epochs = session.trainer.check_val_every_n_epoch is None
+        return not (counters.batches if across_epochs else counters.batch_idx + 1) % every
+
+    @tb.provides
+    def should_validate(self, epoch_done: bool) -> bool:
+        session, due, self._due = self._session, self._due, False
+        if epoch_done or session.abandoned or not (due or session.wants_to_stop()):
+            return False
+        self._seen = session.validates_this_epoch()
+        return self._seen
+
+    def step_end(self, trainer: tb.Trainer) -> None:
+        session = self._session
+        if not session.abandoned:
+            if session.optimizers.configs and session.schedules:
+                step_schedulers(session, "step", plateau=True)
+            session.counters.windows += 1
+        self._pass_on_stop(trainer)
+
+    def _pass_on_stop(self, trainer: tb.Trainer) -> None:
+        if self._session.wants_to_stop() or self._session.out_of_steps():
+            trainer.stop()
+
+    # Ending. Lightning ends an epoch that a stop cuts short like any other.
+
+    @tb.hookimpl(specname="epoch_end")
+    def end_of_batches(self) -> None:
+        session = self._session
+        if session.counters.epoch_phase == STARTED:
+            session.logbook.end_batches(seen=self._seen)
+            session.counters.epoch_phase = PROCESSED
+            session.calls.emit("on_train_epoch_end", to="others")
+            session.calls.emit("on_train_epoch_end", to="module")
+
+    @tb.hookimpl(specname="fit_end")
+    def end_of_last_batches(self) -> None:
+        self.end_of_batches()
+
+    @tb.hookimpl(wrapper=True)
+    def epoch_end(self, trainer: tb.Trainer) -> Wrapper:
+        result = yield
+        self._close_epoch()
+        self._pass_on_stop(trainer)
+        return result
+
+    @tb.hookimpl(wrapper=True)
+    def fit_end(self) -> Wrapper:
+        session = self._session
+        result = yield
+        if session.counters.epoch_phase == PROCESSED:
+            self._close_epoch()
+        session.calls.emit("on_train_end")
+        session.logbook.enter(None)
+        return result
+
+    def _close_epoch(self) -> None:
+        session, counters = self._session, self._session.counters
+        session.calls.emit("on_train_epoch_end", to="monitors")
+        if counters.is_last_batch and session.schedules:
+            step_schedulers(session, "epoch", plateau=True)
+        counters.windows -= 1  # the epoch's values belong to its last step
+        session.logbook.write()
+        counters.windows += 1
+        session.logbook.start_afresh()
+        counters.epoch, counters.epoch_phase = counters.epoch + 1, COMPLETED
+        counters.first_batch_idx = 0
+        session.abandoned = session.muted = False
+
+
+def _keeping_streams(trainer: tb.Trainer) -> Wrapper:
+    """Keep `ddp` from reseeding: under Lightning, ranks that are seeded alike draw alike."""
+    with trainer.preserve_random() if trainer.world_size > 1 else contextlib.nullcontext():
+        return (yield)
+
+
+def accumulation_schedule(session: "Session") -> Any:
+    """Return the GradientAccumulationScheduler, and refuse it beside an accumulating plugin."""
+    schedules = of_kind(session.trainer.callbacks, "GradientAccumulationScheduler")
+    provider = session.engine.provider("window_size")
+    asked = schedules or session.trainer.accumulate_grad_batches != 1
+    if asked and provider is not None and provider.plugin != Training.name:
+        raise tb.ConfigurationError(
+            f"The plugin {provider.plugin!r} accumulates gradients, and so does "
+            "`accumulate_grad_batches` or a GradientAccumulationScheduler. Remove one."
+        )
+    return schedules[-1] if schedules else None
