@@ -87,6 +87,7 @@ def test_load_from_checkpoint_opens_our_file():
 
 @pytest.mark.parametrize("writer", KINDS, ids=["written by Lightning", "written by us"])
 @pytest.mark.parametrize("kind", [scheduled(halving), GAN], ids=["automatic", "manual"])
+@pytest.mark.filterwarnings("ignore:There is validation data but no")
 def test_both_trainers_resume_alike_from_an_epochs_end(writer, kind):
     def callbacks():
         saver = ModelCheckpoint("saved", save_last=True, enable_version_counter=False)
@@ -136,7 +137,7 @@ def test_a_trainer_cannot_tell_whose_checkpoint_it_resumes(options, limit):
         assert_close(one.rows, other.rows)
 
 
-@pytest.mark.parametrize(("writer", "step"), itertools.product(KINDS, [2, 3, 5]))
+@pytest.mark.parametrize(("writer", "step"), list(itertools.product(KINDS, [2, 3, 5])))
 @pytest.mark.parametrize("stateful", [False, True], ids=["skipping", "stateful loader"])
 def test_a_resume_in_mid_epoch_ends_as_the_whole_run_did(writer, step, stateful):
     kind = scheduled(halving)

@@ -1,6 +1,7 @@
 """What is not supported is an error that names it."""
 
 import inspect
+import operator
 
 import lightning.pytorch as pl
 import pytest
@@ -144,15 +145,15 @@ def test_what_lightning_cannot_log_is_refused_after_a_good_value_too():
     ["scaler", "test_loop", "strategy.launcher", "fit_loop.epoch_progress", "precision_plugin.foo"],
 )
 def test_an_attribute_that_is_missing_is_named(path):
-    owner, *rest = trainer(), *path.split(".")
     with pytest.raises(AttributeError, match=f"`trainer.{path}` is not supported"):
-        for name in rest:  # noqa: PT012
-            owner = getattr(owner, name)
+        operator.attrgetter(path)(trainer())
 
 
 def test_an_assignment_that_would_have_no_effect_is_refused():
-    with pytest.raises(AttributeError, match="_batches_that_stepped"):
-        trainer().fit_loop.epoch_loop._batches_that_stepped = 3
+    with pytest.raises(AttributeError, match="global_step"):
+        trainer().fit_loop.epoch_loop.global_step = 3
+    with pytest.raises(AttributeError, match="optimizers"):
+        trainer().strategy.optimizers = []
 
 
 def test_what_would_be_passed_over_gets_a_warning():

@@ -1,5 +1,7 @@
 """Fits that go exactly as they do under Lightning."""
 
+import signal
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -25,6 +27,7 @@ from plugins.lightning.subjects import (
     variant,
 )
 from plugins.lightning.twins import assert_close, compare, trainer
+from support import assert_same_weights
 
 spying = pytest.mark.parametrize("spy", [True, False], ids=["all hooks overridden", "as written"])
 
@@ -396,3 +399,38 @@ def test_the_trainers_attributes():
 
     theirs, ours = compare(script)
     assert ours.result == theirs.result
+
+
+def test_a_limit_can_be_lowered_during_a_fit_but_not_raised():
+    def setting(limit):
+        return variant(
+            on_train_epoch_end=lambda m: setattr(m.trainer.fit_loop, "max_epochs", limit)
+        )
+
+    _, ours = compare(fitting(setting(2), max_epochs=5))
+    assert ours.models[0].current_epoch == 2
+    with pytest.raises(ValueError, match="Raising `max_epochs`"):
+        trainer(max_epochs=1).fit(setting(2)(), loader())
+
+
+def test_sigterm_ends_the_fit_after_the_update_and_reaches_on_exception():
+    def on_after_backward(self):
+        assert callable(signal.getsignal(signal.SIGTERM))  # or the signal would end the tests
+        signal.raise_signal(signal.SIGTERM)
+
+    saver = pl.callbacks.ModelCheckpoint("saved", save_on_exception=True)
+    fit = trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True)
+    with pytest.raises(SystemExit, match="143"):
+        fit.fit(variant(on_after_backward=on_after_backward)(), loader())
+    assert torch.load("saved/epoch=0-step=1.ckpt")["global_step"] == 1
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_compiled_module_trains_as_the_original_does():
+    models = []
+    for prepare in (lambda model: model, lambda model: torch.compile(model, backend="eager")):
+        torch.manual_seed(0)
+        models.append(Plain())
+        (fit := trainer(max_steps=3)).fit(prepare(models[-1]), loader())
+        assert fit.callback_metrics.keys() == {"loss", "loss_step", "loss_epoch"}
+    assert_same_weights(*models)

@@ -50,6 +50,8 @@ class Attributes(Partial, path="trainer"):
                 "`estimated_stepping_batches` depends on the training data. Read it in "
                 "`configure_optimizers` or a later hook."
             )
+        if not session.trainer.limit_train_batches:
+            return 0
         if self.train_dataloader is None:
             session.load_training()
         if (batches := self.num_training_batches) == math.inf:
@@ -94,6 +96,10 @@ class Attributes(Partial, path="trainer"):
     @property
     def interrupted(self) -> bool:
         return bool(self._session.state.status == "interrupted")
+
+    @property
+    def received_sigterm(self) -> bool:
+        return self._session.termination.received
 
     @property
     def enable_validation(self) -> bool:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 import trainbus as tb
@@ -36,10 +38,13 @@ class Source:
         """Each loader's count on the rank that has the most."""
         self.even = True
         """Whether all ranks have the same counts."""
+        self.opened_from: Tensor | None = None
+        """torch's random state before the latest pass, if that was begun ahead of the loop."""
         self._session, self._given = session, given
         self._hook = f"{prefix}_dataloader"
         self._loaded_in: int | None = None
         self._opened: tuple[int, Iterator[Any]] | None = None
+        self._opened_in = 0
 
     @functools.cached_property
     def defined(self) -> bool:
@@ -47,7 +52,7 @@ class Source:
 
     @property
     def _owner(self) -> Any:
-        return self._session.datamodule or self._session.module
+        return self._session.supplier or self._session.module
 
     def load(self) -> bool:
         """Ask for the loaders, unless those at hand are still good. Return whether it did."""
@@ -79,6 +84,7 @@ class Source:
     def open(self, index: int = 0) -> None:
         """Begin a pass ahead of the loop, because that draws from the random streams."""
         self.set_epoch()
+        self.opened_from, self._opened_in = torch.get_rng_state(), self._session.counters.epoch
         self._opened = index, iter(self.loaders[index])
 
     def close(self) -> None:
@@ -86,8 +92,16 @@ class Source:
 
     def batches(self, index: int, limit: Count) -> Iterator[Any]:
         opened, self._opened = self._opened, None
-        iterator = opened[1] if opened and opened[0] == index else iter(self.loaders[index])
+        if opened and opened[0] == index and not self._is_outdated():
+            iterator = opened[1]
+        else:
+            iterator, self.opened_from = iter(self.loaders[index]), None
         return iterator if limit == math.inf else itertools.islice(iterator, int(limit))
+
+    def _is_outdated(self) -> bool:
+        """Whether workers have been sent the order of another epoch, before a resume moved it."""
+        moved = self._opened_in != self._session.counters.epoch
+        return moved and any(map(_samplers.orders_ahead, self.parts))
 
     def stateful(self) -> list[Any]:
         return [p for p in self.parts if hasattr(p, "state_dict") and hasattr(p, "load_state_dict")]
@@ -99,8 +113,8 @@ class Source:
                 f"There is no {self.prefix} data. Pass a loader or a data module, or define "
                 f"`{self._hook}` on {type(self._owner).__name__}."
             )
-        if data is None and session.datamodule is not None:
-            data = getattr(session.datamodule, self._hook)()
+        if data is None and session.supplier is not None:
+            data = getattr(session.supplier, self._hook)()
         elif data is None:
             data = session.calls.module(self._hook)
         if is_a(data, "CombinedLoader"):
@@ -216,6 +230,9 @@ class TrainingPass(Pass):
         batches = self._source.batches(0, count - done + skip)
         collections.deque(itertools.islice(batches, skip), maxlen=0)
         session.epoch_length, session.loaders_restored = count, False
+        if session.abandoned:  # before it began. The loop takes no epoch without a batch.
+            yield None
+            return
         for batch in self._looking_ahead(batches, done) if count == math.inf else batches:
             yield batch
             if session.abandoned:

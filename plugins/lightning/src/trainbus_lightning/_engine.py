@@ -10,7 +10,7 @@ import trainbus as tb
 from trainbus_lightning import _checkpoints, _transfer, _updates
 from trainbus_lightning._callbacks import of_kind
 from trainbus_lightning._evaluation import Evaluation
-from trainbus_lightning._library import unsupported
+from trainbus_lightning._library import plugin_named, unsupported
 from trainbus_lightning._training import Training
 
 if TYPE_CHECKING:
@@ -78,10 +78,10 @@ def build(session: "Session") -> tb.Trainer:
         plugins += [Training(session), *_updates.plugins(session)] if session.fitting else []
         plugins += [_transfer.Transfer(session)] if _transfer.is_needed(session) else []
     if "metrics" not in names:
-        plugins.append(tb.load_plugin("metrics")(shared_names=True))
+        plugins.append(plugin_named("metrics")(shared_names=True))
     if "optim" not in names:
         # Lightning code looks after a loss that is not finite itself, or trains on.
-        plugins.append(tb.load_plugin("optim")(check_finite=False))
+        plugins.append(plugin_named("optim")(check_finite=False))
     plugins += [] if session.precision.plugin is None else [session.precision.plugin]
     own_bar = of_kind(session.trainer.callbacks, "ProgressBar")
     quiet = (own_bar or not session.progress_bar) and "progress" not in names and _has_progress()
@@ -98,7 +98,7 @@ _LIGHTNINGS = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 def _has_progress() -> bool:
     try:
-        tb.load_plugin("progress")
+        plugin_named("progress")
     except tb.ConfigurationError:
         return False
     return True

@@ -142,6 +142,7 @@ class Evaluation:
             session.counters.validated |= session.fitting
             session.logbook.write(step=self._seen[index])
             self._seen[index] += 1
+        session.termination.check()
 
     @tb.hookimpl(specname="evaluation_end")
     def end_of_batches(self) -> None:

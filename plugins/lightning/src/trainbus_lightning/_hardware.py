@@ -9,7 +9,7 @@ import attrs
 import torch
 
 import trainbus as tb
-from trainbus_lightning._library import is_a, unsupported
+from trainbus_lightning._library import is_a, plugin_named, unsupported
 
 _DDP = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 _DDP_SETTINGS = (
@@ -39,7 +39,7 @@ class Hardware:
         buffers = model is not None and next(model.buffers(), None) is not None
         options = {"broadcast_buffers": buffers} | self.ddp
         processes = None if launched else len(self.device_ids)
-        return [tb.load_plugin("ddp")(processes, shard=False, **options)]
+        return [plugin_named("ddp")(processes, shard=False, **options)]
 
 
 def choose(accelerator: Any, devices: Any, strategy: Any, nodes: int, sync_norms: bool) -> Hardware:

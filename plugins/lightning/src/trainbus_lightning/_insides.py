@@ -45,7 +45,7 @@ _FLAGS = frozenset({
 
 def data_owner(session: "Session", hook: str) -> Any:
     """Return whose batch hook counts: the data module's, if it has its own."""
-    return session.datamodule if overrides(session.datamodule, hook) else session.module
+    return session.supplier if overrides(session.supplier, hook) else session.module
 
 
 class Inside(Partial, path="trainer"):

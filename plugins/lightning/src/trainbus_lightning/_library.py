@@ -1,5 +1,6 @@
 """Finding Lightning, which has two import names, and recognising its classes under either."""
 
+import functools
 import importlib
 import sys
 from typing import Any
@@ -12,6 +13,9 @@ _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "light
 _HOMES = tuple(f"{package}." for package in _FABRICS)
 _BASES = ("core.hooks", "core.module", "core.datamodule", "callbacks.callback")
 _BASE_MODULES = frozenset(home + base for home in _HOMES for base in _BASES)
+
+# Each look-up reads every installed package's entry points, and each run builds a trainer.
+plugin_named = functools.cache(tb.load_plugin)
 
 
 @attrs.frozen

@@ -199,15 +199,10 @@ class _Log:
         return functools.partial, (type(self._module).log, self._module)
 
 
-class _UncompiledLog(_Log):
-    """Stays out of a compiled step, which would trace the bookkeeping again for each value."""
-
-    def __init__(self, session: "Session") -> None:
-        super().__init__(session)
-        self._call = torch.compiler.disable(super().__call__)
-
-    def __call__(self, *arguments: Any, **options: Any) -> None:
-        self._call(*arguments, **options)
+@functools.cache
+def _uncompiled() -> type[_Log]:
+    """Return a `_Log` that a compiled step does not trace. Staying out costs each call a little."""
+    return type("_Log", (_Log,), {"__call__": torch.compiler.disable(_Log.__call__)})
 
 
 @contextlib.contextmanager
@@ -219,7 +214,7 @@ def quick_log(session: "Session", *, compiled: bool) -> Iterator[None]:
     # The user's own `log` goes the long way, through Lightning's.
     own = overrides(module, "log")
     if not own:
-        state["log"] = (_UncompiledLog if compiled else _Log)(session)
+        state["log"] = (_uncompiled() if compiled else _Log)(session)
     try:
         yield
     finally:

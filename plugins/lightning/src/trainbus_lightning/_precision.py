@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-import trainbus as tb
-from trainbus_lightning._library import unsupported
+from trainbus_lightning._library import plugin_named, unsupported
 from trainbus_lightning._partial import Partial
 
 _SHORT = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -37,7 +36,7 @@ class Precision(Partial, path="trainer.precision_plugin"):
             )
         self.precision = name
         self.dtype = _TRUE.get(name)
-        self.plugin = tb.load_plugin("precision")(_MIXED[name]) if name in _MIXED else None
+        self.plugin = plugin_named("precision")(_MIXED[name]) if name in _MIXED else None
         self._device = device
 
     @contextlib.contextmanager

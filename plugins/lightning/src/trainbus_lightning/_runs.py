@@ -50,15 +50,10 @@ def fit(session: Session, request: Request) -> None:
             return
         session.calls.emit("on_fit_start")
         _log_hyperparameters(session)
-        if checkpoint is not None:
-            _checkpoints.restore_training(session, checkpoint)
-        session.module.zero_grad()
-        # A run that is taken up in the middle has shown that it can validate.
-        midway = session.counters.first_batch_idx or trainer.max_steps != -1
-        if checkpoint is None or not midway:
-            _check_sanity(session)
-        if trainer.limit_train_batches:
-            _open_training(session, checkpoint)
+        if checkpoint is None:
+            _start_afresh(session)
+        else:
+            _resume(session, checkpoint)
         del checkpoint
         _train(session)
         session.module.cpu()
@@ -82,7 +77,8 @@ def evaluate(session: Session, request: Request, *, keep: bool = False) -> bool:
             [[] for _ in source.loaders],
         )
         if data is not None:
-            getattr(session.engine, request.fn)(session.module, data)
+            with session.termination.awaited():
+                getattr(session.engine, request.fn)(session.module, data)
         session.module.cpu()
     return data is not None
 
@@ -138,7 +134,7 @@ def _attach(session: Session, request: Request) -> None:
         raise tb.ConfigurationError(f"`{request.fn}` got both loaders and a data module. Give one.")
     trainer, another = session.trainer, session.module not in (None, module)
     trainer._follow(module)  # noqa: SLF001
-    session.module, session.datamodule, module.trainer = module, datamodule, trainer
+    session.module, session.supplier, module.trainer = module, datamodule, trainer
     if datamodule is not None:
         trainer.datamodule, datamodule.trainer = datamodule, trainer
     session.calls, session.fitting = Calls(trainer, module), request.fn == "fit"
@@ -158,6 +154,7 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
     check_module(session, _PREFIXES[request.fn])
     _join(session)
     trainer.ckpt_path = _checkpoints.locate(session, _wanted_checkpoint(session, request))
+    session.loaded_path = trainer.ckpt_path
     _prepare_data(session)
     for part in module.modules():
         if is_a(part, "LightningModule"):
@@ -180,7 +177,8 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
     module.to(session.engine.device, session.precision.dtype)
     if session.engine.world_size > 1 and session.fitting:
         for parameter in module.parameters():  # before `on_fit_start` can take a copy
-            dist.broadcast(parameter.data, 0)
+            if not torch.nn.parameter.is_lazy(parameter):
+                dist.broadcast(parameter.data, 0)
     return checkpoint
 
 
@@ -200,6 +198,8 @@ def _join(session: Session) -> None:
 def _wanted_checkpoint(session: Session, request: Request) -> Any:
     if request.ckpt_path is not None:
         return request.ckpt_path
+    if session.trainer.ckpt_path not in (None, session.loaded_path):  # the script has assigned it
+        return session.trainer.ckpt_path
     if session.fitting and _callbacks.of_kind(session.trainer.callbacks, "OnExceptionCheckpoint"):
         return "last"
     if request.model is None:
@@ -274,18 +274,32 @@ def _check_sanity(session: Session) -> None:
     session.set_stage("train")
 
 
-def _open_training(session: Session, checkpoint: _checkpoints.Checkpoint | None) -> None:
-    source, counters = session.sources["train"], session.counters
+def _start_afresh(session: Session) -> None:
+    session.module.zero_grad()
+    _check_sanity(session)
     session.load_training()
-    states = _counters.loader_states(checkpoint) if checkpoint and counters.first_batch_idx else []
-    if states and len(states) == len(source.stateful()) == len(source.parts):
+    if session.counters.epoch:
+        session.sources["train"].close()  # a later fit's first epoch begins a pass of its own
+
+
+def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
+    _checkpoints.restore_training(session, checkpoint)
+    source, counters = session.sources["train"], session.counters
+    session.module.zero_grad()
+    # Until training starts, `current_epoch` is the one that the checkpoint was saved in.
+    coming, counters.epoch = counters.epoch, checkpoint["epoch"]
+    if not counters.first_batch_idx and session.trainer.max_steps == -1:
+        _check_sanity(session)
+    session.load_training()
+    counters.epoch = coming
+    states = _counters.loader_states(checkpoint) if counters.first_batch_idx else []
+    if counters.first_batch_idx >= sum(source.counts) > 0:  # the epoch has become shorter
+        counters.epoch, counters.first_batch_idx = coming + 1, 0
+    elif states and len(states) == len(source.stateful()) == len(source.parts):
         for loader, state in zip(source.stateful(), states, strict=True):
             loader.load_state_dict(state)
         session.loaders_restored = True
-    if counters.first_batch_idx >= source.counts[0] > 0:  # the epoch has become shorter
-        counters.epoch, counters.first_batch_idx = counters.epoch + 1, 0
-    if session.loaders_restored or (counters.epoch and checkpoint is None):
-        source.close()  # the epoch begins a pass of its own
+        source.close()
 
 
 def _train(session: Session) -> None:
@@ -309,5 +323,6 @@ def _train(session: Session) -> None:
     engine.max_epochs = int(min(epochs, sys.maxsize))
     engine.max_steps = None if trainer.max_steps == -1 else trainer.max_steps
     session.first_step = counters.global_step
-    with torch.autograd.set_detect_anomaly(session.detect_anomaly or torch.is_anomaly_enabled()):
+    detects = session.detect_anomaly or torch.is_anomaly_enabled()
+    with session.termination.awaited(), torch.autograd.set_detect_anomaly(detects):
         engine.fit(session.module, TrainingPass(session), val)

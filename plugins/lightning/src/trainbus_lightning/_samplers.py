@@ -34,6 +34,12 @@ def set_epoch(loader: object, epoch: int) -> None:
             sampler.set_epoch(epoch)
 
 
+def orders_ahead(loader: object) -> bool:
+    """Whether `set_epoch` matters to the loader, and comes too late once a pass has begun."""
+    listens = any(hasattr(sampler, "set_epoch") for sampler in _samplers_of(loader))
+    return listens and getattr(loader, "num_workers", 0) > 0
+
+
 def sharded(library: Library, loader: Any, rank: int, ranks: int, *, training: bool) -> Any:
     """Deal the samples out as Lightning does, but without padding an evaluation."""
     knows_ranks = any(hasattr(sampler, "num_replicas") for sampler in _samplers_of(loader))

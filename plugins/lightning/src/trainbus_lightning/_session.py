@@ -16,6 +16,7 @@ from trainbus_lightning._log import Results
 from trainbus_lightning._logbook import Logbook
 from trainbus_lightning._optimizers import Optimizers
 from trainbus_lightning._precision import Precision
+from trainbus_lightning._signals import Termination
 from trainbus_lightning._strategy import Strategy
 from trainbus_lightning._updates import Updates
 
@@ -42,19 +43,22 @@ class Session:
         self.progress_bar = self.inference_mode = self.use_distributed_sampler = True
         self.detect_anomaly = False
         self.state = library.get("trainer.states.TrainerState")()
+        self.termination = Termination()
         self.strategy, self.updates = Strategy(self), Updates(self)
         self.logbook, self.results = Logbook(self), Results(self)
         self.counters, self.optimizers = Counters(), Optimizers()
 
         # The run
         self.module: Any = None
-        self.datamodule: Any = None
+        self.supplier: Any = None
+        """The data module that this run was given."""
         self.sources = {prefix: Source(self, prefix, None) for prefix in PREFIXES}
         self.fitting = self.sweeping = self.automatic = self.schedules = False
         self.clips_itself = self.steps_itself = self.validates = False
         self.accumulation: Any = None
         self.first_step = 0
         self.training_batches: Count = math.inf
+        self.loaded_path: Any = None
         self.plugin_states: dict[str, Any] = {}
         self.outcome: list[dict[str, float]] = []
         self.predictions = Predictions()
@@ -70,6 +74,11 @@ class Session:
         self.loader_idx = self.eval_batch_idx = 0
         self.ranks_in_step = True
         """False inside the batches of an evaluation, if ranks have different numbers of them."""
+
+    @property
+    def datamodule(self) -> Any:
+        """The latest data module. As in Lightning, it hears of runs that were given loaders too."""
+        return self.trainer.datamodule
 
     def study_module(self) -> None:
         """Note what the steps depend on. `setup` may still have changed it."""
@@ -93,7 +102,7 @@ class Session:
     def load_training(self, *, reopen: bool = False) -> None:
         """Have the training loaders, and know from their length when to validate."""
         trainer, source = self.trainer, self.sources["train"]
-        if not source.load():
+        if not (trainer.limit_train_batches and source.load()):
             return
         count, interval = source.counts[0], trainer.val_check_interval
         self.training_batches = count

@@ -29,8 +29,13 @@ _PAD = (
 class Strategy(Partial, path="trainer.strategy"):
     """Hands each call to the running trainbus trainer."""
 
+    _session: "Session"
+
     def __init__(self, session: "Session") -> None:
-        self._session = session
+        vars(self)["_session"] = session
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse(f"{name} = ...")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._session.trainer, name) if name in _SHARED else self._refuse(name)

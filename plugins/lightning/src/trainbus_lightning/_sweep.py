@@ -10,6 +10,7 @@ import trainbus as tb
 from trainbus_lightning import _optimizers
 from trainbus_lightning._callbacks import of_kind
 from trainbus_lightning._data import TrainingPass
+from trainbus_lightning._library import plugin_named
 
 if TYPE_CHECKING:
     from trainbus_lightning._session import Session
@@ -70,7 +71,7 @@ def _sweep(session: "Session", settings: dict[str, Any]) -> Curve | None:
     with session.engine.preserve_random():
         session.load_training(reopen=True)
         # The finder is the function beside the plugin that is built on it.
-        package = sys.modules[tb.load_plugin("auto-lr").__module__.partition(".")[0]]
+        package = sys.modules[plugin_named("auto-lr").__module__.partition(".")[0]]
         sweep = package.lr_find(
             session.engine,
             module,

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Generator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus_lightning import _optimizers
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
 
 Wrapper = Generator[None, Any, Any]
 
+# The loop is told these when it starts: how far to go, and whether there is validation at all.
+_LIMITS = ("max_epochs", "max_steps", "limit_val_batches")
+_limits_of = operator.attrgetter(*_LIMITS)
+
 
 class Training:
     """Its wrappers stand outside those of `metrics`, and so see an epoch's final values."""
@@ -36,6 +42,8 @@ class Training:
         self._indexed = wants_batch_idx(session.module.training_step)
         self._modes: dict[nn.Module, bool] = {}
         self._built = False
+        self._limits: list[float] = []
+        self._opened_from: Tensor | None = None
         self._replayed: Any = None  # Lightning's hooks get a closure's last result, not its first
         self._due = False  # whether a batch of this window asks for validation
         self._seen = False  # whether validation has run since the last batch
@@ -45,13 +53,14 @@ class Training:
         session, datamodule = self._session, self._session.datamodule
         return {
             "counters": attrs.asdict(session.counters),
+            "opened_from": session.sources["train"].opened_from,
             "callbacks": {c.state_key: c.state_dict() for c in session.trainer.callbacks},
             "datamodule": {} if datamodule is None else datamodule.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         session = self._session
-        session.counters = Counters(**state["counters"])
+        session.counters, self._opened_from = Counters(**state["counters"]), state["opened_from"]
         for callback in session.trainer.callbacks:
             if saved := state["callbacks"].get(callback.state_key):
                 callback.load_state_dict(saved)
@@ -82,12 +91,22 @@ class Training:
         if list(trainer.optimizers) != session.optimizers.raw:
             raise unsupported("A plugin that replaces the optimizers", "Take it out of `plugins=`.")
         if trainer.progress.batch_idx or trainer.progress.step != session.first_step:
-            session.sources["train"].close()  # trainbus has resumed, and finds the place itself
+            self._reopen(trainer)
+        self._limits = self._read_limits()
         result = yield from _keeping_streams(trainer)
         session.logbook.enter(Scope(training=True))
         session.calls.emit("on_train_start")
         self._pass_on_stop(trainer)
         return result
+
+    def _reopen(self, trainer: tb.Trainer) -> None:
+        """trainbus has resumed. It finds its place in a pass that begins as the saved one did."""
+        source = self._session.sources["train"]
+        source.close()
+        if trainer.progress.batch_idx and self._opened_from is not None:
+            with trainer.preserve_random(*source.parts):
+                torch.set_rng_state(self._opened_from.cpu())
+                source.open()
 
     def epoch_start(self) -> None:
         session, counters = self._session, self._session.counters
@@ -205,8 +224,18 @@ class Training:
         self._pass_on_stop(trainer)
 
     def _pass_on_stop(self, trainer: tb.Trainer) -> None:
-        if self._session.wants_to_stop() or self._session.out_of_steps():
+        session = self._session
+        session.termination.check()
+        if (limits := self._read_limits()) != self._limits:
+            for name, now, then in zip(_LIMITS, limits, self._limits, strict=True):
+                if now > then and not (name == "limit_val_batches" and then):
+                    raise unsupported(f"Raising `{name}` during a fit", "Call `fit` again.")
+        ended = session.counters.epoch >= limits[0] and not session.sweeping
+        if ended or session.wants_to_stop() or session.out_of_steps():
             trainer.stop()
+
+    def _read_limits(self) -> list[float]:
+        return [math.inf if limit == -1 else limit for limit in _limits_of(self._session.trainer)]
 
     # Ending. Lightning ends an epoch that a stop cuts short like any other.
 
