@@ -106,6 +106,26 @@ def test_both_trainers_resume_alike_from_an_epochs_end(writer, kind):
     assert ours.result == theirs.result == (36 if kind is GAN else 24, 4, 1)
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint holds the state of")
+@pytest.mark.parametrize("after_validation", [True, False])
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_epochs": 9, "max_steps": 15}], ids=str)
+def test_a_resume_at_an_epochs_last_batch_draws_the_order_that_lightning_does(
+    after_validation, limit
+):
+    saver = ModelCheckpoint("saved", save_on_train_epoch_end=not after_validation)
+    flags = QUIET | {"enable_checkpointing": True}
+    pl.Trainer(callbacks=[saver], max_epochs=1, **flags).fit(Plain(), Points())
+
+    def script(run):
+        run.trainer(**limit).fit(run.model(Plain), Points(), ckpt_path=saver.best_model_path)
+
+    if after_validation:
+        compare(script)
+    else:  # Lightning may end the saved epoch a second time
+        theirs, ours = both(script)
+        assert_same_weights(ours.models[0], theirs.models[0])
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -197,8 +217,9 @@ def test_checkpoints_that_cannot_be_used():
     for path, message in faults.items():
         with pytest.raises(tb.ConfigurationError, match=message):
             trainer(max_epochs=1).fit(Plain(), loader(), ckpt_path=path)
+    fit.ckpt_path = "absent.ckpt"
     with pytest.raises(FileNotFoundError):
-        trainer().test(Plain(), loader(), ckpt_path="absent.ckpt")
+        fit.test(Plain(), loader())
     with pytest.warns(UserWarning, match="found no checkpoint"):
         trainer().test(Plain(), loader(), ckpt_path="last")
 

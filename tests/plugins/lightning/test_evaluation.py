@@ -31,10 +31,30 @@ def test_several_loaders(pack):
         fit.fit(model, loader(shuffle=True), data)
         return fit.validate(model, data) + fit.test(model, data), fit.predict(model, data)
 
-    theirs, ours = compare(script)
+    # Lightning shows a loader's epoch values while the next runs, and none in the sanity check.
+    theirs, ours = compare(script, metrics_except="(?i)batch_end|sanity")
     assert_close(ours.result[0], theirs.result[0])
     assert "val_loss_epoch/dataloader_idx_1" in ours.result[0][1]
     torch.testing.assert_close(ours.result[1], theirs.result[1], rtol=0, atol=0)
+
+
+def test_a_best_value_is_tracked_from_metric_objects_at_validations_end():
+    class Tracking(Plain):
+        def setup(self, stage):
+            self.mean, self.best = torchmetrics.MeanMetric(), torchmetrics.MinMetric()
+
+        def on_train_start(self):
+            self.best.reset()  # of the sanity check's value
+
+        def validation_step(self, batch):
+            self.mean(self.loss(batch))
+            self.log("mean", self.mean)
+
+        def on_validation_epoch_end(self):
+            self.best(self.mean.compute())
+            self.log("best", self.best.compute(), sync_dist=True)
+
+    compare(lambda run: run.trainer(max_epochs=3).fit(run.model(Tracking), loader(), loader(8)))
 
 
 def test_loaders_combined_into_one_batch():

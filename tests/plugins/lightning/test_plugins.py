@@ -1,5 +1,6 @@
 """trainbus's own plugins beside a LightningModule, and the learning-rate finder."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -8,7 +9,15 @@ import pytest
 import torch
 
 import trainbus as tb
-from plugins.lightning.subjects import Classifier, Plain, Points, halving, loader, scheduled
+from plugins.lightning.subjects import (
+    Classifier,
+    Plain,
+    Points,
+    halving,
+    loader,
+    scheduled,
+    variant,
+)
 from plugins.lightning.twins import Notebook, trainer
 from support import Killed, assert_same_weights
 from trainbus_accumulate import Accumulate
@@ -85,6 +94,23 @@ def test_a_ckpt_file_holds_a_plugins_state():
     assert averaged != trainer().test(model, loader())
     again = trainer(plugins=[WeightAverage(0.5)])
     assert again.test(Plain(), loader(), ckpt_path="saved.ckpt") == averaged
+
+
+@pytest.mark.parametrize("own_step", [False, True])
+def test_an_update_that_a_plugin_skips_counts_and_reaches_the_hooks(own_step):
+    class Skip:
+        def prepare_gradients(self):
+            raise tb.SkipUpdate
+
+    seen, methods = [], {}
+    if own_step:
+        methods["optimizer_step"] = lambda m, e, i, optimizer, closure: optimizer.step(closure)
+    model = variant(on_before_optimizer_step=lambda m, _: seen.append(m.global_step), **methods)()
+    before = copy.deepcopy(model)
+    with pytest.warns(UserWarning, match="applied no update"):
+        trainer(max_steps=3, plugins=[Skip()]).fit(model, loader())
+    assert seen == [0, 1, 2]
+    assert_same_weights(model, before)
 
 
 def test_a_plugin_that_replaces_parameters_is_refused():

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import trainbus as tb
 from plugins.lightning import twins
@@ -81,6 +81,19 @@ def test_the_weights_are_those_of_lightnings_ddp(pair, kind, factor):
 
     first, second = in_ranks(pair, compare)
     assert first == second
+
+
+def test_a_sampler_of_the_users_own_is_shared_out_as_in_lightning(pair):
+    def script(run):
+        sampler = SubsetRandomSampler(range(0, 24, 2), torch.Generator().manual_seed(1))
+        run.trainer(**TWO).fit(run.model(Plain), loader(batch_size=2, sampler=sampler))
+
+    def compare(rank):
+        theirs, ours = twins.both(script, spy=False)
+        twins.assert_same_weights(ours, theirs)
+        return ours.models[0].global_step
+
+    assert in_ranks(pair, compare) == [6, 6]
 
 
 @pytest.mark.parametrize("values", [[10.0, 0.0, 0.0, 0.0, 0.0], [2.0]])

@@ -1,5 +1,6 @@
 """Fits that go exactly as they do under Lightning."""
 
+import pickle
 import signal
 
 import lightning.pytorch as pl
@@ -403,9 +404,10 @@ def test_the_trainers_attributes():
 
 def test_a_limit_can_be_lowered_during_a_fit_but_not_raised():
     def setting(limit):
-        return variant(
-            on_train_epoch_end=lambda m: setattr(m.trainer.fit_loop, "max_epochs", limit)
-        )
+        def on_train_epoch_end(self):
+            self.trainer.fit_loop.max_epochs = limit
+
+        return variant(on_train_epoch_end=on_train_epoch_end)
 
     _, ours = compare(fitting(setting(2), max_epochs=5))
     assert ours.models[0].current_epoch == 2
@@ -426,6 +428,7 @@ def test_sigterm_ends_the_fit_after_the_update_and_reaches_on_exception():
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, at a graph break
 def test_a_compiled_module_trains_as_the_original_does():
     models = []
     for prepare in (lambda model: model, lambda model: torch.compile(model, backend="eager")):
@@ -434,3 +437,23 @@ def test_a_compiled_module_trains_as_the_original_does():
         (fit := trainer(max_steps=3)).fit(prepare(models[-1]), loader())
         assert fit.callback_metrics.keys() == {"loss", "loss_step", "loss_epoch"}
     assert_same_weights(*models)
+
+
+def test_validation_that_falls_inside_a_window_waits_for_its_end():
+    seen = []
+    kind = variant(on_validation_end=lambda m: seen.append(m.trainer.fit_loop.batch_idx))
+    flags = {"val_check_interval": 3, "accumulate_grad_batches": 2, "num_sanity_val_steps": 0}
+    trainer(max_epochs=1, **flags).fit(kind(), loader(), loader(4))
+    assert seen == [3, 5]
+
+
+def test_a_data_module_can_be_pickled_during_a_fit_as_spawned_workers_need():
+    seen = []
+
+    def send(fit, _):
+        sent = pickle.loads(pickle.dumps(fit.datamodule)).trainer
+        seen.append((sent.current_epoch, sent.global_step, sent.training, sent.world_size))
+
+    sender = pl.callbacks.LambdaCallback(on_train_epoch_start=send)
+    trainer(max_epochs=2, callbacks=sender).fit(Plain(), Points())
+    assert seen == [(0, 0, True, 1), (1, 6, True, 1)]

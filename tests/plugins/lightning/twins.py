@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import warnings
 from pathlib import Path
 
@@ -108,7 +109,7 @@ class Run:
         place = trainer.state.stage, trainer.current_epoch, trainer.global_step
         self.calls.append((name, *place, describe(arguments[skip:]), describe(options)))
         if name.startswith("callback") and name.endswith("_end"):
-            self.metrics.append({name: 0, **describe(trainer.callback_metrics)})
+            self.metrics.append({f"{name} in {place[0]}": 0, **describe(trainer.callback_metrics)})
         return method(*arguments, **options)
 
 
@@ -156,13 +157,17 @@ def assert_same_calls(ours, theirs):
     assert len(ours.calls) == len(theirs.calls)
 
 
-def compare(script, spy=True):
+def compare(script, spy=True, metrics_except="^$"):
     """Hold the hooks, the weights, the logged values and the random stream to Lightning's."""
     theirs, ours = both(script, spy)
     assert_same_calls(ours, theirs)
     assert_same_weights(ours, theirs)
     assert_close(ours.rows, theirs.rows)
-    assert_close(ours.metrics, theirs.metrics)
+    shown = (
+        [found for found in run.metrics if not re.search(metrics_except, next(iter(found)))]
+        for run in (ours, theirs)
+    )
+    assert_close(*shown)
     assert ours.next_draw == theirs.next_draw
     return theirs, ours
 

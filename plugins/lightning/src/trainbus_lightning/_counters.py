@@ -33,6 +33,11 @@ class Counters:
     """Above 0 in an epoch that was resumed, whose earlier batches the loop does not see."""
     validated: bool = False
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether the epoch has had all its batches, but not its end."""
+        return self.epoch_phase == STARTED and self.is_last_batch
+
 
 def as_loops(counters: Counters, automatic: bool, loaders: list[Any]) -> dict[str, Any]:
     """Return the state from which Lightning's own trainer carries on at this place."""
@@ -79,7 +84,11 @@ def from_checkpoint(checkpoint: Mapping[str, Any], by_steps: bool) -> Counters:
     if unfinished and done and done == batches["current"]["ready"]:
         counters.windows += 1  # it was saved after a window's update, and before its count
     if done and batches["is_last_batch"] and done == batches["current"]["ready"]:
-        counters.epoch += unfinished
+        if unfinished and batches["current"]["completed"] == done:  # saved by its validation
+            counters.epoch_phase, counters.is_last_batch = STARTED, True
+            counters.batch_idx = done - 1
+        else:
+            counters.epoch += unfinished
     elif done and (unfinished or by_steps):
         # An epoch that `max_steps` cut short is taken up again by a fit with a higher one.
         counters.epoch = epochs["completed"]

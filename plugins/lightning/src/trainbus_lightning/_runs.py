@@ -288,12 +288,15 @@ def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
     session.module.zero_grad()
     # Until training starts, `current_epoch` is the one that the checkpoint was saved in.
     coming, counters.epoch = counters.epoch, checkpoint["epoch"]
-    if not counters.first_batch_idx and session.trainer.max_steps == -1:
+    by_steps = session.trainer.max_steps != -1
+    if not (by_steps or counters.first_batch_idx or counters.is_ending):
         _check_sanity(session)
     session.load_training()
     counters.epoch = coming
     states = _counters.loader_states(checkpoint) if counters.first_batch_idx else []
-    if counters.first_batch_idx >= sum(source.counts) > 0:  # the epoch has become shorter
+    if counters.is_ending or (by_steps and coming > checkpoint["epoch"]):
+        source.close()  # Lightning spends that pass on the epoch that has no batch left
+    elif counters.first_batch_idx >= sum(source.counts) > 0:  # the epoch has become shorter
         counters.epoch, counters.first_batch_idx = coming + 1, 0
     elif states and len(states) == len(source.stateful()) == len(source.parts):
         for loader, state in zip(source.stateful(), states, strict=True):

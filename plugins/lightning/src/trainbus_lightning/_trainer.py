@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import math
 import os
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ from trainbus_lightning._runs import Request
 from trainbus_lightning._session import Session
 
 _Path = str | os.PathLike[str]
+_PICKLED = (
+    "current_epoch", "global_step", "max_epochs", "max_steps", "accumulate_grad_batches", "state",
+    "training", "sanity_checking", "validating", "testing", "predicting", "evaluating", "precision",
+    "global_rank", "local_rank", "node_rank", "world_size", "is_global_zero", "num_devices",
+    "num_nodes", "default_root_dir",
+)  # fmt: skip
 
 
 class Trainer(Attributes):
@@ -218,6 +225,10 @@ class Trainer(Attributes):
             raise unsupported("`init_module(empty_init=True)`", "Leave the argument out.")
         with torch.device(self.strategy.root_device), self.precision_plugin.tensor_init_context():
             yield
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A data module holds its trainer, and is pickled for workers that are spawned.
+        return types.SimpleNamespace, (), {name: getattr(self, name) for name in _PICKLED}
 
     def _evaluate(self, request: Request, verbose: bool) -> list[dict[str, float]]:
         _runs.evaluate(self._session, request)

@@ -83,7 +83,8 @@ class Training:
     def restore(self, trainer: tb.Trainer) -> None:
         set_modes(self._modes)  # trainbus wakes a model that is wholly in eval mode
         counters = self._session.counters
-        trainer.progress.epoch, trainer.progress.step = counters.epoch, counters.global_step
+        trainer.progress.epoch = counters.epoch + counters.is_ending
+        trainer.progress.step = counters.global_step
 
     @tb.hookimpl(wrapper=True)
     def fit_start(self, trainer: tb.Trainer) -> Wrapper:
@@ -96,6 +97,9 @@ class Training:
         result = yield from _keeping_streams(trainer)
         session.logbook.enter(Scope(training=True))
         session.calls.emit("on_train_start")
+        if session.counters.is_ending and not trainer.progress.batch_idx:
+            self.end_of_batches()
+            self._close_epoch(monitored=False)  # the metrics were not saved
         self._pass_on_stop(trainer)
         return result
 
@@ -269,10 +273,11 @@ class Training:
         session.logbook.enter(None)
         return result
 
-    def _close_epoch(self) -> None:
+    def _close_epoch(self, *, monitored: bool = True) -> None:
         session, counters = self._session, self._session.counters
-        session.calls.emit("on_train_epoch_end", to="monitors")
-        if counters.is_last_batch and session.schedules:
+        if monitored:
+            session.calls.emit("on_train_epoch_end", to="monitors")
+        if monitored and counters.is_last_batch and session.schedules:
             step_schedulers(session, "epoch", plateau=True)
         counters.windows -= 1  # the epoch's values belong to its last step
         session.logbook.write()
