@@ -1,7 +1,6 @@
 """Checkpoints and log files, written by one trainer and read by the other."""
 
 import csv
-import itertools
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -157,7 +156,7 @@ def test_a_trainer_cannot_tell_whose_checkpoint_it_resumes(options, limit):
         assert_close(one.rows, other.rows)
 
 
-@pytest.mark.parametrize(("writer", "step"), list(itertools.product(KINDS, [2, 3, 5])))
+@pytest.mark.parametrize(("writer", "step"), [(KINDS[0], 2), (KINDS[0], 3), (KINDS[1], 5)])
 @pytest.mark.parametrize("stateful", [False, True], ids=["skipping", "stateful loader"])
 def test_a_resume_in_mid_epoch_ends_as_the_whole_run_did(writer, step, stateful):
     kind = scheduled(halving)

@@ -53,6 +53,7 @@ def test_every_flag_of_lightning_is_taken_at_its_default():
         ({"callbacks": [pl.callbacks.EarlyStopping("a") for _ in "12"]}, "state_key"),
         ({"logger": "csv"}, "no Lightning logger"),
         ({"plugins": [pl.plugins.TorchCheckpointIO()]}, "TorchCheckpointIO"),
+        ({"plugins": ["zero"]}, "The plugin 'zero' is not supported"),
         ({"plugins": ["absent"]}, "absent"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

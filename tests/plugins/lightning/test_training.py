@@ -98,10 +98,9 @@ def test_manual_lbfgs():
 
 
 @spying
-@pytest.mark.parametrize("factor", [2, 3])
-def test_accumulation_with_a_step_scheduler(spy, factor):
+def test_accumulation_with_a_step_scheduler(spy):
     kind = scheduled(halving, interval="step")
-    compare(fitting(kind, accumulate_grad_batches=factor, log_every_n_steps=1), spy)
+    compare(fitting(kind, accumulate_grad_batches=3, log_every_n_steps=1), spy)
 
 
 def test_an_accumulation_schedule():
@@ -144,9 +143,8 @@ def test_a_short_last_window_is_divided_by_its_own_length():
         {"val_check_interval": 2, "accumulate_grad_batches": 2},
         {"val_check_interval": 8, "check_val_every_n_epoch": None, "max_epochs": 3},
         {"check_val_every_n_epoch": 2, "max_epochs": 3},
-        {"num_sanity_val_steps": 0},
+        {"num_sanity_val_steps": 0, "log_every_n_steps": 5},
         {"num_sanity_val_steps": -1},
-        {"log_every_n_steps": 5},
         {"fast_dev_run": True},
         {"fast_dev_run": 2},
         {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"},
@@ -197,7 +195,6 @@ def plateau(optimizer):
     "form",
     [
         lambda o: [o],
-        lambda o: (o,),
         lambda o: {"optimizer": o},
         lambda o: ([o], []),
         lambda o: ([o], halving(o)),

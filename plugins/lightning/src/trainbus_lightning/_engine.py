@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from trainbus_lightning._session import Session
 
 
+_LIGHTNINGS = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+# A `.ckpt` file would hold only rank 0's shard of what these spread over the ranks.
+_SHARDING = frozenset({"zero", "fsdp", "deepspeed"})
+
+
 class Link:
     """Points the session at the trainer that is running, which may be a fork of the run's own."""
 
@@ -68,6 +73,11 @@ def build(session: "Session") -> tb.Trainer:
             f"Lightning's plugin {type(others[0]).__name__}", "`plugins=` takes trainbus's."
         )
     names = {p if isinstance(p, str) else getattr(p, "name", None) for p in given}
+    if sharding := _SHARDING.intersection(names):
+        raise unsupported(
+            f"The plugin {min(sharding)!r}",
+            'Use strategy="ddp", or port the module to `trainbus.Module`.',
+        )
     asked = {"precision": session.precision.plugin, "ddp": session.hardware.ddp}
     for name, flag in (("precision", "`precision`"), ("ddp", "`strategy` or `devices`")):
         if name in names and asked[name] is not None:
@@ -91,9 +101,6 @@ def build(session: "Session") -> tb.Trainer:
         device=session.hardware.device,
         disable=["progress"] if quiet else [],
     )
-
-
-_LIGHTNINGS = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 def _has_progress() -> bool:
