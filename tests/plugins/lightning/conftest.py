@@ -1,8 +1,18 @@
+import functools
 import os
+from importlib import metadata
 
 import pytest
 
 pytest.register_assert_rewrite("plugins.lightning.twins")
+
+_ENTRY_POINTS = functools.cache(metadata.entry_points)
+
+
+@pytest.fixture(autouse=True)
+def _read_entry_points_once(monkeypatch):
+    """These tests build hundreds of trainers, and each would read every package's again."""
+    monkeypatch.setattr(metadata, "entry_points", _ENTRY_POINTS)
 
 
 @pytest.fixture(autouse=True)

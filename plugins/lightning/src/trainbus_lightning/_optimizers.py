@@ -38,7 +38,7 @@ class _NoOptimizer(torch.optim.Optimizer):
     """Runs the closure, for a module that has nothing to train."""
 
     def __init__(self) -> None:
-        super().__init__([torch.zeros(())], {})
+        super().__init__([torch.nn.Parameter(torch.zeros(()), requires_grad=False)], {})
 
     def step(self, closure: Any = None) -> Any:
         return closure and closure()
