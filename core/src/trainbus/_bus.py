@@ -1,13 +1,14 @@
 """A trainer's hooks: who implements each, in what order, and how they are called."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import pluggy
 
-from trainbus import _adapters, _dispatch
+from trainbus import _adapters, _dispatch, hookspecs
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._markers import PROJECT
 from trainbus._plugin import Plugin
@@ -18,8 +19,12 @@ from trainbus._spelling import meant_hook
 if TYPE_CHECKING:
     from trainbus._trainer import Trainer
 
+_LOG_ARGUMENTS = (*inspect.signature(hookspecs.log_value).parameters, "trainer")
 _NOTE = "trainbus: raised in "
-_GRADIENT_HOOKS = ("prepare_gradients", "transform_gradients", "before_optimizer_step")
+_GRADIENT_HOOKS = (
+    "sync_gradients", "prepare_gradients", "transform_gradients", "before_optimizer_step",
+    "should_skip",
+)  # fmt: skip
 
 
 class Hooks:
@@ -30,16 +35,30 @@ class Hooks:
         def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
 
+class Live:
+    """The same functions, but None for a hook that only the core's own default implements.
+
+    The step's code does such a default's work in line, so that the hook costs nothing.
+    """
+
+    gradients: bool
+    """Whether any hook between the backward pass and the step is live."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any] | None: ...
+        def __setattr__(self, name: str, value: object) -> None: ...
+
+
 class Bus:
     """Holds the specs and plugins in one pluggy manager, and keeps `hook` resolved."""
 
     def __init__(self, trainer: "Trainer", *, trace: bool) -> None:
-        self.hook = Hooks()
+        self.hook, self.live = Hooks(), Live()
         self.manager = pluggy.PluginManager(PROJECT)
         self.specs: dict[str, Spec] = {}
         self.namespaces: list[Any] = []
         self.plugins: Sequence[Plugin] = ()
-        self.hears_gradients = False
         self._trainer = trainer
         self._trace = trace
         self._chains: dict[str, list[Implementation]] = {}
@@ -105,7 +124,9 @@ class Bus:
             registered = reversed(getattr(self.manager.hook, name).get_hookimpls())
             self._chains[name] = [i.function.link for i in registered if i.plugin_name != "-"]
             setattr(self.hook, name, self._caller(spec))
-        self.hears_gradients = self._trace or any(map(self._chains.get, _GRADIENT_HOOKS))
+            setattr(self.live, name, self._if_live(name))
+        self.live.gradients = any(getattr(self.live, name) for name in _GRADIENT_HOOKS)
+        self._trainer._route_logs()
 
     def wrap_steps(self, names: Iterable[str]) -> None:
         """Let `wrap_step` replace the providers of these hooks, until `teardown`."""
@@ -152,6 +173,18 @@ class Bus:
             return _dispatch.resolve(spec, self._chains[spec.name], self._trainer, self._blame)
         keywords = ", ".join(f"{name}={name}" for name in (*spec.arguments, *AMBIENT))
         return _dispatch.entry_point(spec, self._trainer, [f"return _call({keywords})"], _call=call)
+
+    def _if_live(self, name: str) -> Callable[..., Any] | None:
+        chain = self._chains[name]
+        # A plugin's default for stepping schedulers is asked whenever there are any.
+        least = 1 if name == "step_schedulers" else 2
+        if not self._trace and all(link.yields >= least for link in chain):
+            return None
+        lone = len(chain) == 1 and chain[0].role == "listener" and not self._trace
+        if name == "log_value" and lone and chain[0].arguments == _LOG_ARGUMENTS:
+            return chain[0].function  # a step may log dozens of values, so spare each a frame
+        function: Callable[..., Any] = getattr(self.hook, name)
+        return function
 
     def _pass_along(self, spec: Spec, /, **arguments: Any) -> Any:
         passed = spec.arguments[0]

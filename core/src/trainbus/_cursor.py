@@ -46,7 +46,7 @@ class Cursor:
     def fetch(self, size: int, done: int) -> list[Any]:
         """Return the next `size` batches or fewer, given that `done` have been trained on.
 
-        They stay pending until `advance`, so an exception loses none.
+        They stay pending until their window has run, so an exception loses none.
         """
         if self.limit is not None:
             size = max(0, min(size, self.limit - done))
@@ -61,9 +61,6 @@ class Cursor:
                 raise
             self.exhausted = len(pending) < size
         return pending[:size]
-
-    def advance(self, count: int) -> None:
-        del self.pending[:count]
 
     def at_end(self, done: int) -> bool:
         """Whether the epoch is known to have no batch left."""

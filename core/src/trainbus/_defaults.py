@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainbus._errors import ConfigurationError
+from trainbus._stock import evaluates_once
 from trainbus._transfer import move
 from trainbus._watch import closure_parameter
 
@@ -73,7 +74,9 @@ class Defaults:
     ) -> None:
         kind = type(optimizer)
         if kind not in self._takes_closure:
-            self._takes_closure[kind] = closure_parameter(optimizer) is not None
+            self._takes_closure[kind] = closure_parameter(
+                optimizer
+            ) is not None and not evaluates_once(optimizer)
         if self._takes_closure[kind]:
             optimizer.step(closure, **options)
         else:
@@ -88,12 +91,13 @@ class Defaults:
 
     def stand_in(self, model: nn.Module, closure: Callable[[], Any]) -> Any:
         updates, buffers = self._trainer.updates, [(b, b.clone()) for b in model.buffers()]
-        outer, updates.replaying = updates.replaying, True
+        outer = updates.replaying
+        updates._set_replaying(True)
         try:
             with self.isolate_random():
                 return closure()
         finally:
-            updates.replaying = outer
+            updates._set_replaying(outer)
             for buffer, before in buffers:
                 if buffer.shape == before.shape:
                     buffer.data.copy_(before)  # unseen by the backward pass that is still to come
@@ -109,8 +113,9 @@ class Defaults:
         return outputs
 
     def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        metrics = self._trainer._memory.metrics
         for row in rows:
-            self._trainer._memory.metrics.update(row["values"])
+            metrics |= row["values"]
 
     def ranks_broadcast(self, value: Any, source: int) -> Any:
         if source != 0:

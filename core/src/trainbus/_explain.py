@@ -26,6 +26,7 @@ for each batch of the window:
 window_end
 should_validate (with validation data)
 step_end
+step_done
 should_stop
 save_point"""
 _AUTOMATIC = """\

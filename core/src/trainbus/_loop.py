@@ -13,6 +13,7 @@ from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._evaluation import evaluate
 from trainbus._limits import check_count
 from trainbus._resume import place_of, seek
+from trainbus._transfer import move
 
 if TYPE_CHECKING:
     from trainbus._trainer import Trainer
@@ -37,15 +38,16 @@ class Loop:
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
-        self._memory = trainer._memory
+        self._memory, self._live = trainer._memory, trainer._bus.live
         self._idle = 0
 
     def run(self) -> None:
-        trainer, cursor = self._trainer, self._memory.cursor
+        trainer, cursor, live = self._trainer, self._memory.cursor, self._live
         hook, progress = trainer.hook, trainer.progress
         epochs = progress.epoch + 1 if trainer.fast_dev_run else trainer.max_epochs
         first_step = progress.step
         hook.fit_start()
+        hook.step_done()
         stopping = self._stopping()
         while epochs is None or progress.epoch < epochs:
             # A stop that falls on an epoch's last window still lets the epoch end.
@@ -53,72 +55,90 @@ class Loop:
                 break
             if cursor.iterator is None:
                 self._enter_epoch()
-            size = hook.window_size(progress.epoch)
-            if type(size) is not int or size < 1:
-                check_count("window_size", size, least=1)
-            batches = cursor.fetch(size, progress.batch_idx)
-            epoch_done = not hook.should_run_window(batches)
+            batches = cursor.fetch(
+                self._window_size() if live.window_size else 1, progress.batch_idx
+            )
+            epoch_done = not (
+                live.should_run_window(batches) if live.should_run_window else batches
+            )
             if epoch_done:
                 self._end_epoch()
             elif stopping:
                 break  # the loader is longer than its `len`
             else:
-                applied = self._run_window(Window(batches, progress.batch_idx))
-                hook.window_end(applied)
-                if self._memory.val and hook.should_validate(applied, False):
-                    self._validate()
-                hook.step_end(applied)
-                self._check_idle(applied)
+                self._run_window(batches)
             del batches
+            if live.step_done:
+                live.step_done()
             stopping = self._stopping()
             if stopping and not epoch_done and self._out_of_steps():
                 self._validate_epoch()  # so that the metrics describe the final weights
-            hook.save_point(epoch_done, stopping or progress.epoch == epochs)
+            if live.save_point:
+                live.save_point(epoch_done, stopping or progress.epoch == epochs)
         if self._idle and progress.step == first_step:
             warnings.warn(f"This fit applied no update. {_WHY_IDLE}", stacklevel=3)
         hook.fit_end()
 
-    def _run_window(self, window: Window) -> bool:
-        trainer = self._trainer
-        hook, progress, batches = trainer.hook, trainer.progress, window.batches
-        tracker, step, applied = progress.batches, progress.step, False
-        before = tracker.completed
-        trainer.window, progress.validated = window, False
-        finished = False
+    def _run_window(self, batches: list[Any]) -> None:
+        trainer, live, memory = self._trainer, self._live, self._memory
+        progress, updates = trainer.progress, trainer.updates
+        step, first, before = progress.step, progress.batch_idx, progress.batches.completed
+        trainer.window = window = Window(batches, first)
+        progress.validated = finished = False
         try:
-            for position, fetched in enumerate(batches):
-                window.position = position
-                progress.batch_idx = batch_idx = window.first_batch_idx + position
-                tracker.ready += 1
-                batches[position] = batch = hook.transfer_batch(fetched, batch_idx)
-                try:
-                    hook.batch_start(batch, batch_idx)
-                except SkipUpdate as request:
-                    trainer.updates.skipping = trainer.updates._window_skip = str(request)
-                tracker.started += 1
-                try:
-                    output = _as_output(hook.train_batch(batch, batch_idx))
-                except SkipUpdate:
-                    if trainer.updates._applied:
-                        raise
-                    output = {}
-                if trainer.updates._applied:
-                    progress.step = step + 1
-                hook.batch_end(batch, batch_idx, output)
-                tracker.completed += 1
+            for window.position in range(len(batches)):
+                self._run_batch(window, step)
             if not batches:
-                hook.train_empty_window()
+                trainer.hook.train_empty_window()
             finished = True
         finally:
             # After an exception the window runs again, unless it changed the parameters.
-            applied = trainer.updates._end_window()
+            applied, updates._applied = updates._applied, False
+            trainer.window = updates.skipping = updates._window_skip = None
             done = len(batches) if finished or applied else 0
-            trainer.window = None
-            progress.step = step + applied
-            progress.batch_idx = window.first_batch_idx + done
-            self._memory.cursor.advance(done)
-            self._memory.batches_done = before + done
-        return applied
+            progress.step, progress.batch_idx = step + applied, first + done
+            memory.batches_done = before + done
+            del memory.cursor.pending[:done]
+        if live.window_end:
+            live.window_end(applied)
+        if memory.val and trainer.hook.should_validate(applied, False):
+            self._validate()
+        if live.step_end:
+            live.step_end(applied)
+        self._idle = 0 if applied else self._count_idle()
+
+    def _run_batch(self, window: Window, step: int) -> None:
+        trainer, live, position = self._trainer, self._live, window.position
+        progress, updates, batch = trainer.progress, trainer.updates, window.batches[position]
+        progress.batch_idx = batch_idx = window.first_batch_idx + position
+        tracker, transfer = progress.batches, live.transfer_batch
+        tracker.ready += 1
+        batch = transfer(batch, batch_idx) if transfer else move(batch, trainer.device)
+        window.batches[position] = batch
+        if live.batch_start:
+            try:
+                live.batch_start(batch, batch_idx)
+            except SkipUpdate as request:
+                updates.skipping = updates._window_skip = str(request)
+        tracker.started += 1
+        try:
+            result = trainer.hook.train_batch(batch, batch_idx)
+        except SkipUpdate:
+            if updates._applied:
+                raise
+            result = None
+        if updates._applied:
+            progress.step = step + 1
+        if live.batch_end or type(result) is not Tensor:
+            result = _as_output(result)
+            trainer.hook.batch_end(batch, batch_idx, result)
+        tracker.completed += 1
+
+    def _window_size(self) -> int:
+        size: int = self._trainer.hook.window_size(self._trainer.progress.epoch)
+        if type(size) is not int or size < 1:
+            check_count("window_size", size, least=1)
+        return size
 
     def _enter_epoch(self) -> None:
         trainer, memory, cursor = self._trainer, self._memory, self._memory.cursor
@@ -191,17 +211,21 @@ class Loop:
         self._trainer.progress.validated = True
 
     def _stopping(self) -> bool:
-        return bool(self._trainer.hook.should_stop(self._trainer._stop)) or self._out_of_steps()
+        trainer, ask = self._trainer, self._live.should_stop
+        if ask(trainer._stop) if ask else trainer._stop:
+            return True
+        return trainer.max_steps is not None and trainer.progress.step >= trainer.max_steps
 
     def _out_of_steps(self) -> bool:
         limit = self._trainer.max_steps
         return limit is not None and self._trainer.progress.step >= limit
 
-    def _check_idle(self, applied: bool) -> None:
-        self._idle = 0 if applied else self._idle + 1
+    def _count_idle(self) -> int:
+        self._idle += 1
         if self._idle == _IDLE:
             self._refuse_idle()
             warnings.warn(f"The last {_IDLE} windows applied no update. {_WHY_IDLE}", stacklevel=4)
+        return self._idle
 
     def _refuse_idle(self) -> None:
         trainer = self._trainer

@@ -58,17 +58,11 @@ class Module(nn.Module):
         trainer = self._trainer
         if trainer is None:
             warnings.warn("`log` was called outside a trainer; the value is dropped.", stacklevel=2)
-        elif not trainer.updates.replaying:
-            trainer.hook.log_value(
-                name,
-                value,
-                on_step,
-                on_epoch,
-                reduce_fx,
-                batch_size,
-                prog_bar,
-                trainer.current_hook,
-            )
+        else:
+            trainer._log(
+                name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar,
+                trainer.current_hook, trainer,
+            )  # fmt: skip
 
     def log_dict(self, values: Mapping[str, Any], **options: Any) -> None:
         """Call `log` for each item, with the same options."""

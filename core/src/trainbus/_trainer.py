@@ -16,6 +16,7 @@ from trainbus._defaults import Defaults, Uncollected
 from trainbus._errors import ConfigurationError
 from trainbus._evaluation import batch_limit
 from trainbus._explain import explain
+from trainbus._held_logs import HeldLogs, drop
 from trainbus._limits import LEAST, check_limits, choose_device
 from trainbus._loop import Window
 from trainbus._memory import Memory
@@ -86,14 +87,16 @@ class Trainer:
         self.progress = Progress()
         self.optimizers: Sequence[Optimizer] = []
         self.schedulers: Sequence[Schedule] = []
-        self.updates = Updates(self)
         self._memory = Memory()
         self._stop = False
         self._longest: int | None = None  # the most batches that any rank has in an epoch
         self._held: Any = None
         self._total_steps: tuple[int | None, ...] = ()
+        self._log: Callable[..., object] = drop
+        self._held_logs = HeldLogs(self)
         self._bus = Bus(self, trace=os.environ.get("TRAINBUS_TRACE", "0") not in ("", "0"))
         self.hook = self._bus.hook
+        self.updates = Updates(self)
         self._bus.add_specs(hookspecs)
         self._own = [Plugin("core", Defaults(self), "core", "core")]
         self._uncollected = Plugin("core (log)", Uncollected(), "core", "core")
@@ -230,10 +233,16 @@ class Trainer:
         prog_bar: bool = False,
     ) -> None:
         """Hand a value to the plugin that collects metrics."""
-        if not self.updates.replaying:
-            self.hook.log_value(
-                name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, self.current_hook
-            )
+        self._log(
+            name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, self.current_hook, self
+        )
+
+    def holding_logs(self) -> AbstractContextManager[None]:
+        """Return a context in which `log` only lists its calls, which `torch.compile` can trace.
+
+        They are emitted when it is left.
+        """
+        return self._held_logs
 
     def notify(self, message: str) -> None:
         """Log `message`, and show it wherever progress is shown."""
@@ -310,6 +319,12 @@ class Trainer:
         memory.waiting, memory.metrics = None, dict(state["metrics"])
         memory.offered = state if self.stage is None else None
         memory.batches_done = self.progress.batches.completed
+
+    def _route_logs(self) -> None:
+        if self._held_logs.depth:
+            self._log = self._held_logs.hold
+        else:
+            self._log = drop if self.updates.replaying else self._bus.live.log_value or drop
 
     def _attach(self, hook: str, provider: bool, every: int, fork: bool) -> Callable[[F], F]:
         spec = self._bus.spec(hook)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -11,18 +12,21 @@ import torch
 
 def move(batch: Any, device: torch.device) -> Any:
     """Return `batch` on `device`, in containers of the same types. The original is unchanged."""
-    if isinstance(batch, torch.Tensor):
-        if batch.device == device:  # much cheaper than a `to` that has nothing to do
-            return batch
-        # Only a copy to CUDA is ordered with the work that follows it. One to the host or to MPS
-        # can be read, or have its source freed, before it has arrived.
-        return batch.to(device, non_blocking=device.type == "cuda")
     kind = type(batch)
     if kind is tuple or kind is list:
         for item in batch:
             if type(item) is not torch.Tensor or item.device != device:
                 return kind([move(item, device) for item in batch])
-        return kind(batch)
+        return batch if kind is tuple else batch[:]
+    if isinstance(batch, torch.Tensor):
+        if batch.device == device:  # much cheaper than a `to` that has nothing to do
+            return batch
+        plain = type(batch) is torch.Tensor and batch.layout is torch.strided
+        if device.type == "cuda" and batch.is_cpu and plain and not batch.requires_grad:
+            return _beside_compute(batch, device)
+        # Only a copy to CUDA is ordered with the work that follows it. One to the host or to MPS
+        # can be read, or have its source freed, before it has arrived.
+        return batch.to(device, non_blocking=device.type == "cuda")
     if isinstance(batch, type):
         return batch
     if callable(getattr(kind, "to", None)):
@@ -42,6 +46,22 @@ def move(batch: Any, device: torch.device) -> Any:
             return batch
         return kind(*items) if hasattr(batch, "_fields") else kind(items)
     return batch
+
+
+def _beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy on a stream of its own. The host runs ahead, so the last step's kernels still run."""
+    compute = torch.cuda.current_stream(device)
+    copies = _copy_stream(compute.device)
+    with torch.cuda.stream(copies):
+        moved = tensor.to(compute.device, non_blocking=True)
+    compute.wait_stream(copies)
+    moved.record_stream(compute)
+    return moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _move_mapping(batch: Mapping[Any, Any], device: torch.device) -> Any:

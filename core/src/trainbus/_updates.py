@@ -15,6 +15,7 @@ from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._handle import make_handle
 from trainbus._module import is_automatic
 from trainbus._progress import StepTracker
+from trainbus._stock import clears_plainly, evaluates_once, quick_step
 from trainbus._watch import closure_parameter, stepped_by, watching
 
 if TYPE_CHECKING:
@@ -33,7 +34,10 @@ class Updates:
         """Whether this evaluation counts for nothing: a closure's repeat, or a stand-in."""
         self.skipping: str | None = None
         """Why the coming update will be dropped, if it will."""
-        self._trainer = trainer
+        self._trainer, self._live = trainer, trainer._bus.live
+        # By optimizer, where its methods are torch's own: what stands in for them during a fit.
+        self._stock_zero_grads: dict[int, object] = {}
+        self._stock_steps: dict[int, tuple[object, Any]] = {}  # and the method itself
         self._applied = False  # in this window
         self._window_skip: str | None = None  # a reason to drop all of the window's updates
         self._stepping: int | None = None  # the optimizer inside `optimizer_step`
@@ -42,13 +46,24 @@ class Updates:
 
     def zero_grad(self, optimizer_idx: int, options: Mapping[str, Any] = _NONE) -> None:
         """Emit `before_zero_grad` and `optimizer_zero_grad`."""
-        trainer = self._trainer
-        optimizer, batch_idx = trainer.optimizers[optimizer_idx], trainer.progress.batch_idx
-        try:
-            trainer.hook.before_zero_grad(optimizer, optimizer_idx, batch_idx)
-        except SkipUpdate as request:
-            self.skip(request)
-        trainer.hook.optimizer_zero_grad(optimizer, optimizer_idx, batch_idx, options)
+        live, progress = self._live, self._trainer.progress
+        optimizer = self._trainer.optimizers[optimizer_idx]
+        if live.before_zero_grad:
+            try:
+                live.before_zero_grad(optimizer, optimizer_idx, progress.batch_idx)
+            except SkipUpdate as request:
+                self.skip(request)
+        if live.optimizer_zero_grad:
+            live.optimizer_zero_grad(optimizer, optimizer_idx, progress.batch_idx, options)
+        elif options or optimizer.zero_grad is not self._stock_zero_grads.get(optimizer_idx):
+            optimizer.zero_grad(**options)
+        else:
+            # All that torch's own method does, less a profiler label that costs ten times as much.
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+            tracker = progress.optimizers[optimizer_idx].zero_grad
+            tracker.ready = tracker.started = tracker.completed = tracker.completed + 1
 
     def backward(
         self,
@@ -58,15 +73,24 @@ class Updates:
         options: Mapping[str, Any] = _NONE,
     ) -> None:
         """Backpropagate `loss / divisor`. Listeners see `loss`."""
-        hook, batch_idx = self._trainer.hook, self._trainer.progress.batch_idx
+        live, batch_idx = self._live, self._trainer.progress.batch_idx
+        if live.before_backward:
+            try:
+                live.before_backward(loss, optimizer_idx, batch_idx)
+            except SkipUpdate as request:
+                self.skip(request)  # and go on: other ranks may be waiting in this backward pass
         try:
-            hook.before_backward(loss, optimizer_idx, batch_idx)
-        except SkipUpdate as request:
-            self.skip(request)  # and go on: other ranks may be waiting in this backward pass
-        try:
-            scaled = hook.scale_loss(loss if divisor == 1 else loss / divisor)
-            hook.backward(scaled, optimizer_idx, batch_idx, options)
-            hook.after_backward(loss, optimizer_idx, batch_idx)
+            scaled = loss if divisor == 1 else loss / divisor
+            if live.scale_loss:
+                scaled = live.scale_loss(scaled)
+            if live.backward:
+                live.backward(scaled, optimizer_idx, batch_idx, options)
+            elif options:
+                scaled.backward(**options)
+            else:
+                scaled.backward()
+            if live.after_backward:
+                live.after_backward(loss, optimizer_idx, batch_idx)
         except SkipUpdate as request:
             self.skip(request)
 
@@ -103,6 +127,39 @@ class Updates:
         The gradient hooks follow each evaluation of the closure. A `partial` step, for an engine
         that accumulates by itself, has no gradient hooks and is not counted.
         """
+        if len(indices) > 1 or partial or self._live.optimizer_step or options:
+            return self._step_by_hook(indices, closure, options, partial)
+        index, trainer = indices[0], self._trainer
+        watched, unwatched = self._stock_steps.get(index, (None, None))
+        if trainer.optimizers[index].step is not watched or not torch.is_grad_enabled():
+            return self._step_by_hook(indices, closure, options, partial)
+        # The same for the usual case, in which the closure can simply run before the step.
+        tracker, loss = trainer.progress.optimizers[index].step, None
+        tracker.ready += 1
+        try:
+            loss = closure()
+        except SkipUpdate as request:
+            self.skip(request)
+        if self._live.gradients:
+            self._finish_gradients(indices)
+        tracker.started += 1
+        if applied := self.skipping is None:
+            try:
+                unwatched()
+                self._applied = True
+            except SkipUpdate:
+                applied = False
+        self.skipping = self._window_skip
+        self._count(index, applied)
+        return loss
+
+    def _step_by_hook(
+        self,
+        indices: Sequence[int],
+        closure: Callable[[], Any],
+        options: Mapping[str, Any],
+        partial: bool,
+    ) -> Any:
         trainer = self._trainer
         update = _Update(self, indices, closure, partial)
         for index in indices:
@@ -148,6 +205,8 @@ class Updates:
                 optimizer.state.clear()  # its half-written history would break the next step
 
     def _finish_gradients(self, indices: Sequence[int]) -> None:
+        if not self._live.gradients:
+            return
         trainer = self._trainer
         hook, batch_idx = trainer.hook, trainer.progress.batch_idx
         group = [trainer.optimizers[index] for index in indices]
@@ -156,7 +215,7 @@ class Updates:
                 hook.sync_gradients(trainer.optimizers[index], index, batch_idx, group)
             except SkipUpdate as request:
                 self.skip(request)
-        if self.skipping is None and trainer._bus.hears_gradients:
+        if self.skipping is None:
             try:
                 for emit in (
                     hook.prepare_gradients,
@@ -178,39 +237,36 @@ class Updates:
                 "An optimizer evaluated its closure twice, but it shares its loss with others. "
                 "Give `training_step` an `optimizer_idx` argument, so that each has its own."
             )
-        self.replaying = True
+        self._set_replaying(True)
         try:
             loss = self._trainer.hook.replay_closure(closure)
             self._finish_gradients(indices)
         except SkipUpdate as request:
             self.skip(request)
         finally:
-            self.replaying = False
+            self._set_replaying(False)
         return loss
 
+    def _set_replaying(self, replaying: bool) -> None:
+        self.replaying = replaying
+        self._trainer._route_logs()
+
     def _count(self, index: int, applied: bool, *, announce: bool = True) -> None:
-        trainer = self._trainer
+        trainer, live = self._trainer, self._live
         tracker = trainer.progress.optimizers[index].step
         tracker.ready = tracker.started = tracker.completed = tracker.completed + 1
         if applied:
             tracker.applied += 1
         else:
             tracker.skipped += 1
-        optimizer = trainer.optimizers[index]
         try:
-            if announce:
-                trainer.hook.after_optimizer_step(
-                    optimizer, index, trainer.progress.batch_idx, applied
+            if announce and live.after_optimizer_step:
+                live.after_optimizer_step(
+                    trainer.optimizers[index], index, trainer.progress.batch_idx, applied
                 )
         finally:
-            if applied:
+            if applied and (trainer.schedulers or live.step_schedulers):
                 trainer.hook.step_schedulers("step", index)
-
-    def _end_window(self) -> bool:
-        """Return whether the window changed the parameters, and forget it."""
-        applied, self._applied = self._applied, False
-        self.skipping = self._window_skip = None
-        return applied
 
     def _adopt(self, optimizers: Sequence[Optimizer]) -> None:
         self.handles = [
@@ -227,13 +283,21 @@ class Updates:
         """Count the optimizers' real calls, for the length of the block."""
         self._warned = False
         with contextlib.ExitStack() as stack:
+            stack.callback(self._stock_zero_grads.clear)
+            stack.callback(self._stock_steps.clear)
             for index, optimizer in enumerate(self._trainer.optimizers):
                 zeroing, zeroed, stepped = (
                     functools.partial(saw, index)
                     for saw in (self._saw_zeroing, self._saw_zeroed, self._saw_step)
                 )
+                stock = clears_plainly(optimizer)
+                step = quick_step(optimizer) if evaluates_once(optimizer) else None
                 stack.enter_context(watching(optimizer, "zero_grad", zeroing, zeroed))
                 stack.enter_context(watching(stepped_by(optimizer), "step", None, stepped))
+                if stock:
+                    self._stock_zero_grads[index] = optimizer.zero_grad
+                if step is not None:
+                    self._stock_steps[index] = optimizer.step, step
             yield
 
     def _saw_zeroing(self, index: int) -> None:

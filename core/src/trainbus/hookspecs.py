@@ -3,7 +3,7 @@
 A fit::
 
     [join_ranks], setup, [place_model], prepare_model, (prepare_loader),
-    [configure_optimizers], restore, tune, (wrap_step), fit_start
+    [configure_optimizers], restore, tune, (wrap_step), fit_start, step_done
       epoch_start
         [window_size], [should_run_window]
         for each batch of the window:
@@ -16,8 +16,8 @@ A fit::
             before_optimizer_step, [should_skip]
             after_optimizer_step, [step_schedulers]
           batch_end
-        window_end, [should_validate], step_end, [should_stop], save_point
-      epoch_end, [step_schedulers], [should_stop], save_point
+        window_end, [should_validate], step_end, step_done, [should_stop], save_point
+      epoch_end, [step_schedulers], step_done, [should_stop], save_point
     fit_end, teardown
 
 An evaluation, inside a fit or between `setup` and `teardown` of its own::
@@ -200,6 +200,11 @@ def step_end(applied: bool) -> None:
 @hookspec
 def epoch_end() -> None:
     """An epoch's data and its validation are done. An epoch cut short does not emit it."""
+
+
+@hookspec
+def step_done() -> None:
+    """All who may log at this step have: after `fit_start`, a window, or an epoch's end."""
 
 
 @_action

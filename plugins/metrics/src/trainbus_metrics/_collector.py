@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
@@ -10,20 +11,20 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus_metrics import _objects, _storage
-from trainbus_metrics._ledger import Ledger, Row
+from trainbus_metrics._ledger import Entry, Ledger, row_at
 from trainbus_metrics._parking import Parking
 from trainbus_metrics._series import Series, leaves
 from trainbus_metrics._sizes import checked_size, sizes_in, unknown_size
 from trainbus_metrics._totals import epoch_values
 
-_REPORT_STEPS, _REPORT_SECONDS = 50, 1.0
+_REPORT_STEPS, _REPORT_SECONDS = 100, 1.0
 _STEP_HOOKS = frozenset({"window_end", "step_end"})
 
 Wrapper = Generator[None, Any, Any]
 
 
 class Metrics:
-    """Collects logged values. It reports every 50 steps, or once a second if that is sooner.
+    """Collects logged values. It reports every 100 steps, or once a second if that is sooner.
 
     Args:
         shared_names: Whether several hooks may log one name. Their series stay apart, and
@@ -41,13 +42,12 @@ class Metrics:
         self._parking = Parking()
         self._local = contextlib.ExitStack()
         self._model: nn.Module | None = None
-        self._known: dict[tuple[Any, ...], Series] = {}  # by the arguments of the `log` call
+        self._known: dict[tuple[Any, ...], Entry] = {}  # by the arguments of the `log` call
         self._loader: str | None = None
         self._batch: Any = None  # of an evaluation
         self._sized: tuple[Any, set[int]] | None = None  # the last batch that was measured
         self._size: float | None = None  # that batch's size, if it is the step's only batch
         self._occasional: dict[Series, None] = {}  # logged outside any batch, and not reported
-        self._steps = 0
         self._due = 0.0
 
     def fork(self) -> "Metrics":
@@ -67,7 +67,6 @@ class Metrics:
 
     def log_value(
         self,
-        trainer: tb.Trainer,
         name: str,
         value: Any,
         on_step: bool | None,
@@ -76,32 +75,37 @@ class Metrics:
         batch_size: int | None,
         prog_bar: bool,
         source: str | None,
+        trainer: tb.Trainer,  # in the hook's own order, which lets the core call this directly
     ) -> None:
         call = (source, name, on_step, on_epoch, reduce_fx, prog_bar)
-        ledger = self._ledger
         try:
-            series = self._known[call]
+            entry = self._known[call]
         except (KeyError, TypeError):
             self._log_slowly(trainer, call, value, batch_size)
             return
         # The weight comes first: nothing may raise between filling a slot and listing it.
-        weight = self._size
-        if weight is None or batch_size is not None or source in _STEP_HOOKS:
-            weight = self._weight(trainer, series, batch_size)
-        if type(value) is float:
-            ledger.pending.append((series, value, weight))
-        elif (
+        if entry[1] != self._size or batch_size is not None:
+            weight = self._weight(trainer, entry[0], batch_size)
+            if weight != entry[1]:
+                entry = entry[0], weight
+                if source not in _STEP_HOOKS:
+                    self._known[call] = entry
+        ledger = self._ledger
+        if (
             type(value) is Tensor
             and not value.ndim
-            and value.device == ledger.device
-            and ledger.filled < len(ledger.slots)
+            and (value.is_cpu if ledger.on_cpu else value.device == ledger.device)
         ):
+            if not ledger.free:
+                ledger.empty_slots()
             # A copy, because the user may go on to write `loss += penalty`.
-            ledger.slots[ledger.filled].copy_(value.data)
-            ledger.filled += 1
-            ledger.pending.append((series, None, weight))
-        else:
+            ledger.free.pop()(value.data if value.requires_grad else value)
+            value = None
+        elif type(value) is not float:
             self._log_slowly(trainer, call, value, batch_size)
+            return
+        ledger.entries.append(entry)
+        ledger.values.append(value)
 
     def _log_slowly(
         self, trainer: tb.Trainer, call: tuple[Any, ...], value: Any, batch_size: int | None
@@ -124,7 +128,8 @@ class Metrics:
             if not training and self._batch is None:
                 self._occasional[series] = None
             elif item is value and not series.is_metric:
-                self._known[call] = series
+                # After the window the weight is 1, so there NaN has it looked up each time.
+                self._known[call] = series, math.nan
                 if isinstance(item, Tensor):
                     self._ledger.make_room(item.device)
         if trainer.stage is None:
@@ -140,6 +145,13 @@ class Metrics:
             if len(window.batches) < (1 if needed else 2):
                 return 1
             batch = window.batches[trainer.progress.batch_idx - window.first_batch_idx]
+            # The usual inputs and targets, alone in their step, quickly.
+            if len(window.batches) == 1 and type(batch) in (list, tuple) and len(batch) == 2:
+                x, y = batch
+                tensors = type(x) is type(y) is Tensor and x.ndim and y.ndim
+                if tensors and (rows := x.shape[0]) == y.shape[0]:
+                    self._size = rows
+                    return float(rows)
         elif batch is None:
             return 1
         if self._sized is None or self._sized[0] is not batch:
@@ -154,9 +166,14 @@ class Metrics:
             self._size = size
         return size
 
-    def should_stop(self, trainer: tb.Trainer) -> None:
-        """End the step's row: this hook follows all that may log, and precedes any save."""
-        self._end_step(trainer)
+    def step_done(self, trainer: tb.Trainer) -> None:
+        self._sized = self._size = None
+        if (ledger := self._ledger).entries or ledger.open:
+            at = trainer.progress
+            ledger.steps.append((ledger.entries, (trainer.stage, at.epoch, at.step)))
+            ledger.entries = []
+            if len(ledger.steps) >= _REPORT_STEPS or time.monotonic() >= self._due:
+                self._report(trainer)
 
     def flush_metrics(self, trainer: tb.Trainer, metrics: dict[str, float]) -> None:
         self._report(trainer)
@@ -184,7 +201,12 @@ class Metrics:
     @contextlib.contextmanager
     def evaluation_context(self, trainer: tb.Trainer) -> Generator[None, None, None]:
         """Give the evaluation fresh series, and fresh states in objects that training uses too."""
-        self._end_step(trainer, "train")
+        if (ledger := self._ledger).entries or ledger.open:  # training's
+            ledger.steps.append(
+                (ledger.entries, ("train", trainer.progress.epoch, trainer.progress.step))
+            )
+            ledger.entries = []
+        self.step_done(trainer)
         self._known.clear()
         occasional, self._occasional = self._occasional, {}
         if self._ledger is self._training:
@@ -192,7 +214,7 @@ class Metrics:
         try:
             yield
         finally:
-            self._end_step(trainer)
+            self.step_done(trainer)
             self._loader = self._batch = None
             self._occasional = occasional
             self._known.clear()
@@ -211,7 +233,7 @@ class Metrics:
     def eval_batch_end(self, trainer: tb.Trainer) -> Wrapper:
         result = yield
         self._batch = None
-        self._end_step(trainer)
+        self.step_done(trainer)
         return result
 
     @tb.hookimpl(wrapper=True)
@@ -229,7 +251,7 @@ class Metrics:
     def teardown(self, trainer: tb.Trainer) -> Wrapper:
         """Report before the loggers close."""
         self._local.close()
-        self._end_step(trainer)
+        self.step_done(trainer)
         self._report(trainer)
         self._known.clear()
         if self._ledger is self._training:  # an unfinished epoch must not leak into another run
@@ -281,19 +303,11 @@ class Metrics:
         self._loader = name
         self._known.clear()
 
-    def _end_step(self, trainer: tb.Trainer, stage: str | None = None) -> None:
-        ledger, self._sized, self._size = self._ledger, None, None
-        if ledger.pending or ledger.open:
-            ledger.pending.append((None, _row(trainer, stage or trainer.stage, "step"), 0))
-            self._steps += 1
-            if self._steps >= _REPORT_STEPS or time.monotonic() >= self._due:
-                self._report(trainer)
-
     def _report(self, trainer: tb.Trainer) -> None:
         ledger = self._ledger
-        if ledger.pending:
-            ledger.settle()
-            self._steps, self._due = 0, time.monotonic() + _REPORT_SECONDS
+        if ledger.steps or ledger.entries:
+            ledger.settle(every_row=_wants_every_row(trainer))
+            self._due = time.monotonic() + _REPORT_SECONDS
         if ledger.rows:
             rows, ledger.rows = ledger.rows, []
             trainer.hook.metrics_ready(rows)
@@ -311,23 +325,22 @@ class Metrics:
         return result
 
     def _end_scope(self, trainer: tb.Trainer, scope: str, series: Sequence[Series]) -> None:
-        self._end_step(trainer)
+        self.step_done(trainer)
         self._ledger.settle()
         values = epoch_values(series, trainer.all_gather if trainer.world_size > 1 else None)
         if values:
-            shown = tuple(s.epoch_key for s in series if s.prog_bar)
-            row = _row(trainer, trainer.stage, "epoch" if scope == "script" else scope)
-            row["values"] = values
-            row["prog_bar"] = [k for k in values if k in shown or k.rpartition("/")[0] in shown]
-            self._ledger.rows.append(row)
+            wanted = tuple(s.epoch_key for s in series if s.prog_bar)
+            shown = [k for k in values if k in wanted or k.rpartition("/")[0] in wanted]
+            place = trainer.stage, trainer.progress.epoch, trainer.progress.step
+            self._ledger.rows.append(
+                row_at(place, "epoch" if scope == "script" else scope, values, shown)
+            )
         self._report(trainer)
 
 
-def _row(trainer: tb.Trainer, stage: str | None, scope: str) -> Row:
-    progress = trainer.progress
-    return {
-        "stage": stage or "script",
-        "scope": scope,
-        "epoch": progress.epoch,
-        "step": progress.step,
-    }
+def _wants_every_row(trainer: tb.Trainer) -> bool:
+    plugins = trainer.plugins
+    return not all(
+        link.plugin == "core" or getattr(plugins.get(link.plugin), "latest_metrics_only", False)
+        for link in trainer.listeners("metrics_ready")
+    )

@@ -1,6 +1,8 @@
 """Logged values wait here, and are read from the device in bulk."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +13,11 @@ from trainbus_metrics import _objects
 from trainbus_metrics._series import Series, combine, leaves, refusal, scalar
 
 Row = dict[str, Any]
-_SLOTS = 1024
+Entry = tuple[Series, float]
+"""A series, and the weight of a value that was logged to it."""
+Place = tuple[str | None, int, int]
+"""A stage, an epoch and a step."""
+_SLOTS = 32  # few, so that they stay in the processor's cache
 
 
 class Ledger:
@@ -23,16 +29,19 @@ class Ledger:
     def __init__(self, *, shared_names: bool = False) -> None:
         self._shared_names = shared_names
         self.series: dict[tuple[str, str | None, str], Series] = {}
-        self.pending: list[tuple[Series | None, Any, float]] = []
-        """Each is a series, a value and its weight; or None and the row that ends a step.
-
-        The value None stands for the next filled slot.
-        """
+        self.entries: list[Entry] = []
+        """What the step that has not ended has logged."""
+        self.steps: list[tuple[list[Entry], Place]] = []
+        """The same for each step that has."""
+        self.values: list[float | Tensor | None] = []
+        """The values of all those entries, in order. None stands for the next filled slot."""
         self.device: torch.device | None = None
-        self.slots: Sequence[Tensor] = ()
-        """Views of one buffer on `device`. Copying into one is cheaper than making a tensor."""
-        self.filled = 0
+        self.on_cpu = False
+        self.free: list[Callable[[Tensor], object]] = []
+        """Each fills one slot of a buffer on `device`, the last first. No tensor is made for it."""
+        self._slots: list[Callable[[Tensor], object]] = []
         self._buffer = torch.empty(0)
+        self._blocks: list[Tensor] = []
         self.rows: list[Row] = []
         self.open: dict[Series, tuple[float, float]] = {}
         """The value and weight of the step that has not ended."""
@@ -65,7 +74,7 @@ class Ledger:
 
     def add(self, series: Series, value: Any, weight: float) -> None:
         if not series.is_metric:
-            self.pending.append((series, scalar(series.name, value), weight))
+            self._wait(series, scalar(series.name, value), weight)
             return
         if series.metric is None and series.set_aside is not None:
             # A loaded state has waited for this object, which has seen a batch meanwhile.
@@ -90,30 +99,66 @@ class Ledger:
                     series.scope, series.source, key, True, False, "mean", series.prog_bar
                 )
                 part = self.find(part)
-            self.pending.append((part, scalar(key, item), weight))
+            self._wait(part, scalar(key, item), weight)
+
+    def _wait(self, series: Series, value: float | Tensor, weight: float) -> None:
+        self.entries.append((series, weight))
+        self.values.append(value)
 
     def make_room(self, device: torch.device) -> None:
-        """Have free slots, on `device` unless there are some elsewhere already."""
+        """Have slots, on `device` unless there are some elsewhere already."""
         if self.device is None:
             widest = torch.float32 if device.type == "mps" else torch.float64
             with torch.inference_mode(False):
                 self._buffer = torch.empty(_SLOTS, dtype=widest, device=device)
-            self.device, self.slots = device, self._buffer.unbind()
-        elif self.filled == _SLOTS:
-            self.settle()
+            self._slots = [slot.copy_ for slot in reversed(self._buffer.unbind())]
+            self.device, self.free = device, self._slots[:]
+            self.on_cpu = device.type == "cpu"
 
-    def settle(self) -> None:
-        """Add the pending values to their series. This is the one place that waits for a device."""
-        pending, step = self.pending[:], self.open
-        self.pending.clear()
-        slots, self.filled = iter(self._buffer[: self.filled].tolist()), 0
-        tensors = [v for s, v, _ in pending if v is not None and type(v) is not float and s]
-        numbers = _read(tensors)
-        for series, logged, weight in pending:
-            if series is None:
-                self._end_step(logged)
+    def empty_slots(self) -> None:
+        """Move the filled slots' values aside, still on the device."""
+        count = len(self._slots) - len(self.free)
+        self._blocks.append((self._buffer if count == _SLOTS else self._buffer[:count]).clone())
+        self.free = self._slots[:]
+
+    def settle(self, *, every_row: bool = True) -> None:
+        """Add the waiting values to their series. This is the one place that waits for a device.
+
+        Without `every_row`, a step whose every value the next one replaces may get no row.
+        """
+        values, steps, last = self._numbers(), self.steps, self.entries
+        self.steps, self.entries, at = [], [], 0
+        for entries, run in itertools.groupby(steps, operator.itemgetter(0)):
+            places, width = [place for _, place in run], len(entries)
+            if len(places) > 1 and not self.open and _are_plain_means(entries):
+                wanted = places if every_row else places[-1:]
+                self._add_alike(entries, wanted, values[at : at + width * len(places)])
+                at += width * len(places)
                 continue
-            value = next(slots) if logged is None else float(numbers.get(id(logged), logged))
+            for place in places:
+                self._add_step(entries, values[at : at + width])
+                self._end_step(place)
+                at += width
+        self._add_step(last, values[at:])
+
+    def _numbers(self) -> list[float]:
+        logged, self.values = self.values, []
+        slots: list[float] = []
+        if len(self.free) < len(self._slots):
+            self.empty_slots()
+        if self._blocks:
+            slots, self._blocks = torch.cat(self._blocks).tolist(), []
+        if len(slots) == len(logged):
+            return slots
+        numbers, filled = _read([v for v in logged if isinstance(v, Tensor)]), iter(slots)
+        return [
+            v if type(v) is float else next(filled) if v is None else float(numbers[id(v)])
+            for v in logged
+        ]
+
+    def _add_step(self, entries: Sequence[Entry], values: Sequence[float]) -> None:
+        step = self.open
+        for (series, weight), value in zip(entries, values, strict=True):
             series.last = value
             mean = series.reduce_fx == "mean"
             if mean and not weight:
@@ -134,11 +179,37 @@ class Ledger:
                     )
                     series.weight += 1
 
-    def _end_step(self, row: Row) -> None:
+    def _add_alike(
+        self, entries: Sequence[Entry], places: Sequence[Place], values: list[float]
+    ) -> None:
+        """Do the same arithmetic for steps that all logged alike, a series at a time.
+
+        `places` are those of the last few, which get rows.
+        """
+        keys, columns = [], []
+        for at, (series, weight) in enumerate(entries):
+            column = values[at :: len(entries)]
+            series.last = column[-1]
+            if series.on_epoch:
+                total, weights = series.total, series.weight
+                for value in column:
+                    total += value * weight
+                    weights += weight
+                series.total, series.weight = total, weights
+            if series.on_step:
+                keys.append(series.step_key)
+                columns.append(column[-len(places) :])
+        shown = [series.step_key for series, _ in entries if series.on_step and series.prog_bar]
+        self.rows += [
+            row_at(place, "step", dict(zip(keys, step)), shown)  # noqa: B905 (slow, and equal)
+            for place, step in zip(places, zip(*columns, strict=True), strict=False)
+        ]
+
+    def _end_step(self, place: Place) -> None:
         if self.open:
-            row["values"] = {series.step_key: value for series, (value, _) in self.open.items()}
-            row["prog_bar"] = [series.step_key for series in self.open if series.prog_bar]
-            self.rows.append(row)
+            values = {series.step_key: value for series, (value, _) in self.open.items()}
+            shown = [series.step_key for series in self.open if series.prog_bar]
+            self.rows.append(row_at(place, "step", values, shown))
             self.open.clear()
 
     def of(self, scope: str | None) -> list[Series]:
@@ -151,6 +222,22 @@ class Ledger:
         for name in list(self.logged_metrics) if scope is None else [scope]:
             for metric in self.logged_metrics.pop(name, {}).values():
                 metric.reset()
+
+
+def row_at(place: Place, scope: str, values: dict[str, float], shown: list[str]) -> Row:
+    stage, epoch, step = place
+    return {
+        "stage": stage or "script",
+        "scope": scope,
+        "epoch": epoch,
+        "step": step,
+        "values": values,
+        "prog_bar": shown,
+    }
+
+
+def _are_plain_means(entries: Sequence[Entry]) -> bool:
+    return len(entries) == len({s for s, weight in entries if weight and s.needs_size})
 
 
 def _joined(

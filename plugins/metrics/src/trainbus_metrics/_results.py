@@ -35,7 +35,7 @@ class Results:
             is_metric = _objects.is_metric(item)
             series = Series(scope, None, key, on_step, on_epoch, reduce_fx, False, is_metric)
             ledger.add(ledger.find(series), item, weight)
-        if len(ledger.pending) >= _SETTLE_AT:
+        if len(ledger.values) >= _SETTLE_AT:
             ledger.settle()
 
     def step_values(self, scope: str | None = None) -> dict[str, float]:

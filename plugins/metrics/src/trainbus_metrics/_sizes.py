@@ -6,17 +6,11 @@ from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
-from torch import Tensor
-
 from trainbus_metrics._series import refusal
 
 
 def sizes_in(batch: Any) -> set[int]:
     """Return the candidates: the arrays' first dimensions, and the lengths of plain lists."""
-    if type(batch) in (list, tuple) and len(batch) == 2:  # the usual inputs and targets, quickly
-        first, second = batch
-        if type(first) is type(second) is Tensor and first.ndim and second.ndim:
-            return {first.shape[0], second.shape[0]}
     arrays: set[int] = set()
     lists: set[int] = set()
     _collect(batch, arrays, lists)

@@ -1,12 +1,17 @@
 """Failing a run whose loss is not finite, without waiting for the device on each step."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import trainbus as tb
 from trainbus_optim._parameters import parameters_of
 
-_CHECK_EVERY = 50
+CHECK_AT = 100  # entries, of which a plain step makes two
+
+Loss = tuple[Tensor, int, int, int]
 
 
 class LossCheck:
@@ -18,37 +23,28 @@ class LossCheck:
 
     def __init__(self, *, traceable: bool = True) -> None:
         self._traceable = traceable
-        self._losses: list[Tensor] = []
-        self._places: list[tuple[int, int, int]] = []
-        self._applied: list[bool] = []  # for the losses whose update is over
+        self.kept: list[Loss | bool] = []
+        """Each loss with its step, epoch and batch; after an update's, whether it was applied."""
         self._suspect: str | None = None
 
-    def add(self, trainer: tb.Trainer, loss: Tensor) -> None:
-        progress = trainer.progress
-        self._losses.append(loss.detach())
-        self._places.append((progress.step, progress.epoch, progress.batch_idx))
-
-    def settle(self, applied: bool) -> None:
-        self._applied += [applied and self._traceable] * (len(self._losses) - len(self._applied))
-
-    def end_window(self, trainer: tb.Trainer) -> None:
-        if len(self._losses) >= _CHECK_EVERY:
-            self.settle(False)
-            self.check(trainer)
-
     def check(self, trainer: tb.Trainer) -> None:
-        if trainer.window is None:
-            self.settle(False)
-        count = len(self._applied)
-        losses, places, applied = self._losses[:count], self._places[:count], self._applied[:]
-        del self._losses[:count], self._places[:count], self._applied[:]
-        for index in _non_finite(losses):
-            step, epoch, batch_idx = places[index]
+        kept = self.kept[:]
+        if trainer.window is not None:  # the running update's losses wait for its outcome
+            while kept and not isinstance(kept[-1], bool):
+                kept.pop()
+        del self.kept[: len(kept)]
+        places = [at for at, item in enumerate(kept) if type(item) is tuple]
+        losses: list[Any] = [kept[at] for at in places]
+        for index in _non_finite([item[0] for item in losses]):
+            loss, step, epoch, batch_idx = losses[index]
             found = (
-                f"The loss was {losses[index].sum().item()} at step {step} (epoch {epoch}, batch "
+                f"The loss was {loss.sum().item()} at step {step} (epoch {epoch}, batch "
                 f"{batch_idx})"
             )
-            if applied[index]:
+            applied = next(
+                (item for item in kept[places[index] :] if isinstance(item, bool)), False
+            )
+            if applied and self._traceable:
                 raise _failure(f"{found}, and that update was applied")
             self._suspect = self._suspect or found
         # One that is spared here may yet be stepped on, if gradients are gathered by hand.
@@ -63,7 +59,10 @@ def _non_finite(losses: list[Tensor]) -> list[int]:
     if not losses:
         return []
     try:
-        finite = torch.stack(losses).isfinite().reshape(len(losses), -1).all(1).tolist()
+        rows = torch.stack(losses).reshape(len(losses), -1)
+        if math.isfinite(rows.sum()):
+            return []
+        finite = rows.isfinite().all(1).tolist()
     except RuntimeError:  # they differ in shape or device
         finite = [bool(loss.isfinite().all()) for loss in losses]
     return [index for index, good in enumerate(finite) if not good]

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 import trainbus as tb
 from trainbus_optim import hookspecs
 from trainbus_optim._closure import Closure
-from trainbus_optim._finite import LossCheck
+from trainbus_optim._finite import CHECK_AT, LossCheck
 from trainbus_optim._lockstep import LockstepClosure
+from trainbus_optim._lone_batch import LoneBatch
 from trainbus_optim._modes import evaluating, with_modes
 from trainbus_optim._parameters import gradients_of
 from trainbus_optim._schedulers import Stepper
@@ -39,6 +40,8 @@ class Optimization:
     _engine_accumulates: bool = attrs.field(default=False, init=False, repr=False)
     _warned: bool = attrs.field(default=False, init=False, repr=False)
     _kind: type[Closure] = attrs.field(default=Closure, init=False, repr=False)
+    _alone: LoneBatch | None = attrs.field(default=None, init=False, repr=False)
+    _checked: object = attrs.field(default=None, init=False, repr=False)
     _closure: Closure | None = attrs.field(default=None, init=False, repr=False)
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
@@ -59,7 +62,7 @@ class Optimization:
         providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
         usual = all(link is None or link.plugin != "model" for link in providers)
         self._losses = LossCheck(traceable=self._automatic and usual)
-        self._warned, self._stepper = False, Stepper()
+        self._warned, self._stepper, self._checked = False, Stepper(), None
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
         self._switched = with_modes(trainer.optimizers)
@@ -71,11 +74,15 @@ class Optimization:
         if not self._automatic:
             result = trainer.hook.training_step(batch, batch_idx, None)
             loss = result.get("loss") if isinstance(result, Mapping) else result
-            if isinstance(loss, Tensor) and self.check_finite:
-                self._losses.add(trainer, loss)  # it may have bypassed `manual_backward`
+            if isinstance(loss, Tensor):
+                self.before_backward(trainer, loss)  # it may have bypassed `manual_backward`
             return result
         window, updates = trainer.window, trainer.updates
         assert window is not None
+        if self._checked is not trainer.hook.window_weight:  # the plugins have changed
+            self._check_hooks(trainer)
+        if self._alone is not None and len(window.batches) == 1:
+            return self._alone.train(batch, batch_idx)
         closure = self._closure
         if closure is None or window.position == 0:
             closure = self._closure_for(trainer, 0)
@@ -120,14 +127,17 @@ class Optimization:
     def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
         # A line search may well try a point where the loss is infinite.
         if self.check_finite and not trainer.updates.replaying:
-            self._losses.add(trainer, loss)
+            at = trainer.progress
+            self._losses.kept.append((loss.data, at.step, at.epoch, at.batch_idx))
 
     def after_optimizer_step(self, applied: bool) -> None:
-        self._losses.settle(applied)
+        self._losses.kept.append(applied)
 
     def step_end(self, trainer: tb.Trainer) -> None:
-        self._losses.end_window(trainer)
-        self._stepper.step_waiting(trainer)
+        if len(self._losses.kept) >= CHECK_AT:
+            self._losses.check(trainer)
+        if self._stepper.waiting:
+            self._stepper.step_waiting(trainer)
 
     def evaluation_weights(self, trainer: tb.Trainer) -> AbstractContextManager[None] | None:
         self._losses.check(trainer)
@@ -141,11 +151,23 @@ class Optimization:
     def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
         # The weights that the user is left with are the ones meant for use.
         switched, self._switched, self._closure = self._switched, [], None
+        self._alone = self._checked = None
         for optimizer in switched:
             optimizer.eval()
         losses, self._losses = self._losses, LossCheck()
         if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
             losses.check(trainer)  # the likely cause, which the core adds to the error as a note
+
+    def _check_hooks(self, trainer: tb.Trainer) -> None:
+        """Take the short way for a window of one batch, if nobody could tell."""
+        ours = all(
+            getattr(trainer.provider(hook), "plugin", None) == self.name
+            and not trainer.listeners(hook)
+            for hook in ("window_weight", "window_loss")
+        )
+        short = ours and self._kind is Closure and not self._separate
+        self._alone = LoneBatch(trainer, self._warn_skipped) if short else None
+        self._checked = trainer.hook.window_weight
 
     def _closure_for(self, trainer: tb.Trainer, index: int) -> Closure:
         if self._separate:

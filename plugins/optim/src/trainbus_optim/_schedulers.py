@@ -11,7 +11,7 @@ class Stepper:
     """Steps each scheduler when it is due, going by the trainer's own counters."""
 
     def __init__(self) -> None:
-        self._waiting: list[tb.Schedule] = []
+        self.waiting: list[tb.Schedule] = []
 
     def step(self, trainer: tb.Trainer, interval: str, optimizer_idx: int | None) -> None:
         for schedule in trainer.schedulers:
@@ -23,7 +23,7 @@ class Stepper:
             if count % schedule.frequency:
                 continue
             if interval == "step" and _watches(schedule):
-                self._waiting.append(schedule)  # for this step's validation
+                self.waiting.append(schedule)  # for this step's validation
             elif interval == "step":
                 _step(trainer, schedule)
             else:
@@ -33,8 +33,8 @@ class Stepper:
                     _step(trainer, schedule)
 
     def step_waiting(self, trainer: tb.Trainer) -> None:
-        while self._waiting:
-            _step(trainer, self._waiting.pop(0))
+        while self.waiting:
+            _step(trainer, self.waiting.pop(0))
 
 
 def _watches(schedule: tb.Schedule) -> bool:

@@ -21,6 +21,7 @@ class Progress:
     """
 
     name: ClassVar[str] = "progress"
+    latest_metrics_only: ClassVar[bool] = True
 
     refresh_seconds: float = 0.2
     line_seconds: float = 30.0

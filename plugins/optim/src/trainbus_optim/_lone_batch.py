@@ -1,0 +1,50 @@
+"""The closure for a window of one batch, in which weights cancel out."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+import trainbus as tb
+from trainbus_optim._output import read_output
+
+
+class LoneBatch:
+    """Does what `Closure` would, in a few straight lines, since most steps are of this kind."""
+
+    def __init__(self, trainer: tb.Trainer, on_skip: Callable[[], None]) -> None:
+        self._trainer, self._updates, self._on_skip = trainer, trainer.updates, on_skip
+        self._indices = tuple(range(len(trainer.optimizers)))
+        self._batch: Any = None
+        self._batch_idx = 0
+        self._output: object = None
+
+    def train(self, batch: Any, batch_idx: int) -> object:
+        self._batch, self._batch_idx = batch, batch_idx
+        try:
+            self._updates.step(self._indices, self._closure)
+            return self._output
+        finally:
+            self._batch = self._output = None
+
+    def _closure(self) -> Tensor | None:
+        updates = self._updates
+        try:
+            loss = output = self._trainer.hook.training_step(self._batch, self._batch_idx, None)
+        except tb.SkipUpdate as request:
+            updates.skip(request)
+            loss = output = {"loss": None}
+        if type(loss) is not Tensor or loss.ndim or not loss.requires_grad:
+            if loss is None:
+                self._on_skip()
+            loss, weight, output = read_output(loss)
+            loss = loss if weight else None
+        if not updates.replaying:
+            self._output = output
+        for index in self._indices:
+            updates.zero_grad(index)
+        if loss is None:
+            updates.skip("no batch of the window gave a loss")
+            return None
+        updates.backward(loss)
+        return loss  # type: ignore[no-any-return]
