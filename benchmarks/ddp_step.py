@@ -48,21 +48,21 @@ def by_trainbus(data: Batches) -> tuple[nn.Module, list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--batch-size", type=int, default=256)
     options = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank() + 1)
     size = options.batch_size
-    data = [(torch.randn(size, 512), torch.randint(10, (size,))) for _ in range(25)]
+    data = [(torch.randn(size, 512), torch.randint(10, (size,))) for _ in range(15)]
     ratios, steps = [], []
     for number in range(options.rounds):
         runs = {loop: loop(data) for loop in (by_hand, by_trainbus)[:: 1 if number % 2 else -1]}
         (theirs, plain), (ours, bus) = runs[by_hand], runs[by_trainbus]
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
         ratios.append((bus[-1] - bus[4]) / (plain[-1] - plain[4]))  # after five steps of warm-up
-        steps.append((plain[-1] - plain[4]) / 20)
+        steps.append((plain[-1] - plain[4]) / 10)
     if dist.get_rank() == 0:
         low, middle, high = statistics.quantiles(ratios, n=4)
         print(

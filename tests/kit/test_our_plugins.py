@@ -16,6 +16,14 @@ FACTORIES = {
     "auto-lr": lambda kind: kind(min_lr=1e-3, steps=15),
     "checkpoint": lambda kind: kind("run", every_steps=4, resume=True),
     "clip-gradients": lambda kind: kind(norm=0.5, value=0.3),
+    "compile": lambda kind: kind(backend="eager"),
+    "deepspeed": "it trains only float32, and the kit's model is float64; see its own tests",
+    "fsdp": "it rightly refuses the kit's LBFGS and manual runs; see its own tests",
+    "fused-optimizer": lambda kind: kind(),
+    "lightning": "it is a trainer, and not listed in one",
+    "lockstep": "it is a part of other plugins",
+    "profile": lambda kind: kind(),
+    "zero": "it rightly refuses the kit's LBFGS runs; see its own tests",
     "csv-log": lambda kind: kind("run"),
     "ddp": lambda kind: kind(),
     "early-stopping": lambda kind: kind("val_loss", min_delta=0.05, patience=2),
@@ -51,6 +59,7 @@ def test_every_plugin_has_a_row():
 
 # On so tiny a model the finder has doubts about its curve.
 @pytest.mark.filterwarnings("ignore:The loss was still falling")
+@pytest.mark.filterwarnings("ignore:.* runs unfused")
 @pytest.mark.parametrize("name", [name for name, row in FACTORIES.items() if callable(row)])
 def test_the_plugin_keeps_the_counters_and_resumes_exactly(name, lone_rank):
     def check(_rank=None):

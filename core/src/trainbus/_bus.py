@@ -63,6 +63,8 @@ class Bus:
         self._trace = trace
         self._chains: dict[str, list[Implementation]] = {}
         self._wrapped: dict[str, Callable[..., Any]] = {}
+        self._providers: dict[str, Callable[..., Any]] = {}  # as they were before `wrap_step`
+        self._observers: list[Implementation] = []
         self._failures: list[BaseException] = []
         if trace:
             self.manager.add_hookcall_monitoring(_record_call, lambda *_: None)
@@ -111,6 +113,9 @@ class Bus:
         self.plugins = plugins
         for name, _ in self.manager.list_name_plugin():
             self.manager.unregister(name=name)
+        links = (link for plugin in plugins for link in plugin.implementations)
+        self._observers = [link for link in links if link.hook == "wrap_call"]
+        self._providers = {link.hook: link.function for link in providers}
         # pluggy calls the last registered first, so providers are registered after all listeners.
         for plugin in reversed(plugins):
             self._add(plugin.name, [i for i in plugin.implementations if i.role != "provider"])
@@ -131,11 +136,10 @@ class Bus:
     def wrap_steps(self, names: Iterable[str]) -> None:
         """Let `wrap_step` replace the providers of these hooks, until `teardown`."""
         for name in names:
-            for link in self.chain(name):
-                if link.role == "provider":
-                    step = self.hook.wrap_step(link.function, name)
-                    if step is not link.function:
-                        self._wrapped[name] = step
+            if own := self._providers.get(name):
+                step = self.hook.wrap_step(own, name)
+                if step is not own:
+                    self._wrapped[name] = step
         if self._wrapped:
             self.register(self.plugins)
 
@@ -159,9 +163,18 @@ class Bus:
 
     def _add(self, name: str, links: Sequence[Implementation]) -> None:
         adapters = [
-            _adapters.adapt(i, self.specs[i.hook], self._blame, self._failures) for i in links
+            _adapters.adapt(self._observed(i), self.specs[i.hook], self._blame, self._failures)
+            for i in links
         ]
         self.manager.register(_adapters.Registered(adapters), name)
+
+    def _observed(self, link: Implementation) -> Implementation:
+        for observer in self._observers if link.hook != "wrap_call" else ():
+            offered = attrs.asdict(link, recurse=False)
+            offered |= {"trainer": self._trainer, "model": self._trainer.model}
+            function = observer.function(*(offered[name] for name in observer.arguments))
+            link = attrs.evolve(link, function=function or link.function)
+        return link
 
     def _caller(self, spec: Spec) -> Any:
         call: Callable[..., Any]
@@ -178,7 +191,8 @@ class Bus:
         chain = self._chains[name]
         # A plugin's default for stepping schedulers is asked whenever there are any.
         least = 1 if name == "step_schedulers" else 2
-        if not self._trace and all(link.yields >= least for link in chain):
+        watched = self._trace or (self._observers and chain)
+        if not watched and all(link.yields >= least for link in chain):
             return None
         lone = len(chain) == 1 and chain[0].role == "listener" and not self._trace
         if name == "log_value" and lone and chain[0].arguments == _LOG_ARGUMENTS:

@@ -115,6 +115,17 @@ def wrap_step(step: Callable[..., Any], name: str) -> Callable[..., Any] | None:
     """
 
 
+@_chain
+def wrap_call(
+    function: Callable[..., Any], hook: str, plugin: str, role: str
+) -> Callable[..., Any] | None:
+    """Return a function to call in place of any other hook's implementation, as a profiler does.
+
+    Emitted whenever the plugins change. `role` is "provider", "listener" or "wrapper", which is a
+    generator. The arguments come by position.
+    """
+
+
 @hookspec
 def fit_start() -> None:
     """Training is about to begin or to carry on."""

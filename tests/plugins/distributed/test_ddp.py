@@ -182,7 +182,8 @@ def test_the_update_is_the_weighted_mean_of_what_there_was(
     assert pair(train) == [(pytest.approx(total, abs=1e-12), steps, len(share)) for share in shares]
 
 
-def test_a_window_has_one_reduction_during_backward_and_two_messages(pair):
+@pytest.mark.parametrize(("wrap", "messages"), [(list, 1), (Unsized, 2)])
+def test_a_window_has_one_reduction_during_backward_and_two_messages_at_most(pair, wrap, messages):
     def train(rank):
         calls = []
 
@@ -200,10 +201,27 @@ def test_a_window_has_one_reduction_during_backward_and_two_messages(pair):
                     calls.append("message"),
                     real(*a, **k),
                 )[1]
-            trainer.fit(Regressor(), batches(12))
-        return calls[calls.index("end") + 1 :][:8]
+            trainer.fit(Regressor(), wrap(batches(12)))
+        return calls[calls.index("end") + 1 :][: 2 * (messages + 2)]
 
-    assert pair(train) == [["message", "message", "reduce in backward", "end"] * 2] * 2
+    assert pair(train) == [(["message"] * messages + ["reduce in backward", "end"]) * 2] * 2
+
+
+@pytest.mark.parametrize("surprise", [(1, 9), (None, 1), (None, None)])
+def test_after_steady_windows_other_weights_still_give_the_weighted_mean(pair, surprise):
+    class Weighing(Scalar):
+        def training_step(self, batch):
+            value, weight = batch
+            return weight and {"loss": self.w * value, "loss_weight": weight}
+
+    def train(rank):
+        trainer, model = trainer_of(), Weighing().double()
+        steady = [(1.0, 1)] * 3
+        trainer.fit(model, [*steady, ((10.0, 20.0)[rank], surprise[rank]), *steady])
+        return -model.w.item(), trainer.progress.step
+
+    mean = {(1, 9): 19, (None, 1): 20, (None, None): 0}[surprise]
+    assert pair(train) == [(pytest.approx(6 + mean, abs=1e-12), 6 + bool(mean))] * 2
 
 
 @pytest.mark.parametrize("separate", [False, True])

@@ -1,5 +1,7 @@
 """One run's conversation between the ranks, with requests to stop folded in."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from trainbus_distributed._channel import Channel, out_of_step
@@ -17,15 +19,34 @@ class Agreement:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._stop_next = False
+        self._open: Callable[[], object] | None = None
 
     def gather(self, purpose: str, value: Any = None) -> list[Any]:
-        messages = self.channel.exchange(purpose, value)
-        if any(said == _STOP for said, _ in messages):
-            self._stop_next = True
-            messages = self.channel.exchange(purpose, value)
-        if any(said != purpose for said, _ in messages):
-            raise out_of_step(messages)
-        return [value for _, value in messages]
+        return self.post(purpose, value)()
+
+    def post(self, purpose: str, value: Any) -> Callable[[], list[Any]]:
+        """Send a message without waiting, and return a function that gives every rank's value."""
+        self.settle()
+        collect = self.channel.post(purpose, value)
+
+        @functools.cache
+        def values() -> list[Any]:
+            self._open = None
+            messages = collect()
+            if any(said == _STOP for said, _ in messages):
+                self._stop_next = True
+                messages = self.channel.exchange(purpose, value)
+            if any(said != purpose for said, _ in messages):
+                raise out_of_step(messages)
+            return [value for _, value in messages]
+
+        self._open = values
+        return values
+
+    def settle(self) -> None:
+        """Wait for the message that is under way, if there is one."""
+        if self._open is not None:
+            self._open()
 
     def should_stop(self, requested: bool) -> bool:
         if self._stop_next or not requested:

@@ -9,6 +9,7 @@ import datetime
 import io
 import pickle
 import time
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,8 @@ from torch import Tensor
 import trainbus as tb
 
 _ROOM, _HEADER = 256, 8
+
+Messages = list[tuple[str, Any]]
 
 
 class _Pickler(pickle.Pickler):
@@ -48,20 +51,29 @@ class Channel:
     def close(self) -> None:
         self._group = None
 
-    def exchange(self, purpose: str, value: Any) -> list[tuple[str, Any]]:
+    def exchange(self, purpose: str, value: Any) -> Messages:
         """Return every rank's purpose and value. One collective, unless a value is large."""
+        return self.post(purpose, value)()
+
+    def post(self, purpose: str, value: Any) -> Callable[[], Messages]:
+        """Begin an exchange, and return what ends it. No other may begin in between."""
         buffer = io.BytesIO()
         _Pickler(buffer).dump((purpose, value))
         payload = buffer.getvalue()
         start = len(payload).to_bytes(_HEADER) + payload[: _ROOM - _HEADER]
         self._out[: len(start)] = start
         began = time.monotonic()
-        try:
-            dist.all_gather(self._received, self._sent, self._group)
-            payloads = [self._payload_of(rank, payload) for rank in range(self.size)]
-        except RuntimeError as error:
-            raise self._failure(purpose, time.monotonic() - began) from error
-        return [pickle.loads(data) for data in payloads]
+        work = dist.all_gather(self._received, self._sent, self._group, async_op=True)
+
+        def collect() -> Messages:
+            try:
+                work.wait()
+                payloads = [self._payload_of(rank, payload) for rank in range(self.size)]
+            except RuntimeError as error:
+                raise self._failure(purpose, time.monotonic() - began) from error
+            return [pickle.loads(data) for data in payloads]
+
+        return collect
 
     def _payload_of(self, rank: int, own: bytes) -> bytearray:
         slot = self._in[rank * _ROOM : (rank + 1) * _ROOM]
@@ -94,7 +106,7 @@ class Channel:
         return "another rank"
 
 
-def out_of_step(messages: list[tuple[str, Any]]) -> tb.ConfigurationError:
+def out_of_step(messages: Messages) -> tb.ConfigurationError:
     places = "; ".join(
         f"rank {rank} waits for {purpose}" for rank, (purpose, _) in enumerate(messages)
     )

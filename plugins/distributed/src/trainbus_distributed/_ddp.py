@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,8 +11,16 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus_distributed import _reduction, _replicas
-from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any
+from trainbus_distributed._strategy import (
+    Strategy,
+    Wrapper,
+    at_step,
+    may_read_loss,
+    skip_if_any,
+    timed_out,
+)
 
+_LONGEST_REASON = 100  # bytes, so that the message needs no second collective
 _OURS = {
     "self",
     "module",
@@ -35,7 +43,8 @@ class DDP(Strategy):
         sync_batchnorm: Whether BatchNorm takes its statistics over all ranks. CUDA only.
         broadcast_buffers: Whether each window, like each evaluation, takes rank 0's buffers.
         comm_hook: A communication hook of torch's, or `(state, hook)`.
-        options: For `DistributedDataParallel`. `find_unused_parameters` is on unless you say not.
+        options: For `DistributedDataParallel`. `find_unused_parameters` and
+            `gradient_as_bucket_view` are on unless you say not.
     """
 
     name = "ddp"
@@ -70,6 +79,18 @@ class DDP(Strategy):
         self._synced_norms: bool = False
         self._backward_follows: bool = False
         self._weighed: bool = False  # whether any rank has a loss in this window
+        self._means: list[float] = [0.0, 0.0]  # the ranks' mean weight in the last two windows
+        self._posted: Callable[[], list[Any]] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"means": list(self._means)}  # they decide the rounding
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._means = list(state["means"])
+
+    def start_over(self) -> None:
+        self._means = [0.0, 0.0]
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         if self.sync_batchnorm:
@@ -81,6 +102,7 @@ class DDP(Strategy):
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
+        self._means = trainer.broadcast(self._means)  # a rank that is new since a resume has none
         own = set(model.parameters())
         _reduction.copy_from_rank_zero(
             p for p in _reduction.parameters_of(trainer.optimizers) if p not in own
@@ -148,11 +170,36 @@ class DDP(Strategy):
     @tb.provides
     @tb.hookimpl(optionalhook=True)
     def window_weight(self, trainer: tb.Trainer, total: float, last: float) -> float:
-        mine = total, trainer.updates.skipping
-        weights, reasons = zip(*self._gather(trainer, "the forward pass", mine), strict=True)
+        reason = trainer.updates.skipping
+        mine = total, reason and reason.encode()[:_LONGEST_REASON].decode(errors="ignore")
+        self._backward_follows = last > 0
+        steady = self._means[0] == self._means[1] > 0 and self._overlapped is not None
+        if not steady or any(map(may_read_loss, trainer.optimizers)):
+            mean = self._mean_weight(trainer, self._gather(trainer, "the forward pass", mine))
+            self._weighed = mean > 0
+            return mean
+        # Waiting here for the slowest rank would cost more than all else. So take the weight to
+        # be what it has been, and check that after the backward pass.
+        assert self._agreement is not None
+        self._posted, self._weighed = self._agreement.post("the forward pass", mine), True
+        return self._means[1]
+
+    def _mean_weight(self, trainer: tb.Trainer, ranks: Sequence[tuple[float, str | None]]) -> float:
+        weights, reasons = zip(*ranks, strict=True)
         skip_if_any(trainer, reasons)
-        self._backward_follows, self._weighed = last > 0, any(weights)
-        return float(sum(weights) / len(weights))  # the gradients will be averaged
+        self._means = [self._means[1], sum(weights) / len(weights)]  # the gradients get averaged
+        return self._means[1]
+
+    @tb.hookimpl(wrapper=True)
+    def backward(self, trainer: tb.Trainer) -> Wrapper:
+        try:
+            return (yield)
+        except RuntimeError as error:
+            # If a rank has stalled, the message that it never sent can say which.
+            if self._posted is not None and timed_out(error):
+                with at_step(trainer):
+                    self._posted()
+            raise
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
@@ -163,10 +210,19 @@ class DDP(Strategy):
         armed, self._armed, self._backward_follows = self._armed, False, False
         if self._overlapped is not None and self._weighed and not armed:
             trainer.hook.backward(self._overlapped.stand_in(), None, trainer.progress.batch_idx, {})
+        posted, self._posted, assumed = self._posted, None, self._means[1]
+        if posted is not None:
+            with at_step(trainer):
+                mean = self._mean_weight(trainer, posted())
+            if not mean:
+                trainer.updates.skip("no batch of the window gave a loss")
+            elif mean != assumed:
+                trainer.hook.rescale_gradients(optimizers, assumed / mean)
         return super().window_loss(trainer, loss, optimizers)
 
     def teardown(self, error: BaseException | None) -> None:
         self._overlapped, self._armed, self._backward_follows = None, False, False
+        self._posted = None
         if error is not None and "ready only once" in str(error):
             error.add_note(
                 "trainbus: for activation checkpointing, pass use_reentrant=False, or use "

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 import trainbus as tb
 from trainbus_distributed._calls import Calls
 from trainbus_distributed._stand_ins import StandIn
-from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any
+from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any, timed_out
 
 _COVERED = "trainbus_distributed: the result of a step that a stand-in has followed"
 _STEPS = {
@@ -105,8 +105,7 @@ class Lockstep(Strategy):
             self._calls.close()
         self._calls, self._training, self._evaluation = None, StandIn(), StandIn()
         self._entered, self._spare_loss = False, None
-        timed_out = isinstance(error, RuntimeError) and "imed out" in str(error)
-        if error is not None and (timed_out or isinstance(error, TimeoutError)):
+        if error is not None and timed_out(error):
             error.add_note(
                 f"trainbus: the ranks may have called different modules. {_SAME_MODULES}"
             )

@@ -34,7 +34,8 @@ class Overlapped:
 
     def __init__(self, parameters: Sequence[Tensor], options: Mapping[str, Any], hook: Any) -> None:
         self.parameters = parameters
-        options = {"find_unused_parameters": not options.get("static_graph"), **options}
+        ours = {"find_unused_parameters": not options.get("static_graph")}
+        options = {**ours, "gradient_as_bucket_view": True, **options}
         # A rank with no loss needs something to backpropagate. If that were the real parameters,
         # those that no rank used would get zero gradients, and weight decay would move them.
         anchor = (

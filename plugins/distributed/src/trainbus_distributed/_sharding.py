@@ -35,6 +35,16 @@ def can_shard(loader: object) -> bool:
     return map_style and distributed_sampler(loader) is None
 
 
+def knows_length(loader: Any) -> bool:
+    """Whether `len` can be trusted. A stream's or a custom sampler's may be a guess."""
+    if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
+        return type(loader) in (list, tuple)
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while type(sampler) in (Shard, BatchSampler):
+        sampler = vars(sampler)["sampler"]
+    return type(sampler).__module__.startswith("torch.") and hasattr(sampler, "__len__")
+
+
 def shard_of(loader: object) -> "Shard | None":
     found = distributed_sampler(loader)
     return found if isinstance(found, Shard) else None

@@ -1,9 +1,10 @@
 """What every strategy does: join the ranks, share out the data, and agree on what happens next."""
 
+import contextlib
 import copy
 import itertools
 import warnings
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from numbers import Integral, Real
 from typing import Any, Self
@@ -58,6 +59,7 @@ class Strategy:
         self._streams: Streams = Streams()
         self._manual: bool = False
         self._counts: list[int] = []  # each rank's batches in this window
+        self._assured: int = 0  # how many more every rank is sure to have, so that none need ask
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -74,23 +76,20 @@ class Strategy:
         if self._agreement is None:
             trainer.hook.join_ranks()
         assert self._agreement is not None
-        try:
+        with at_step(trainer):
             return self._agreement.gather(purpose, value)
-        except (TimeoutError, ConnectionError) as error:
-            error.add_note(f"trainbus: that was at step {trainer.progress.step}")
-            raise
 
     # The model
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's buffers and extra state, which training lets drift from rank 0's."""
         if self._model is None or self._agreement is None or self._agreement.channel.rank == 0:
-            return {}
-        return _replicas.drifting_state(self._model)
+            return {"model": {}}
+        return {"model": _replicas.drifting_state(self._model)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._model is not None and state:
-            self._model.load_state_dict(state, strict=False)
+        if self._model is not None and state["model"]:
+            self._model.load_state_dict(state["model"], strict=False)
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         _replicas.check_alike(trainer, model)
@@ -173,6 +172,7 @@ class Strategy:
             if len(set(lengths) - {None}) > 1:
                 raise _uneven(lengths)
         self._streams.part(trainer)
+        self._assured = 0
         self.epoch_start(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
@@ -194,7 +194,15 @@ class Strategy:
 
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
-        counts = self._counts = self._gather(trainer, "the next window's batches", len(batches))
+        if self._assured and self._assured >= self._counts[0]:
+            self._assured -= self._counts[0]
+            return True
+        loader, done = trainer.loaders["train"][None], trainer.progress.batch_idx + len(batches)
+        left = (trainer.batches("train") or 0) - done if _sharding.knows_length(loader) else 0
+        counts, lefts = zip(
+            *self._gather(trainer, "the next window's batches", (len(batches), left)), strict=True
+        )
+        self._counts, self._assured = list(counts), min(lefts) if len(set(counts)) == 1 else 0
         if self._manual and len(set(counts)) > 1:
             raise _uneven(counts)
         return any(counts)
@@ -219,12 +227,12 @@ class Strategy:
     def window_loss(
         self, trainer: tb.Trainer, loss: Tensor | None, optimizers: Sequence[Optimizer]
     ) -> Tensor | None:
-        return self._mean_loss(trainer, loss) if _may_read_loss(optimizers[0]) else loss
+        return self._mean_loss(trainer, loss) if may_read_loss(optimizers[0]) else loss
 
     @tb.hookimpl(wrapper=True)
     def manual_closure(self, trainer: tb.Trainer) -> Wrapper:
         loss = yield
-        if not any(map(_may_read_loss, trainer.optimizers)):
+        if not any(map(may_read_loss, trainer.optimizers)):
             return loss
         weight = self._weight(trainer.progress.batch_idx)
         return self._mean_loss(trainer, None if loss is None else loss * weight)
@@ -252,6 +260,20 @@ class Strategy:
         return requested
 
 
+@contextlib.contextmanager
+def at_step(trainer: tb.Trainer) -> Iterator[None]:
+    try:
+        yield
+    except (TimeoutError, ConnectionError) as error:
+        error.add_note(f"trainbus: that was at step {trainer.progress.step}")
+        raise
+
+
+def timed_out(error: BaseException) -> bool:
+    """gloo reports a time-out as a plain RuntimeError."""
+    return isinstance(error, TimeoutError) or "imed out" in str(error)
+
+
 def skip_if_any(trainer: tb.Trainer, reasons: Iterable[str | None]) -> None:
     for reason in reasons:
         if reason is not None:
@@ -270,7 +292,7 @@ def may_skip_alone(trainer: tb.Trainer, hooks: Sequence[str]) -> bool:
     )
 
 
-def _may_read_loss(optimizer: Optimizer) -> bool:
+def may_read_loss(optimizer: Optimizer) -> bool:
     torchs = type(optimizer).__module__.startswith("torch.")
     return not torchs or isinstance(optimizer, torch.optim.LBFGS)
 

@@ -1,0 +1,41 @@
+"""Sharing a run's time out among its hook calls, so that none is counted twice."""
+
+import collections
+import time
+from collections.abc import Callable
+
+Key = tuple[str, str]
+"""A plugin and a hook."""
+
+DATA, LOOP = ("data", "waiting for batches"), ("core", "the loop")
+
+# Batches are fetched in the gap before these. In training `transfer_batch` follows no fetch.
+_AFTER_FETCH = frozenset({"window_size", "should_run_window", "eval_loader_end"})
+
+
+class Clock:
+    """Time goes to the innermost running call, or between calls to the loop or the data."""
+
+    def __init__(self, wait: Callable[[], None] | None = None) -> None:
+        self.seconds: dict[Key, float] = collections.defaultdict(float)
+        self.calls: dict[Key, int] = collections.defaultdict(int)
+        self._wait = wait
+        self._running: list[Key] = []
+        self._since = time.perf_counter()
+
+    def enter(self, key: Key, *, evaluating: bool, counts: bool = True) -> None:
+        fetched = key[1] in _AFTER_FETCH or (evaluating and key[1] == "transfer_batch")
+        self._charge(self._running[-1] if self._running else DATA if fetched else LOOP)
+        self._running.append(key)
+        self.calls[key] += counts
+
+    def leave(self) -> None:
+        if self._running:
+            self._charge(self._running.pop())
+
+    def _charge(self, key: Key) -> None:
+        if self._wait is not None:
+            self._wait()
+        now = time.perf_counter()
+        self.seconds[key] += now - self._since
+        self._since = now

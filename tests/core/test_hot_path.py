@@ -1,0 +1,143 @@
+"""What makes a step cheap must not show in what it does."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import TorchFunctionMode
+
+import trainbus as tb
+from support import Regressor, assert_same_weights, batches, mse, network, plain_loop
+from trainbus_accumulate import Accumulate
+from trainbus_optim import ClipGradients
+
+
+class Logging(Regressor):
+    def training_step(self, batch):
+        loss = mse(self.net, batch)
+        for number in range(10):
+            self.log(f"value{number}", loss * number, on_step=True, on_epoch=True, prog_bar=True)
+        return loss
+
+
+class Reads(TorchFunctionMode):
+    NAMES = {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "data_ptr"}
+    NAMES |= {"__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__"}
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function.__name__ in self.NAMES:
+            self.seen.append(function.__name__)
+        return function(*arguments, **(options or {}))
+
+
+@pytest.fixture
+def _still_clock(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
+
+
+@pytest.mark.usefixtures("_still_clock")
+@pytest.mark.parametrize("plugins", [[], [Accumulate(2), ClipGradients(norm=1)]])
+def test_between_reports_no_step_reads_a_tensors_value(plugins):
+    trainer, counts = tb.Trainer(plugins, max_epochs=1), []
+    with Reads() as reads:
+        trainer.on("batch_start")(lambda: counts.append(len(reads.seen)))
+        trainer.fit(Logging(), batches(40))
+    assert counts[2] == counts[-1] < len(reads.seen)
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("_still_clock")
+def test_on_cuda_no_step_waits_for_the_device_and_batches_arrive_whole():
+    trainer, model = tb.Trainer(max_epochs=1, device="cuda"), Logging()
+    data = [[part.pin_memory() for part in batch] for batch in batches(40)]
+
+    @trainer.on("step_end")
+    def forbid():
+        torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.progress.step < 39 else "default")
+
+    try:
+        trainer.fit(model, data)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    net = network()
+    plain_loop(net, torch.optim.SGD(net.parameters(), lr=0.1), batches(40))
+    assert_same_weights(model.net.cpu(), net, 1e-5)
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_no_batch_or_graph_outlives_its_window(factor):
+    held, alive = [], []
+
+    class Watched(Logging):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            marker = torch.zeros(())
+            loss.grad_fn.metadata["marker"] = marker
+            held.extend(map(weakref.ref, (batch[0], marker)))
+            return loss
+
+    def data():
+        for x, y in batches(9):
+            if len(held) % (2 * factor) == 0:
+                alive.append(sum(reference() is not None for reference in held))
+            yield x.clone(), y
+
+    gc.disable()
+    try:
+        tb.Trainer([Accumulate(factor)], max_epochs=1).fit(Watched(), data())
+    finally:
+        gc.enable()
+    assert (len(held), set(alive)) == (18, {0})
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_the_optimizers_own_hooks_and_labels_work_from_when_they_are_asked_for(scheduled):
+    net, trainer, seen = network(), tb.Trainer(max_epochs=1), []
+    optimizer, profiler, handles = (
+        torch.optim.SGD(net.parameters()),
+        torch.profiler.profile(acc_events=True),
+        [],
+    )
+    schedulers = (
+        [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1), "interval": "step"}]
+        if scheduled
+        else []
+    )
+    trainer.provide("training_step")(lambda batch: mse(net, batch))
+    switches = {
+        2: lambda: optimizer.register_step_pre_hook(lambda *_: seen.append("own, before")),
+        3: lambda: optimizer.register_step_post_hook(lambda *_: seen.append("own, after")),
+        4: lambda: register_optimizer_step_post_hook(lambda *_: seen.append("global")),
+    }
+
+    @trainer.on("batch_start")
+    def switch(batch_idx):
+        while handles:
+            handles.pop().remove()
+        if batch_idx in switches:
+            handles.append(switches[batch_idx]())
+        {5: profiler.start, 6: profiler.stop}.get(batch_idx, bool)()
+
+    trainer.fit(net, batches(8), optimizers=([optimizer], schedulers))
+    assert seen == ["own, before", "own, after", "global"]
+    assert sum(event.name == "Optimizer.step#SGD.step" for event in profiler.events()) == 1
+    assert trainer.progress.zero_grad.completed == trainer.progress.optimizer_step.applied == 8
+
+
+def test_a_hook_that_is_attached_in_mid_run_is_heard_from_then_on():
+    trainer, heard = tb.Trainer(max_epochs=1), []
+    hooks = ["backward", "optimizer_step", "window_weight", "should_skip", "transfer_batch"]
+
+    @trainer.on("step_end")
+    def attach():
+        for hook in hooks if trainer.progress.step == 2 else ():
+            trainer.on(hook)(lambda trainer: heard.append(trainer.current_hook))
+
+    trainer.fit(Regressor(), batches(5))
+    assert sorted(heard) == sorted(hooks * 3)
