@@ -47,7 +47,7 @@ class Classifier(tb.Module):
         steps = self.trainer.total_steps
         assert steps is not None
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
+        return {"optimizer": optimizer, "lr_scheduler": decay, "interval": "step"}
 
 
 def read(split: str, count: int | None) -> TensorDataset:

@@ -141,3 +141,25 @@ def test_a_hook_that_is_attached_in_mid_run_is_heard_from_then_on():
 
     trainer.fit(Regressor(), batches(5))
     assert sorted(heard) == sorted(hooks * 3)
+
+
+def test_an_idle_listener_is_passed_over_for_that_fit_and_others_are_not():
+    class Resting:
+        idle, calls = ["batch_start"], 0
+
+        def idle_hooks(self):
+            return self.idle
+
+        def batch_start(self):
+            self.calls += 1
+
+    plugin, model, heard = Resting(), Regressor(), []
+    trainer = tb.Trainer([plugin], max_epochs=1)
+    trainer.on("batch_start")(lambda: heard.append(1))
+    trainer.fit(model, data := batches(3))
+    plugin.idle, trainer.max_epochs = None, 2
+    trainer.fit(model, data)
+    assert (plugin.calls, len(heard)) == (3, 6)
+    plugin.idle, trainer.max_epochs = ["backward"], 3
+    with pytest.raises(tb.ConfigurationError, match="no event"):
+        trainer.fit(model, data)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -60,14 +61,14 @@ class Bus:
         self.namespaces: list[Any] = []
         self.plugins: Sequence[Plugin] = ()
         self._trainer = trainer
-        self._trace = trace
+        self._trace, self._fitting = trace, False
         self._chains: dict[str, list[Implementation]] = {}
         self._wrapped: dict[str, Callable[..., Any]] = {}
         self._providers: dict[str, Callable[..., Any]] = {}  # as they were before `wrap_step`
         self._observers: list[Implementation] = []
         self._failures: list[BaseException] = []
         if trace:
-            self.manager.add_hookcall_monitoring(_record_call, lambda *_: None)
+            self.manager.add_hookcall_monitoring(self._record_call, lambda *_: None)
 
     def add_specs(self, namespace: Any) -> None:
         if namespace in self.namespaces:
@@ -132,6 +133,26 @@ class Bus:
             setattr(self.live, name, self._if_live(name))
         self.live.gradients = any(getattr(self.live, name) for name in _GRADIENT_HOOKS)
         self._trainer._route_logs()
+        if self._fitting:
+            self.pass_over_idle()
+
+    def pass_over_idle(self) -> None:
+        """Leave the listeners that `idle_hooks` names out of `live`, until the fit ends."""
+        self._fitting = True
+        idle: dict[str, set[str]] = {}
+        for link in self._chains["idle_hooks"]:
+            ask = _dispatch.resolve(self.specs[link.hook], [link], self._trainer, self._blame)
+            for name in itertools.chain(*ask()):
+                idle.setdefault(name, set()).add(link.plugin)
+        for name, plugins in idle.items():
+            if (spec := self.spec(name)).kind != "event":
+                raise ConfigurationError(
+                    f"{min(plugins)!r} calls `{name}` idle, but it is no event."
+                )
+            chain = [link for link in self._chains[name] if link.plugin not in plugins]
+            if not self._trace:
+                call = _dispatch.resolve(spec, chain, self._trainer, self._blame) if chain else None
+                setattr(self.live, name, call)
 
     def wrap_steps(self, names: Iterable[str]) -> None:
         """Let `wrap_step` replace the providers of these hooks, until `teardown`."""
@@ -146,6 +167,7 @@ class Bus:
     def teardown(self, error: BaseException | None) -> None:
         """Emit `teardown`. A listener's failure never hides the error that ended the run."""
         self._failures.clear()
+        self._fitting = False
         try:
             self.hook.teardown(error)
         finally:
@@ -208,6 +230,18 @@ class Bus:
                 arguments[passed] = result
         return arguments[passed]
 
+    def _record_call(self, name: str, impls: Sequence[pluggy.HookImpl], _arguments: object) -> None:
+        called = [i.plugin_name.removesuffix(f" ({name})") for i in reversed(impls)]
+        if called := [plugin for plugin in called if plugin != "-"]:
+            trainer, at = self._trainer, self._trainer.progress
+            place = {
+                "rank": trainer.rank,
+                "step": at.step,
+                "epoch": at.epoch,
+                "batch": at.batch_idx,
+            }
+            record("hook", hook=name, plugins=called, **place)
+
     def _blame(self, error: BaseException, link: Implementation) -> None:
         """Note where `error` came from, unless a hook further in has done so."""
         notes = getattr(error, "__notes__", ())
@@ -238,8 +272,3 @@ def _choose_providers(plugins: Sequence[Plugin]) -> list[Implementation]:
             )
         chosen.append(first)
     return chosen
-
-
-def _record_call(name: str, impls: Sequence[pluggy.HookImpl], _arguments: object) -> None:
-    called = [impl.plugin_name for impl in reversed(impls) if impl.plugin_name != "-"]
-    record("hook", hook=name, plugins=called)

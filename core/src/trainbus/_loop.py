@@ -47,7 +47,8 @@ class Loop:
         epochs = progress.epoch + 1 if trainer.fast_dev_run else trainer.max_epochs
         first_step = progress.step
         hook.fit_start()
-        hook.step_done()
+        trainer._bus.pass_over_idle()
+        hook.step_done(False)
         stopping = self._stopping()
         while epochs is None or progress.epoch < epochs:
             # A stop that falls on an epoch's last window still lets the epoch end.
@@ -69,7 +70,7 @@ class Loop:
                 self._run_window(batches)
             del batches
             if live.step_done:
-                live.step_done()
+                live.step_done(epoch_done)
             stopping = self._stopping()
             if stopping and not epoch_done and self._out_of_steps():
                 self._validate_epoch()  # so that the metrics describe the final weights

@@ -13,8 +13,9 @@ from trainbus._limits import check_count
 
 _FORMS = (
     "Give an optimizer, a list of them, `(optimizers, schedulers)`, or one or more mappings like "
-    '{"optimizer": ..., "lr_scheduler": {"scheduler": ..., "interval": "step"}}.'
+    '{"optimizer": ..., "lr_scheduler": ..., "interval": "step"}.'
 )
+_TIMING = ("interval", "frequency", "monitor")
 
 
 @attrs.frozen(eq=False)
@@ -48,8 +49,8 @@ def read_optimizers(given: object) -> tuple[list[Optimizer], list[Schedule]]:
         items, schedulers = _items(items[0]), _items(items[1])
     for item in items:
         if isinstance(item, Mapping):
-            _check_keys(item, "optimizer", "lr_scheduler", "monitor")
-            shared = {"monitor": item["monitor"]} if "monitor" in item else {}
+            _check_keys(item, "optimizer", "lr_scheduler", *_TIMING)
+            shared = {key: item[key] for key in _TIMING if key in item}
             schedulers += [shared | _entry(entry) for entry in _items(item.get("lr_scheduler"))]
         optimizer = raw(item["optimizer"] if isinstance(item, Mapping) else item)
         if not all(hasattr(optimizer, name) for name in ("step", "zero_grad", "param_groups")):
@@ -82,7 +83,7 @@ def _are_schedulers(given: object) -> bool:
 def _entry(given: object) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         return {"scheduler": given}
-    _check_keys(given, "scheduler", "interval", "frequency", "monitor")
+    _check_keys(given, "scheduler", *_TIMING)
     return dict(given)
 
 

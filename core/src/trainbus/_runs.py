@@ -58,6 +58,8 @@ def fit(trainer: "Trainer", model: nn.Module, train: Any, val: Any, optimizers: 
                 f"`trainer.{finished}` to carry on.",
                 stacklevel=3,
             )
+        if trainer._memory.resume is not None and (limit := _limit_reached(trainer)):
+            trainer.notify(f"The resumed run is over already: it has reached its {limit}.")
         hook.tune(train)
         trainer._bus.wrap_steps(
             ("training_step", "validation_step") if named else ("training_step",)
@@ -182,9 +184,12 @@ def _remember(trainer: "Trainer", model: nn.Module) -> None:
 
 def _finished(trainer: "Trainer") -> str | None:
     """Return the limit that an earlier fit of this trainer reached."""
+    earlier = trainer._memory.resume is None and trainer._memory.batches_done
+    return _limit_reached(trainer) if earlier else None
+
+
+def _limit_reached(trainer: "Trainer") -> str | None:
     progress = trainer.progress
-    if trainer._memory.resume is not None or not trainer._memory.batches_done:
-        return None
     reached = {"max_epochs": progress.epoch, "max_steps": progress.step}
     for name, count in reached.items():
         if (limit := getattr(trainer, name)) is not None and count >= limit:

@@ -1,9 +1,9 @@
-"""Every hook of the core. Actions are in [brackets], chains in (parentheses).
+"""Every hook of the core. In these outlines actions are in brackets, and chains in parentheses.
 
 A fit::
 
     [join_ranks], setup, [place_model], prepare_model, (prepare_loader),
-    [configure_optimizers], restore, tune, (wrap_step), fit_start, step_done
+    [configure_optimizers], restore, tune, (wrap_step), fit_start, idle_hooks, step_done
       epoch_start
         [window_size], [should_run_window]
         for each batch of the window:
@@ -132,6 +132,14 @@ def fit_start() -> None:
 
 
 @hookspec
+def idle_hooks() -> Iterable[str] | None:
+    """Return the events in which this plugin has nothing to do for now. It may then be passed over.
+
+    Asked after `fit_start`, and again whenever the plugins change during that fit.
+    """
+
+
+@hookspec
 def fit_end() -> None:
     """Training reached a limit or was stopped. Not emitted after an exception."""
 
@@ -214,7 +222,7 @@ def epoch_end() -> None:
 
 
 @hookspec
-def step_done() -> None:
+def step_done(epoch_done: bool) -> None:
     """All who may log at this step have: after `fit_start`, a window, or an epoch's end."""
 
 

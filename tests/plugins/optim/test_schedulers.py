@@ -148,3 +148,19 @@ def test_a_schedule_free_optimizer_is_evaluated_and_left_in_eval_mode():
         optimizer.eval()
         assert torch.equal(validated, net[0].weight)
     assert_same_weights(model, net)
+
+
+def test_a_schedule_in_steps_is_pointed_out_unless_it_is_stepped_so():
+    def fit(**timing):
+        def configure(parameters):
+            optimizer = torch.optim.SGD(parameters, lr=1.0)
+            decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+            return {"optimizer": optimizer, "lr_scheduler": decay, **timing}
+
+        trainer = tb.Trainer(max_epochs=2)
+        trainer.fit(Regressor(configure), [(torch.zeros(1, 4), torch.zeros(1, 1))] * 6)
+        return trainer.schedulers[0].scheduler.last_epoch
+
+    assert fit(interval="step") == 12
+    with pytest.warns(UserWarning, match="laid out for 12 steps"):
+        assert fit() == 2

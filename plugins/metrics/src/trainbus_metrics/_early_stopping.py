@@ -90,9 +90,9 @@ class EarlyStopping:
     def evaluation_end(self) -> None:
         self._validated |= self._fitting
 
-    def step_schedulers(self, trainer: tb.Trainer, interval: str) -> None:
+    def step_done(self, trainer: tb.Trainer, epoch_done: bool) -> None:
         """At an epoch's very end, when everything is logged, look for a step value."""
-        if interval != "epoch" or self._checked:
+        if not epoch_done or self._checked:
             return
         value = trainer.broadcast(self._on_step)
         if value is not None:
@@ -124,8 +124,9 @@ class EarlyStopping:
 
     def _stop_if_due(self, trainer: tb.Trainer) -> None:
         if self._waited >= max(self.patience, 1):
+            best = self.best if self.best is None else f"{self.best:.6g}"
             trainer.notify(
-                f"Stopping early: {self.monitor!r} has not improved on {self.best} in "
+                f"Stopping early: {self.monitor!r} has not improved on {best} in "
                 f"{self._waited} checks."
             )
             trainer.stop()

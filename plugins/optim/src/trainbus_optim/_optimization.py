@@ -18,7 +18,7 @@ from trainbus_optim._lockstep import LockstepClosure
 from trainbus_optim._lone_batch import LoneBatch
 from trainbus_optim._modes import evaluating, with_modes
 from trainbus_optim._parameters import gradients_of
-from trainbus_optim._schedulers import Stepper
+from trainbus_optim._schedulers import Stepper, check_horizons
 
 
 @attrs.define(eq=False)
@@ -41,7 +41,6 @@ class Optimization:
     _warned: bool = attrs.field(default=False, init=False, repr=False)
     _kind: type[Closure] = attrs.field(default=Closure, init=False, repr=False)
     _alone: LoneBatch | None = attrs.field(default=None, init=False, repr=False)
-    _checked: object = attrs.field(default=None, init=False, repr=False)
     _closure: Closure | None = attrs.field(default=None, init=False, repr=False)
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
@@ -62,12 +61,32 @@ class Optimization:
         providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
         usual = all(link is None or link.plugin != "model" for link in providers)
         self._losses = LossCheck(traceable=self._automatic and usual)
-        self._warned, self._stepper, self._checked = False, Stepper(), None
+        self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
+        check_horizons(trainer)
         self._switched = with_modes(trainer.optimizers)
         for optimizer in self._switched:
             optimizer.train()
+
+    def idle_hooks(self, trainer: tb.Trainer) -> list[str]:
+        """Take the short way for windows of one batch, if nobody could tell."""
+
+        def alone(hook: str, plugin: str) -> bool:
+            return getattr(
+                trainer.provider(hook), "plugin", None
+            ) == plugin and not trainer.listeners(hook)
+
+        usual = self._automatic and self._kind is Closure and not self._separate
+        short = usual and alone("window_weight", self.name) and alone("window_loss", self.name)
+        # If every window goes that way, it can keep the losses itself.
+        always = short and alone("window_size", "core") and alone("train_batch", self.name)
+        losses = self._losses if always and self.check_finite else None
+        self._alone = LoneBatch(trainer, self._warn_skipped, losses) if short else None
+        if not always:
+            return []
+        waits = any(schedule.monitor for schedule in trainer.schedulers)
+        return ["before_backward", "after_optimizer_step", *([] if waits else ["step_end"])]
 
     @tb.provides(default=True)
     def train_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> object:
@@ -79,8 +98,6 @@ class Optimization:
             return result
         window, updates = trainer.window, trainer.updates
         assert window is not None
-        if self._checked is not trainer.hook.window_weight:  # the plugins have changed
-            self._check_hooks(trainer)
         if self._alone is not None and len(window.batches) == 1:
             return self._alone.train(batch, batch_idx)
         closure = self._closure
@@ -151,23 +168,12 @@ class Optimization:
     def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
         # The weights that the user is left with are the ones meant for use.
         switched, self._switched, self._closure = self._switched, [], None
-        self._alone = self._checked = None
+        self._alone = None
         for optimizer in switched:
             optimizer.eval()
         losses, self._losses = self._losses, LossCheck()
         if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
             losses.check(trainer)  # the likely cause, which the core adds to the error as a note
-
-    def _check_hooks(self, trainer: tb.Trainer) -> None:
-        """Take the short way for a window of one batch, if nobody could tell."""
-        ours = all(
-            getattr(trainer.provider(hook), "plugin", None) == self.name
-            and not trainer.listeners(hook)
-            for hook in ("window_weight", "window_loss")
-        )
-        short = ours and self._kind is Closure and not self._separate
-        self._alone = LoneBatch(trainer, self._warn_skipped) if short else None
-        self._checked = trainer.hook.window_weight
 
     def _closure_for(self, trainer: tb.Trainer, index: int) -> Closure:
         if self._separate:

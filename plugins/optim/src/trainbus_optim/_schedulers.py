@@ -37,6 +37,27 @@ class Stepper:
             _step(trainer, self.waiting.pop(0))
 
 
+def check_horizons(trainer: tb.Trainer) -> None:
+    """Warn of a schedule that is laid out in steps but left at the default interval."""
+    for schedule in trainer.schedulers:
+        lengths = {
+            getattr(schedule.scheduler, n, 0) for n in ("total_steps", "T_max", "total_iters")
+        }
+        steps, epochs = trainer.total_steps, trainer.max_epochs
+        if (
+            schedule.interval == "epoch"
+            and steps in lengths
+            and epochs
+            and steps
+            and steps > epochs
+        ):
+            warnings.warn(
+                f"{type(schedule.scheduler).__name__} is laid out for {steps} steps, but steps "
+                f'once in each of {epochs} epochs. Add "interval": "step" beside "lr_scheduler".',
+                stacklevel=2,
+            )
+
+
 def _watches(schedule: tb.Schedule) -> bool:
     # torch's other schedulers would take the metric for an epoch number.
     if schedule.monitor is None:

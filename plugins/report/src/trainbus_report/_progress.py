@@ -58,7 +58,7 @@ class Progress:
             step, total = trainer.progress.step, trainer.total_steps
             self._training = Bar(total, step, "step", keep=not trainer.is_fork)
 
-    def step_end(self, trainer: tb.Trainer) -> None:
+    def step_done(self, trainer: tb.Trainer) -> None:
         if time.monotonic() >= self._due:
             self._draw(trainer)
 
@@ -104,6 +104,7 @@ class Progress:
             progress, latest = trainer.progress, trainer.metrics
             epoch = progress.epoch + (not over or progress.batch_idx > 0)
             label = f"epoch {epoch}" + (f"/{trainer.max_epochs}" if trainer.max_epochs else "")
+            label = "trial run" if trainer.is_fork else label
             values = _listing({name: latest.get(name, old) for name, old in self._shown.items()})
             elapsed = time.monotonic() - self._began["train"]
             self._training.draw(label, progress.step, values, elapsed)

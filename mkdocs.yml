@@ -1,0 +1,39 @@
+site_name: trainbus
+strict: true
+exclude_docs: |
+  *.py
+  __pycache__/
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - installing.md
+  - tutorial.md
+  - examples.md
+  - lightning.md
+  - training.md
+  - Plugins:
+      - plugins/optim.md
+      - plugins/accumulate.md
+      - plugins/precision.md
+      - plugins/lrfind.md
+      - plugins/metrics.md
+      - plugins/report.md
+      - plugins/checkpoint.md
+      - plugins/speed.md
+      - plugins/distributed.md
+      - plugins/sharding.md
+  - Extending:
+      - writing-plugins.md
+      - hooks.md
+      - architecture.md
+  - About:
+      - guarantees.md
+      - compatibility.md
+      - benchmarks.md

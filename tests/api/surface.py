@@ -1,0 +1,111 @@
+"""The public API as plain data. Run it to add what is new to the snapshot."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import json
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import attrs
+
+import trainbus as tb
+from trainbus._command import main
+
+HERE = Path(__file__).parent
+SNAPSHOT = HERE / "snapshot.json"
+PACKAGES = ["trainbus", *sorted(p.name for p in HERE.parents[1].glob("plugins/*/src/trainbus_*"))]
+
+
+def parameters(function):
+    """Each as it is written in a signature, with `*` before one that is keyword-only."""
+    marks = {"KEYWORD_ONLY": "*", "VAR_KEYWORD": "**", "VAR_POSITIONAL": "..."}
+    return [
+        marks.get(p.kind.name, "")
+        + p.name
+        + ("" if p.default is p.empty else "=" + re.sub(r" at 0x\w+", "", repr(p.default)))
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+
+
+def members(path, kind, hooks, instance=None):
+    """A plugin's implementations of hooks are for the bus to call, and are left out."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("trainbus")]
+    names = {name for base in ours for name in vars(base)} | set(getattr(instance, "__dict__", ()))
+    for name in sorted(names - hooks):
+        if not name.startswith("_"):
+            found = inspect.getattr_static(kind, name, None)
+            yield f"{path}.{name}", parameters(found) if inspect.isfunction(found) else []
+
+
+def current():
+    surface, hooks = {}, set()
+    for package in PACKAGES:
+        with contextlib.suppress(ModuleNotFoundError):
+            for name, spec in vars(importlib.import_module(f"{package}.hookspecs")).items():
+                if kind := getattr(spec, "trainbus_kind", None):
+                    surface[f"hook {name} ({kind})"] = parameters(spec)
+                    hooks.add(name)
+    for package in (*PACKAGES, "trainbus.testing"):
+        module = importlib.import_module(package)
+        for name in module.__all__:
+            item, path = getattr(module, name), f"{package}.{name}"
+            is_class = inspect.isclass(item)
+            surface[path] = [] if is_class and issubclass(item, Exception) else parameters(item)
+            if is_class:
+                surface.update(members(path, item, set() if item is tb.Trainer else hooks))
+    trainer = tb.Trainer(autoload=False)
+    surface.update(members("trainbus.Trainer", tb.Trainer, set(), trainer))
+    surface.update(members("trainer.updates", type(trainer.updates), set(), trainer.updates))
+    surface.update(members("trainer.progress", type(trainer.progress), set()))
+    for owner, path in (
+        (trainer.progress.optimizer_step, "trainer.progress.optimizer_step"),
+        (trainer.provider("backward"), "trainer.provider()"),
+        (sys.modules["trainbus._loop"].Window([], 0), "trainer.window"),
+    ):
+        public = attrs.fields_dict(type(owner)).keys() - {"yields", "options"}
+        surface.update({f"{path}.{name}": [] for name in public})
+    for group in ("plugins", "autoload", "commands"):
+        for point in metadata.entry_points(group=f"trainbus.{group}"):
+            if point.module.partition(".")[0] in PACKAGES:
+                surface[f"{group} {point.name}"] = []
+                if group == "commands":
+                    surface.update({f"commands {point.name} {f}": [] for f in flags(point.name)})
+    return dict(sorted(surface.items()))
+
+
+def flags(command):
+    with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", shown.getvalue().partition("options:")[2]))
+
+
+def breaks(old, new):
+    """Return each way in which a program written against `old` could fail under `new`."""
+    found = [f"{name} is gone" for name in old if name not in new]
+    for name in (name for name in old if name in new):
+        was, now = old[name], new[name]
+        places = {p.partition("=")[0].lstrip("*"): (at, p) for at, p in enumerate(now)}
+        for at, before in enumerate(was):
+            bare, _, default = before.partition("=")
+            moved_to, after = places.pop(bare.lstrip("*"), (None, None))
+            if after is None:
+                found.append(f"{name} has lost {bare}")
+            elif not bare.startswith("*") and (moved_to != at or after.startswith("*")):
+                found.append(f"{name} has moved {bare}")
+            elif default and default != after.partition("=")[2]:
+                found.append(f"{name} has changed the default of {bare}")
+        required = [p for _, p in places.values() if not re.search(r"=|\*\*|\.\.\.", p)]
+        found += [f"{name} now requires {p}" for p in required]
+    return found
+
+
+if __name__ == "__main__":
+    if SNAPSHOT.exists() and (broken := breaks(json.loads(SNAPSHOT.read_text()), current())):
+        raise SystemExit("\n".join(broken))
+    lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in current().items())
+    SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
