@@ -36,6 +36,8 @@ def members(path, kind, hooks, instance=None):
     """A plugin's implementations of hooks are for the bus to call, and are left out."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("trainbus")]
     names = {name for base in ours for name in vars(base)} | set(getattr(instance, "__dict__", ()))
+    for base in ours:
+        names |= set(re.findall(r"self\.(\w+)(?::[^=\n]+)? = ", inspect.getsource(base)))
     for name in sorted(names - hooks):
         if not name.startswith("_"):
             found = inspect.getattr_static(kind, name, None)
@@ -55,7 +57,8 @@ def current():
         for name in module.__all__:
             item, path = getattr(module, name), f"{package}.{name}"
             is_class = inspect.isclass(item)
-            surface[path] = [] if is_class and issubclass(item, Exception) else parameters(item)
+            foreign = item is tb.hookimpl or (is_class and issubclass(item, Exception))
+            surface[path] = [] if foreign else parameters(item)
             if is_class:
                 surface.update(members(path, item, set() if item is tb.Trainer else hooks))
     trainer = tb.Trainer(autoload=False)

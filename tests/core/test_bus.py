@@ -397,7 +397,7 @@ def test_tracing_logs_each_call_and_changes_nothing(monkeypatch, caplog):
     monkeypatch.setenv("TRAINBUS_TRACE", "1")
     with caplog.at_level(logging.INFO, "trainbus"):
         tb.Trainer(max_epochs=1).fit(traced, batches(3), batches(1))
-    assert sum("hook='backward' plugins=['core (backward)']" in m for m in caplog.messages) == 3
+    assert sum("hook='backward' plugins=['core'] rank=0 step=" in m for m in caplog.messages) == 3
     assert_same_weights(traced, plain)
 
 

@@ -95,7 +95,7 @@ def cases():
         yield pytest.param(names, id="+".join(names), marks=marks)
 
 
-@pytest.mark.parametrize("names", cases())
+@pytest.mark.parametrize("names", list(cases()))
 def test_a_pair_trains_correctly_in_either_order_or_is_refused_clearly(names, pair, tmp_path):
     def both(ranks):
         return [train(names[::order], tmp_path / str(order), ranks) for order in (1, -1)]
