@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-_NEWEST_READ = (2, 14)  # the last release whose wrapper is known to do no more than this file says
+_NEWEST_READ = (2, 16)  # the last release whose wrapper is known to do no more than this file says
 
 
 def evaluates_once(optimizer: Any) -> bool:
