@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 import trainbus as tb
@@ -44,6 +45,13 @@ class Logging(Regressor):
         self.log("val_loss", mse(self.net, batch))
 
 
+class Engine:
+    name = "deepspeed"
+
+    def fit_start(self):
+        pass
+
+
 def lbfgs(parameters):
     return torch.optim.LBFGS(parameters, lr=0.1, max_iter=2)
 
@@ -63,6 +71,22 @@ def test_one_whole_graph_serves_every_step_and_logs_the_same(configure, others):
     assert metrics == pytest.approx(expected, rel=1e-6)
     assert metrics["index_epoch"] == 5
     assert_same_weights(model, eager, 1e-6)
+
+
+def test_a_torchmetrics_objects_count_of_updates_does_not_compile_again():
+    class Scored(Regressor):
+        def training_step(self, batch):
+            self.error(self(batch).detach(), batch[1])
+            self.log("error", self.error, on_step=True, on_epoch=True)
+            return mse(self.net, batch)
+
+    graphs, model = Graphs(), Scored(lambda parameters: torch.optim.SGD(parameters, lr=0.0))
+    model.error = torchmetrics.MeanSquaredError()
+    trainer = tb.Trainer([Compile(backend=graphs, fullgraph=True)], max_epochs=2)
+    metrics = trainer.fit(model, batches(12))
+    assert len(graphs) <= 2
+    assert metrics["error_epoch"] == pytest.approx(mse(model.net, batches(1, 48)[0]).item())
+    assert metrics["error_step"] == pytest.approx(mse(model.net, batches(12)[-1]).item())
 
 
 def test_inductor_trains_as_the_plain_loop_and_the_checkpoint_keeps_its_keys(tmp_path):
@@ -96,6 +120,10 @@ def test_compile_sits_inside_ddp_in_either_order(pair, order):
         (lambda: Compile(speed=11), "no option 'speed'"),
         (lambda: tb.Trainer([Compile()], max_steps=1).fit(Manual(), batches()), "submodules"),
         (lambda: tb.Trainer([Compile(), Compile()], max_steps=1).fit(Regressor(), [0]), "twice"),
+        (
+            lambda: tb.Trainer([FusedOptimizer(), Engine()], max_steps=1).fit(Regressor(), [0]),
+            "'deepspeed' keeps",
+        ),
         (lambda: Profile(trace=True), "give a file"),
         (lambda: Profile(trace_steps=0), "1 or more"),
         (
@@ -154,6 +182,78 @@ def test_what_cannot_be_fused_is_said_and_still_trains(configure, dtype, reason)
             net, [torch.ones(1, dtype=dtype or torch.long)], optimizers=configure(net.parameters())
         )
     assert not torch.equal(net.weight, before)
+
+
+FUSABLE = [
+    lambda parameters: torch.optim.AdamW(parameters, lr=0.01),
+    lambda parameters: torch.optim.SGD(parameters, lr=0.01, momentum=0.9),
+    lambda parameters: torch.optim.Adagrad(parameters, lr=0.01),
+]
+
+
+def convolving(configure, layout=torch.contiguous_format):
+    model = Regressor(configure)
+    model.net = nn.Sequential(
+        nn.Linear(4, 18), nn.Unflatten(1, (2, 3, 3)), nn.Conv2d(2, 1, 3), nn.Flatten()
+    )
+    return model.to(memory_format=layout)
+
+
+def trained_plainly(model, epochs=2):
+    return plain_loop(model.net, model.configure_optimizers(), batches(), epochs)
+
+
+@pytest.mark.parametrize("configure", FUSABLE)
+@pytest.mark.parametrize(("order", "fused_epochs"), [(1, 2), (-1, 2), (1, 1)])
+def test_a_fused_resume_may_change_the_memory_format(tmp_path, configure, order, fused_epochs):
+    for epochs, layout in enumerate([torch.contiguous_format, torch.channels_last][::order], 1):
+        fusing = [FusedOptimizer()] if epochs <= fused_epochs else []
+        trainer = tb.Trainer([*fusing, Checkpoint(tmp_path, resume=True)], max_epochs=epochs)
+        trainer.fit(model := convolving(configure, layout), batches())
+    assert_same_weights(model.net, trained_plainly(convolving(configure)), 1e-6)
+
+
+@pytest.mark.parametrize("configure", FUSABLE)
+def test_a_gradient_that_is_laid_out_otherwise_is_fused_rightly(configure):
+    model, trainer = Regressor(configure), tb.Trainer([FusedOptimizer()], max_epochs=2)
+
+    @trainer.on("transform_gradients")
+    def store_by_columns():
+        model.net[0].weight.grad = model.net[0].weight.grad.T.contiguous().T
+
+    trainer.fit(model, batches())
+    assert_same_weights(model.net, trained_plainly(Regressor(configure)), 1e-6)
+
+
+def test_a_parameter_with_gaps_is_not_fused():
+    model, expected = Regressor(FUSABLE[0]), Regressor(FUSABLE[0])
+    model.net[0].weight = nn.Parameter(model.net[0].weight.repeat_interleave(2, 1)[:, ::2])
+    with pytest.warns(UserWarning, match="runs unfused: .*gaps"):
+        tb.Trainer([FusedOptimizer()], max_epochs=2).fit(model, batches())
+    assert_same_weights(model.net, trained_plainly(expected), 1e-6)
+
+
+def test_what_joins_in_mid_fit_is_fused_when_the_optimizer_runs_the_closure():
+    def build():
+        net = network()
+        net[0].bias.requires_grad_(False)
+        return net, FUSABLE[1](net[0].parameters())
+
+    def widen(net, optimizer):
+        net.requires_grad_().zero_grad()
+        optimizer.add_param_group({"params": net[3].parameters()})
+
+    (net, optimizer), trainer = build(), tb.Trainer([FusedOptimizer()], max_epochs=2)
+    trainer.provide("training_step")(lambda batch: mse(net, batch))
+    trainer.provide("optimizer_step")(lambda closure: optimizer.step(closure) is not None)
+    trainer.on("epoch_start", every=2)(lambda: widen(net, optimizer))
+    with mock.patch.object(torch, "_fused_sgd_", wraps=torch._fused_sgd_) as fused:
+        trainer.fit(net, batches(), optimizers=optimizer)
+    expected, plain = build()
+    widen(plain_loop(expected, plain, batches()), plain)
+    assert fused.call_count == 6 + 2 * 6
+    assert [group["fused"] for group in optimizer.param_groups] == [None, None]
+    assert_same_weights(net, plain_loop(expected, plain, batches()), 1e-6)
 
 
 def test_the_profile_gives_each_second_to_whoever_spent_it(capsys):
@@ -226,3 +326,9 @@ def test_the_trace_labels_each_call_of_the_steps_asked_for(tmp_path):
     tb.Trainer([Profile(trace=path, trace_steps=2)], max_epochs=1).fit(Regressor(), batches(8))
     names = [event.get("name") for event in json.loads(path.read_text())["traceEvents"]]
     assert [names.count(n) for n in ("model: training_step", "core: backward")] == [2, 2]
+
+
+def test_a_fit_that_ends_with_the_warm_up_says_so_and_writes_no_empty_trace(tmp_path, capsys):
+    tb.Trainer([Profile(trace=tmp_path / "fit.json")], max_steps=3).fit(Regressor(), batches())
+    assert "too short for a trace" in capsys.readouterr().err
+    assert not (tmp_path / "fit.json").exists()

@@ -14,6 +14,8 @@ _COUNTERS = (
     r"L\['batch_idx'\]",
     r".*\.progress\.[\w.]+",
     r".*\.window\.(position|first_batch_idx)",
+    r".*\._update_count",  # of a torchmetrics object
+    r".*\._session\.counters\.\w+",  # a LightningModule's `global_step` and `current_epoch`
 )
 
 

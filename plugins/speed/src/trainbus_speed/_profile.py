@@ -102,8 +102,9 @@ class Profile:
     def step_end(self, trainer: tb.Trainer) -> None:
         self._windows += 1
         if self._windows == _WARM_UP_WINDOWS and self.trace is not None and trainer.rank == 0:
-            self._profiler = torch.profiler.profile(acc_events=True)
-            self._profiler.start()
+            with self._timed((self.name, "starting the trace"), evaluating=False):
+                self._profiler = torch.profiler.profile(acc_events=True)
+                self._profiler.start()
         elif self._windows == _WARM_UP_WINDOWS + self.trace_steps:
             self._end_trace()
 
@@ -113,7 +114,7 @@ class Profile:
         self._end_trace()
         if trainer.rank == 0:
             print(self.table(), file=sys.stderr)
-            if self.trace is not None and 0 < self._windows < _WARM_UP_WINDOWS:
+            if self.trace is not None and 0 < self._windows <= _WARM_UP_WINDOWS:
                 print("The fit was too short for a trace: it warms up first.", file=sys.stderr)
         return result
 
@@ -122,7 +123,8 @@ class Profile:
         if profiler is not None:
             with self._timed((self.name, "writing the trace"), evaluating=False):
                 profiler.stop()
-                profiler.export_chrome_trace(str(self.trace))
+                if self._windows > _WARM_UP_WINDOWS:
+                    profiler.export_chrome_trace(str(self.trace))
 
     def _call(
         self, trainer: tb.Trainer, key: Key, function: Callable[..., Any], *arguments: Any
