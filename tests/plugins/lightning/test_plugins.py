@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+import torchmetrics
 
 import trainbus as tb
 from plugins.lightning.subjects import (
@@ -18,7 +19,7 @@ from plugins.lightning.subjects import (
     scheduled,
     variant,
 )
-from plugins.lightning.twins import Notebook, trainer
+from plugins.lightning.twins import Notebook, compare, trainer
 from support import Killed, assert_same_weights
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
@@ -27,6 +28,7 @@ from trainbus_lrfind import AutoLR
 from trainbus_metrics import EarlyStopping
 from trainbus_optim import ClipGradients, WeightAverage
 from trainbus_report import JSONLog
+from trainbus_speed import Compile
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss was still falling")
 
@@ -111,6 +113,54 @@ def test_an_update_that_a_plugin_skips_counts_and_reaches_the_hooks(own_step):
         trainer(max_steps=3, plugins=[Skip()]).fit(model, loader())
     assert seen == [0, 1, 2]
     assert_same_weights(model, before)
+
+
+def compare_compiled(kind, **options):
+    """Hold a run with Compile to Lightning's without, and return how many graphs it took."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def script(run):
+        plugins = None if run.kind is pl.Trainer else [Compile(backend=backend, **options)]
+        run.trainer(plugins=plugins).fit(run.model(kind), loader(), loader(8))
+
+    torch.compiler.reset()
+    compare(script, spy=False)
+    return len(graphs)
+
+
+def test_neither_log_nor_the_counters_break_a_compiled_step_or_compile_it_again():
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True)
+        self.log_dict({"place": self.global_step, "half": loss / 2}, prog_bar=True)
+        loss *= 1 + (self.global_step + self.current_epoch + batch_idx) / 64
+        return loss
+
+    kind = variant(training_step=training_step)
+    assert compare_compiled(kind, fullgraph=True, evaluation=True) == 2  # one is validation's
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's, at any graph break
+def test_a_compiled_step_logs_each_call_of_a_torchmetrics_object():
+    class Scored(Plain):
+        def __init__(self):
+            super().__init__()
+            self.error = torchmetrics.MeanSquaredError()
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.loss(batch))
+            self.error(batch[0], batch[0] + 1)
+            self.log("near", self.error)
+            self.error(batch[0], batch[0] + 5)
+            self.log("far", self.error)
+            self.log("double", 2 * loss)
+            return loss
+
+    compare_compiled(Scored)
 
 
 def test_a_plugin_that_replaces_parameters_is_refused():

@@ -11,6 +11,7 @@ from trainbus_lightning import _checkpoints, _transfer, _updates
 from trainbus_lightning._callbacks import of_kind
 from trainbus_lightning._evaluation import Evaluation
 from trainbus_lightning._library import plugin_named, unsupported
+from trainbus_lightning._log import HeldLogs
 from trainbus_lightning._training import Training
 
 if TYPE_CHECKING:
@@ -87,6 +88,7 @@ def build(session: "Session") -> tb.Trainer:
         plugins += [Link(session), Evaluation(session)]
         plugins += [Training(session), *_updates.plugins(session)] if session.fitting else []
         plugins += [_transfer.Transfer(session)] if _transfer.is_needed(session) else []
+        plugins += [HeldLogs()] if "compile" in names else []
     if "metrics" not in names:
         plugins.append(plugin_named("metrics")(shared_names=True))
     if "optim" not in names:

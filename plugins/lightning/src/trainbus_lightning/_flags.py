@@ -10,7 +10,7 @@ from trainbus_lightning._library import unsupported
 # Each with the value at which Lightning does nothing, and the way out.
 _UNSUPPORTED: dict[str, tuple[object, str]] = {
     "overfit_batches": (0, "Use `limit_train_batches` on a loader that does not shuffle."),
-    "profiler": (None, "Run `fit` inside `torch.profiler.profile()`."),
+    "profiler": (None, "Pass `trainbus_speed.Profile()` in `plugins=`."),
     "barebones": (False, "Pass logger=False, and switch off the `enable_*` flags."),
     "model_registry": (None, "Upload the checkpoint from a callback."),
 }

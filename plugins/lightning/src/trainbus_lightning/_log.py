@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -199,10 +199,54 @@ class _Log:
         return functools.partial, (type(self._module).log, self._module)
 
 
-@functools.cache
-def _uncompiled() -> type[_Log]:
-    """Return a `_Log` that a compiled step does not trace. Staying out costs each call a little."""
-    return type("_Log", (_Log,), {"__call__": torch.compiler.disable(_Log.__call__)})
+class _CompiledLog(_Log):
+    """Keeps the bookkeeping out of a compiled step, at a small cost to each call."""
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._held: list[tuple[Any, ...]] | None = None
+        self._untraced = torch.compiler.disable(self._log_now)
+
+    def __call__(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+        # A torchmetrics object cannot wait, because its next call replaces its value.
+        plain = isinstance(value, (Tensor, int, float))
+        if plain and self._held is not None and torch.compiler.is_compiling():
+            copy = value.detach().clone() if isinstance(value, Tensor) else value
+            self._held.append((name, copy, arguments, options))
+        else:
+            self._untraced(name, value, arguments, options)
+
+    def holding(self, hook: str, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a step whose calls are only listed, which torch can trace, and log them after it."""
+        self._held, outer = [], self._state[CURRENT]
+        try:
+            result = step(*arguments)
+            self._state[CURRENT] = hook
+            with self._session.precision.tensor_init_context():
+                self._release()
+            return result
+        finally:
+            self._held, self._state[CURRENT] = None, outer
+
+    def _log_now(self, name: str, value: Any, arguments: Any, options: Any) -> None:
+        self._release()
+        super().__call__(name, value, *arguments, **options)
+
+    def _release(self) -> None:
+        while self._held:
+            name, value, arguments, options = self._held.pop(0)
+            super().__call__(name, value, *arguments, **options)
+
+
+class HeldLogs:
+    """The plugin that keeps `self.log` from breaking the graph of `compile`."""
+
+    name = "lightning-held-logs"
+    after = ("compile",)
+
+    def wrap_step(self, model: Any, step: Callable[..., Any], name: str) -> Any:
+        log = vars(model).get("log")
+        return functools.partial(log.holding, name, step) if isinstance(log, _CompiledLog) else None
 
 
 @contextlib.contextmanager
@@ -214,7 +258,7 @@ def quick_log(session: "Session", *, compiled: bool) -> Iterator[None]:
     # The user's own `log` goes the long way, through Lightning's.
     own = overrides(module, "log")
     if not own:
-        state["log"] = (_uncompiled() if compiled else _Log)(session)
+        state["log"] = (_CompiledLog if compiled else _Log)(session)
     try:
         yield
     finally:
