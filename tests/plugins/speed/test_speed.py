@@ -1,6 +1,7 @@
 import json
 import math
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import trainbus as tb
 from support import Manual, Regressor, assert_same_weights, batches, mse, network, plain_loop
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint, load_weights
-from trainbus_distributed import DDP
+from trainbus_distributed import DDP, FSDP, ZeRO
 from trainbus_precision import Precision
 from trainbus_speed import Compile, FusedOptimizer, Profile
 
@@ -199,6 +200,11 @@ def convolving(configure, layout=torch.contiguous_format):
     return model.to(memory_format=layout)
 
 
+def steps_by(kernel):
+    """Leave out the plugin's trial of the kernel, on a single number."""
+    return sum(sum(map(torch.numel, call.args[0])) > 1 for call in kernel.call_args_list)
+
+
 def trained_plainly(model, epochs=2):
     return plain_loop(model.net, model.configure_optimizers(), batches(), epochs)
 
@@ -223,6 +229,31 @@ def test_a_gradient_that_is_laid_out_otherwise_is_fused_rightly(configure):
 
     trainer.fit(model, batches())
     assert_same_weights(model.net, trained_plainly(Regressor(configure)), 1e-6)
+
+
+@pytest.mark.parametrize("strategy", [DDP, ZeRO, FSDP])
+@pytest.mark.parametrize(("at", "kernel"), list(enumerate(["adamw", "sgd", "adagrad"])))
+def test_fused_ranks_train_as_the_plain_loop(pair, strategy, at, kernel):
+    configure, name = FUSABLE[at], f"_fused_{kernel}_"
+
+    def train(rank):
+        model, trainer = (
+            Regressor(configure),
+            tb.Trainer([FusedOptimizer(), strategy()], max_epochs=2),
+        )
+        with (
+            mock.patch.object(torch, name, wraps=getattr(torch, name)) as fused,
+            warnings.catch_warnings(record=True, action="always") as said,
+        ):
+            trainer.fit(model, batches(12, 2)[rank::2])
+        weights = [getattr(p, "full_tensor", p.clone)().data for p in model.parameters()]
+        return steps_by(fused), any("sharded" in str(one.message) for one in said), weights
+
+    expected = list(trained_plainly(Regressor(configure)).parameters())
+    fusable = strategy is not FSDP or kernel == "adamw"
+    for rank, (count, warned, weights) in enumerate(pair(train)):
+        assert (count, warned) == (12 * fusable, not (fusable or rank))
+        torch.testing.assert_close(weights, expected, rtol=1e-6, atol=1e-6)
 
 
 def test_a_parameter_with_gaps_is_not_fused():
@@ -251,7 +282,7 @@ def test_what_joins_in_mid_fit_is_fused_when_the_optimizer_runs_the_closure():
         trainer.fit(net, batches(), optimizers=optimizer)
     expected, plain = build()
     widen(plain_loop(expected, plain, batches()), plain)
-    assert fused.call_count == 6 + 2 * 6
+    assert steps_by(fused) == 6 + 2 * 6
     assert [group["fused"] for group in optimizer.param_groups] == [None, None]
     assert_same_weights(net, plain_loop(expected, plain, batches()), 1e-6)
 

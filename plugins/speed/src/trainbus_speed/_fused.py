@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, Adam, Optimizer
 
 import trainbus as tb
 
@@ -107,6 +107,8 @@ def _obstacle(optimizer: Optimizer, group: Group) -> str | None:
         return "its own `fused`, `foreach` or `differentiable` option asks for another kernel"
     if group.get("momentum") and group.get("dampening"):
         return "the fused kernel dampens a parameter's first gradient unless all begin together"
+    if not isinstance(optimizer, Adam) and any(hasattr(p, "to_local") for p in group["params"]):
+        return "torch fuses only Adam and AdamW for sharded parameters"
     if not all(map(_is_dense, group["params"])):
         return "a parameter is a view with gaps, and the fused kernel would write between them"
     for device, dtype in {(p.device, p.dtype) for p in group["params"]}:
