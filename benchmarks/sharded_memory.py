@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -61,7 +62,9 @@ def main() -> None:
     baseline = None
     for label in STRATEGIES:
         command = [sys.executable, *sys.argv, "--strategy", label]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        # Else glibc keeps the blocks that a rank has freed, and the peak shows its habits.
+        env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+        output = subprocess.run(command, capture_output=True, text=True, check=True, env=env).stdout
         figures = json.loads(output.partition(MARK)[2].splitlines()[0])
         baseline = baseline or figures
         cells = (f"{x:.0f} MiB ({x / base:.2f})" for x, base in zip(figures, baseline, strict=True))

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torchmetrics
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
@@ -163,3 +164,36 @@ def test_an_idle_listener_is_passed_over_for_that_fit_and_others_are_not():
     plugin.idle, trainer.max_epochs = ["backward"], 3
     with pytest.raises(tb.ConfigurationError, match="no event"):
         trainer.fit(model, data)
+
+
+@pytest.mark.parametrize("listened_to", [False, True])
+def test_a_step_that_the_closure_makes_itself_is_pointed_out_and_counted(listened_to):
+    class Stepping(Regressor):
+        def training_step(self, batch):
+            self.trainer.optimizers[0].step()
+            return super().training_step(batch)
+
+    trainer = tb.Trainer(max_epochs=1)
+    if listened_to:
+        trainer.on("optimizer_step")(lambda: None)
+    with pytest.warns(UserWarning, match="called directly"):
+        trainer.fit(Stepping(), batches(2))
+    assert trainer.progress.optimizer_step.applied == 4
+
+
+def test_held_logs_keep_the_values_that_they_had_when_logged():
+    class Holding(Regressor):
+        def training_step(self, batch):
+            value = torch.ones(())
+            with self.trainer.holding_logs():
+                for name in "ab":
+                    self.mean(value)
+                    self.log_dict({name: self.mean, f"{name}_tensor": value})
+                    value += 1
+                assert not self.trainer.metrics
+            return super().training_step(batch)
+
+    model = Holding()
+    model.mean = torchmetrics.MeanMetric()
+    metrics = tb.Trainer(max_steps=1).fit(model, batches(1))
+    assert metrics == {"a": 1, "a_tensor": 1, "b": 2, "b_tensor": 2}

@@ -40,6 +40,7 @@ NOT_LISTED = {"lightning", "lockstep"}  # a trainer, and a part of other plugins
 REFUSED = {
     *map(frozenset, itertools.combinations(STRATEGIES, 2)),
     frozenset({"auto-lr", "fsdp"}),
+    frozenset({"fused-optimizer", "deepspeed"}),
     frozenset({"auto-lr", "deepspeed"}),
     frozenset({"skip-non-finite", "deepspeed"}),
 }

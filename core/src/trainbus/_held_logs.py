@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from trainbus._trainer import Trainer
+
+
+_LATEST = "_forward_cache"  # where a torchmetrics object keeps the value of its last call
 
 
 def drop(*_call: object) -> None:
@@ -22,7 +25,8 @@ class HeldLogs:
         self._calls: list[tuple[Any, ...]] = []
 
     def hold(self, name: str, value: Any, *options: Any) -> None:
-        self._calls.append((name, _copied(value), *options[:-1]))
+        latest = [(metric, getattr(metric, _LATEST)) for metric in _metrics_in(value)]
+        self._calls.append((latest, name, _copied(value), *options[:-1]))
 
     def __enter__(self) -> None:
         self.depth += 1
@@ -33,8 +37,16 @@ class HeldLogs:
         self._trainer._route_logs()
         if not self.depth:
             calls, self._calls = self._calls, []
-            for call in calls:
+            for latest, *call in calls:
+                for metric, value in latest:  # it may have been called again since
+                    setattr(metric, _LATEST, value)
                 self._trainer._log(*call, self._trainer)
+
+
+def _metrics_in(value: Any) -> list[Any]:
+    if isinstance(value, (Mapping, nn.ModuleDict)):
+        return [metric for item in value.values() for metric in _metrics_in(item)]
+    return [value] if isinstance(value, nn.Module) and hasattr(value, _LATEST) else []
 
 
 def _copied(value: Any) -> Any:

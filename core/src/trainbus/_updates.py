@@ -374,11 +374,14 @@ class _Update:
             return updates._replay(self.indices, self.closure)
         self.tracker.ready += 1
         if not self.evaluated:
-            self.evaluated = True
+            # A step that the closure itself makes is not the one that is being waited for.
+            self.evaluated, stepping, updates._stepping = True, updates._stepping, None
             try:
                 self.loss = self.closure()
             except SkipUpdate as request:
                 updates.skip(request)
+            finally:
+                updates._stepping = stepping
             if not self.partial:
                 updates._finish_gradients(self.indices)
         self.tracker.started += 1

@@ -56,8 +56,9 @@ class LoneBatch:
         if loss is None:
             updates.skip("no batch of the window gave a loss")
             return None
+        detached: Tensor = loss.data
         if self._losses is not None and not updates.replaying:
             at = self._trainer.progress
-            self._losses.kept.append((loss.data, at.step, at.epoch, at.batch_idx))
+            self._losses.kept.append((detached, at.step, at.epoch, at.batch_idx))
         updates.backward(loss)
-        return loss  # type: ignore[no-any-return]
+        return detached
