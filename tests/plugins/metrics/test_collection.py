@@ -408,7 +408,7 @@ def test_a_monitor_that_is_never_logged_lists_the_names_there_are(limits):
     trainer = tb.Trainer([EarlyStopping("val_los")], **limits)
     with pytest.raises(tb.ConfigurationError, match=r"'val_los'.*\['val_loss'\]"):
         trainer.fit(Logs(val=lambda m, b: m.log("val_loss", 1)), [0, 0], [0])
-    assert trainer.progress.epoch == 0
+    assert trainer.progress.step == limits.get("max_steps", 2)  # within the first epoch
 
 
 @pytest.mark.parametrize("options", [{"mode": "lowest"}, {"patience": -1}, {"min_delta": -0.1}])
