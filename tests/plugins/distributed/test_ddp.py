@@ -663,3 +663,21 @@ def test_caches_sparse_and_growing_buffers_are_left_to_each_rank(pair):
         return len(model.cache), len(model.bank)
 
     assert pair(evaluate) == [(1, 2), (2, 4)]
+
+
+@pytest.mark.parametrize("extra", ["kept", "added"])
+def test_a_surprising_weight_does_not_rescale_what_else_is_in_the_gradient(pair, extra):
+    class Weighing(Scalar):
+        def training_step(self, batch):
+            return {"loss": self.w * 1, "loss_weight": batch}
+
+    def train(rank):
+        trainer, model = trainer_of(), Weighing().double()
+        if extra == "kept":
+            trainer.provide("optimizer_zero_grad")(lambda: None)
+        else:
+            trainer.on("after_backward")(lambda: model.w.grad.add_(1) and None)
+        trainer.fit(model, [1, 1, 1, 4])
+        return -model.w.item()
+
+    assert pair(train) == [{"kept": 1 + 2 + 3 + 4, "added": 2 * 4}[extra]] * 2

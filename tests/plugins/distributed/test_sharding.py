@@ -434,3 +434,61 @@ def test_each_rank_holds_the_share_that_the_method_promises(pair, kind):
     size = 4 * (32 * 32 + 32)
     parameters = size / 2 if kind == FULLY or kind.stage == 3 else size
     assert pair(train) == [(parameters, size / 2)] * 2
+
+
+@ALL
+def test_a_stop_on_one_rank_ends_all_a_window_later(pair, kind):
+    batches = split([2] * 16, kind.dtype)
+
+    def train(rank):
+        trainer, model = tb.Trainer([kind()], max_epochs=1), Model(kind.dtype)
+        trainer.on("step_end", every=4)(lambda: trainer.stop() if rank else None)
+        trainer.fit(model, batches[rank::2])
+        return whole(model)
+
+    windows = [joined(batches[at : at + 2]) for at in range(0, 10, 2)]
+    kind.assert_close(pair(train), plain(Model(kind.dtype), windows))
+
+
+@each(ZERO, FULLY)
+@pytest.mark.parametrize(("count", "sizes"), [(12, [1, 3, 2]), (9, [2, 1, 3]), (7, [1, 1, 2])])
+def test_the_window_may_change_its_size_inside_an_epoch(pair, kind, count, sizes):
+    batches = split([2] * count, kind.dtype)
+
+    def train(rank):
+        trainer, model = tb.Trainer([kind()], max_epochs=1), Model(kind.dtype)
+        trainer.provide("window_size")(lambda: sizes[trainer.progress.step % 3])
+        trainer.fit(model, batches[rank::2])
+        assert trainer.progress.optimizer_step.completed == 3
+        return whole(model)
+
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    windows = [joined(batches[2 * start : 2 * end]) for start, end in edges]
+    kind.assert_close(pair(train), plain(Model(kind.dtype), windows))
+
+
+@ALL
+@pytest.mark.parametrize("blank", [{0}, {3}, {0, 1}, {2, 3}], ids=str)
+def test_a_batch_with_no_tokens_and_so_a_loss_of_nan_counts_for_nothing(pair, kind, blank):
+    batches = split([2] * 7, kind.dtype)
+
+    class Masking(Model):
+        def training_step(self, batch):
+            tokens = batch[2]
+            return {"loss": self.loss(batch) * tokens / tokens, "loss_weight": tokens}
+
+    data = [(*batch, 0 if at in blank else 2) for at, batch in enumerate(batches)]
+    results = pair(lambda rank: fit(kind, Masking(kind.dtype), data[rank::2]))
+    kept = [[batches[i] for i in {at, at + 1} - blank - {7}] for at in range(0, 7, 2)]
+    kind.assert_close(results, plain(Model(kind.dtype), [joined(w) for w in kept if w]))
+
+
+@each(ZERO, FULLY)
+@pytest.mark.parametrize("bad", [1, 3])
+def test_a_batch_that_spoilt_an_update_does_not_spoil_the_later_ones(pair, kind, bad):
+    batches = split([2] * 6, kind.dtype)
+    batches[bad] = batches[bad][0] * math.nan, batches[bad][1]
+    own = [*batches[: bad + 1 : 2], *batches[bad + 1 :]], batches[1 : bad + 1 : 2]
+    results = pair(lambda rank: fit(kind, Model(), own[rank], SkipNonFinite()))
+    windows = [joined(batches[:2])] * (bad == 3) + batches[bad + 1 :]
+    kind.assert_close(results, plain(Model(), windows))

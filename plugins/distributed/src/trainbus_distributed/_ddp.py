@@ -132,6 +132,9 @@ class DDP(Strategy):
             self._cover(trainer)
         return runs
 
+    def _may_start_unasked(self) -> bool:
+        return not self._synced_norms
+
     @tb.hookimpl(wrapper=True)
     def training_step(self, batch_idx: int) -> Wrapper:
         return self._weighted((yield), batch_idx)
@@ -174,7 +177,7 @@ class DDP(Strategy):
         mine = total, reason and reason.encode()[:_LONGEST_REASON].decode(errors="ignore")
         self._backward_follows = last > 0
         steady = self._means[0] == self._means[1] > 0 and self._overlapped is not None
-        if not steady or any(map(may_read_loss, trainer.optimizers)):
+        if not (steady and _may_rescale(trainer)):
             mean = self._mean_weight(trainer, self._gather(trainer, "the forward pass", mine))
             self._weighed = mean > 0
             return mean
@@ -245,3 +248,13 @@ class DDP(Strategy):
         if late := [p for p in held if p.requires_grad and p not in covered]:
             usages = self._gather(trainer, "newly unfrozen parameters", _reduction.usage(late))
             _reduction.average(late, usages)
+
+
+def _may_rescale(trainer: tb.Trainer) -> bool:
+    """Whether a wrong divisor can be put right afterwards: it reaches only this window's loss."""
+    zeroing = trainer.provider("optimizer_zero_grad")
+    return (
+        (zeroing is None or zeroing.plugin == "core")
+        and not trainer.listeners("after_backward")
+        and not any(map(may_read_loss, trainer.optimizers))
+    )

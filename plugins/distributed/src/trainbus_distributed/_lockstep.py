@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus_distributed._calls import Calls
-from trainbus_distributed._stand_ins import StandIn
+from trainbus_distributed._stand_ins import CANDIDATES, StandIn
 from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any, timed_out
 
 _COVERED = "trainbus_distributed: the result of a step that a stand-in has followed"
@@ -191,14 +191,17 @@ class Lockstep(Strategy):
         self, trainer: tb.Trainer, loss: Tensor | None, weight: float, optimizer_idx: int | None
     ) -> tuple[Tensor | None, float]:
         self._rest = [optimizer_idx]
-        if loss is None:
+        if loss is None or not (weight or loss.isfinite()):
             loss = self._spare_loss if self._entered else self._stand_in_loss(trainer)
         weights, losses = self._compare(trainer, weight, loss)
-        if not all(losses):
+        for _ in range(1 if self._training.settled else CANDIDATES):
+            if all(losses):
+                break
             # A step gave up after its forward pass, and can get another only if all make one.
             spare = self._stand_in_loss(trainer)
             loss = spare if loss is None else loss
             losses = self._compare(trainer, weight, loss)[1]
+            self._training.try_another()
         if any(losses) and not all(losses):
             raise tb.ConfigurationError(
                 f"`training_step` gave no loss on rank {losses.index(False)}, not even for an "
@@ -215,6 +218,9 @@ class Lockstep(Strategy):
     ) -> None:
         if optimizer is optimizers[0]:
             self._agree_after_backward(trainer)
+
+    def window_end(self, applied: bool) -> None:
+        self._training.review(applied)
 
     def _stand_in_loss(self, trainer: tb.Trainer) -> Tensor | None:
         loss = _loss_in(self._stand_in(trainer))
@@ -308,7 +314,10 @@ def _weightless(result: object) -> bool:
 
 def _loss_in(result: object) -> Tensor | None:
     loss = result.get("loss") if isinstance(result, Mapping) else result
-    return loss if isinstance(loss, Tensor) and loss.requires_grad else None
+    if not (isinstance(loss, Tensor) and loss.requires_grad):
+        return None
+    # A mean over no tokens is NaN, and so is its gradient times 0.
+    return None if _weightless(result) and not loss.isfinite().all() else loss
 
 
 def _different_modules() -> tb.ConfigurationError:

@@ -9,6 +9,9 @@ from typing import Any
 
 import trainbus as tb
 
+CANDIDATES = 4
+"""How many batches, at most, a rank has to try."""
+
 
 class StandIn:
     """One stage's stand-in: the latest batch that the step took, or until then some to try."""
@@ -18,6 +21,7 @@ class StandIn:
         """Whether every rank is known to have one that its step takes."""
         self._proven: list[tuple[Any, int]] = []
         self._untried: list[tuple[Any, int]] = []
+        self._sound: tuple[list[tuple[Any, int]], bool] = [], False  # at the last applied update
 
     def entry(self, batch: Any, batch_idx: int) -> tuple[Any, int]:
         """Return what to `keep` if the step, which is about to run, takes this batch."""
@@ -25,6 +29,16 @@ class StandIn:
 
     def keep(self, entry: tuple[Any, int]) -> None:
         self._proven, self._untried = [entry], []
+
+    def try_another(self) -> None:
+        self._untried = self._untried[1:] + self._untried[:1]
+
+    def review(self, applied: bool) -> None:
+        """Forget a dropped window's batch: a gradient that is not finite stays so times 0."""
+        if applied:
+            self._sound = self._proven, self.settled
+        else:
+            self._proven, self.settled = self._sound
 
     def stock_up(
         self, trainer: tb.Trainer, batches: Sequence[Any], counts: Sequence[int], batch_idx: int

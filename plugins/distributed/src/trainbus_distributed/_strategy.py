@@ -59,7 +59,7 @@ class Strategy:
         self._streams: Streams = Streams()
         self._manual: bool = False
         self._counts: list[int] = []  # each rank's batches in this window
-        self._assured: int = 0  # how many more every rank is sure to have, so that none need ask
+        self._assured: int = 0  # a window of fewer batches is as long on every rank
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -194,18 +194,25 @@ class Strategy:
 
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
-        if self._assured and self._assured >= self._counts[0]:
-            self._assured -= self._counts[0]
+        if 0 < len(batches) < self._assured and self._may_start_unasked():
+            self._assured -= len(batches)
+            self._counts = [len(batches)] * trainer.world_size
             return True
         loader, done = trainer.loaders["train"][None], trainer.progress.batch_idx + len(batches)
         left = (trainer.batches("train") or 0) - done if _sharding.knows_length(loader) else 0
         counts, lefts = zip(
             *self._gather(trainer, "the next window's batches", (len(batches), left)), strict=True
         )
-        self._counts, self._assured = list(counts), min(lefts) if len(set(counts)) == 1 else 0
+        self._counts, self._assured = list(counts), 0
+        if len(set(counts)) == 1:  # if as many are left on all, they also run out together
+            self._assured = min(lefts) + (len(set(lefts)) == 1)
         if self._manual and len(set(counts)) > 1:
             raise _uneven(counts)
         return any(counts)
+
+    def _may_start_unasked(self) -> bool:
+        """Whether a window's first collective is a message, for which a stopping rank waits."""
+        return False
 
     @tb.provides
     def should_stop(self, requested: bool) -> bool:
