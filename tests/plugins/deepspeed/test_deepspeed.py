@@ -24,7 +24,7 @@ from plugins.distributed.sharded import (
 )
 from support import run_python, write
 from trainbus_accumulate import Accumulate
-from trainbus_checkpoint import Checkpoint
+from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_deepspeed import DeepSpeed
 from trainbus_deepspeed._engine import import_deepspeed
 from trainbus_distributed import DDP
@@ -254,3 +254,59 @@ def test_without_the_package_the_error_names_the_extra(pair):
             return refusal(fit, model32(), rank, DeepSpeed())
 
     assert all(".[deepspeed]" in text for text in pair(train))
+
+
+@torch.no_grad()
+def clamp(model):
+    for parameter in model.parameters():
+        parameter.clamp_(-0.2, 0.2)
+
+
+@each(*STAGES)
+def test_a_change_to_the_weights_between_steps_is_kept(pair, kind):
+    def train(rank):
+        trainer, model = tb.Trainer([kind()], max_steps=3), model32()
+
+        @trainer.on("step_end")
+        def constrain():
+            gathered = import_deepspeed(trainer.device).zero.GatheredParameters
+            with gathered(list(model.parameters()), modifier_rank=0):
+                clamp(model)
+
+        trainer.fit(model, BATCHES[rank::2])
+        return whole(model)
+
+    model = model32()
+    kind.assert_close(pair(train), plain(model, windows(2)[:3], after_step=lambda: clamp(model)))
+
+
+@pytest.mark.deepspeed
+def test_changes_that_the_engine_would_lose_are_refused(pair, tmp_path):
+    class Half(Model):
+        def training_step(self, batch):
+            return self.loss([part.to(self.gain.dtype) for part in batch])
+
+    def changed(rank, plugin, model, change):
+        trainer = tb.Trainer([plugin], max_steps=2)
+        trainer.on("step_end")(lambda: change(trainer))
+        return refusal(trainer.fit, model, BATCHES[rank::2])
+
+    def regroup(trainer):
+        trainer.optimizers[0].add_param_group({"params": [trainer.model.gain]})
+
+    def refusals(rank):
+        half, partial = {"bf16": {"enabled": True}}, model32(configure=lambda p: adamw([*p][1:]))
+        for epochs in (1, 2):  # neither a resume nor an average is such a change
+            saving = Checkpoint(tmp_path, resume=True)
+            fit(Half(torch.float32), rank, SECOND(half), WeightAverage(), saving, epochs=epochs)
+        fit(model := model32(), rank, THIRD())
+        return (
+            changed(rank, SECOND(half), Half(torch.float32), lambda trainer: clamp(trainer.model)),
+            changed(rank, SECOND(), partial, regroup),
+            refusal(load_weights, model, tmp_path),
+        )
+
+    for edited, regrouped, loaded in pair(refusals):
+        assert "changed outside the optimizer" in edited
+        assert "group was added" in regrouped
+        assert "Build a new model" in loaded

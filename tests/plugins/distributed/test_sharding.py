@@ -492,3 +492,21 @@ def test_a_batch_that_spoilt_an_update_does_not_spoil_the_later_ones(pair, kind,
     results = pair(lambda rank: fit(kind, Model(), own[rank], SkipNonFinite()))
     windows = [joined(batches[:2])] * (bad == 3) + batches[bad + 1 :]
     kind.assert_close(results, plain(Model(), windows))
+
+
+@each(FULLY, *STAGES)
+@pytest.mark.parametrize("difference", ["a bare parameter", "an output"])
+def test_losses_that_depend_on_different_parameters_are_refused(pair, kind, difference):
+    class Tasks(Model):
+        def __init__(self, dtype):
+            super().__init__(dtype)
+            self.tasks = nn.ModuleList(nn.Linear(4, 4, dtype=dtype) for _ in range(2))
+
+        def training_step(self, batch):
+            outputs = [task(batch[0]) for task in self.tasks]
+            if difference == "an output":
+                return outputs[self.trainer.rank].sum()
+            return sum(outputs).sum() + (self.gain.sum() if self.trainer.rank else 0)
+
+    said = pair(lambda rank: refusal(fit, kind, Tasks(kind.dtype), split([2], kind.dtype)))
+    assert all("depend on different parameters" in text for text in said)

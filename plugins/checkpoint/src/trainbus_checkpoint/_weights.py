@@ -18,6 +18,11 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool
     no monitor, the latest. They are the weights that validation used, so the average if there
     was one.
     """
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        raise tb.ConfigurationError(
+            "DeepSpeed holds this model's parameters in shards of its own, which loading would "
+            "not reach. Build a new model, and load the weights into that."
+        )
     path, weights = read_weights(source, model, best=best)
     original = getattr(model, "_orig_mod", model)
     live = original.state_dict()

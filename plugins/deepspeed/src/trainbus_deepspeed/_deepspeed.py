@@ -142,6 +142,11 @@ class DeepSpeed:
                 f"{name} was frozen or unfrozen in mid-run, which 'deepspeed' cannot follow. Start "
                 "a new run from the saved weights, or use DDP or ZeRO."
             )
+        if engine.regrouped():
+            raise tb.ConfigurationError(
+                "A parameter group was added in mid-run, which 'deepspeed' cannot follow. Give it "
+                "from the start with a rate of 0, or use FSDP or ZeRO."
+            )
         try:
             closure()
         except tb.SkipUpdate:
@@ -196,6 +201,7 @@ class DeepSpeed:
                 f"DeepSpeed cannot load it ({error!s:.300}). Use the model, optimizer and stage "
                 "that saved it."
             ) from error
+        engine.note_weights()
         live = engine.model.state_dict(keep_vars=True)
         shards = {k: v.detach() for k, v in live.items() if isinstance(v, nn.Parameter)}
         return {**state, "model": {**state["model"], **shards}}

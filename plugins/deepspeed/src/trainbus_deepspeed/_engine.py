@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_deepspeed._config import Config
+from trainbus_deepspeed._config import Config, half_precision
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -69,6 +69,12 @@ class Engine:
         self._clip: float = config["gradient_clipping"]
         self._unit = 1.0
         self.pending = self._reduced = self._running = False
+        self._groups = len(self.optimizer.param_groups)
+        offload = config["zero_optimization"].get("offload_optimizer") or {}
+        # Whether the master weights can be taken from the model, at no loss and little cost.
+        self._follows = not half_precision(config) and offload.get("device", "none") == "none"
+        self._sums: Tensor | None = None
+        self.note_weights()
         self._used: set[int] = set()
         for parameter in trainable:
             parameter.register_hook(functools.partial(self._note_use, id(parameter)))
@@ -105,7 +111,9 @@ class Engine:
             )
         self.inner.optimizer.clip_grad = self._clip / self._unit
         try:
+            self._follow_weights()
             self.inner.step()
+            self.note_weights()
         finally:
             self._unit, self.pending, self._reduced = 1.0, False, False
         return bool(self.inner.was_step_applied())
@@ -121,6 +129,13 @@ class Engine:
             self.step()
         finally:
             optimizer.step, self.inner.lr_scheduler = step, schedule
+
+    def note_weights(self) -> None:
+        """The model's weights are now those of DeepSpeed's master copy."""
+        self._sums = None if self._follows else self._summed()
+
+    def regrouped(self) -> bool:
+        return len(self.optimizer.param_groups) != self._groups
 
     def unused(self) -> str | None:
         """Return a trainable parameter that has had no gradient since the last call."""
@@ -152,6 +167,21 @@ class Engine:
         yield
         for name, buffer in self.model.named_buffers():
             buffer.data.copy_(own[name])
+
+    def _follow_weights(self) -> None:
+        """The step starts from the master copy, and would undo a change made to the model."""
+        if self._sums is None:
+            self.inner.optimizer.refresh_fp32_params()
+        elif not torch.allclose(self._sums, self._summed(), rtol=0, atol=0, equal_nan=True):
+            raise tb.ConfigurationError(
+                "The model's weights were changed outside the optimizer. With half precision or "
+                "offloading, 'deepspeed' would undo that from its master copy. Load weights before "
+                "the first `fit`, or use FSDP or ZeRO."
+            )
+
+    def _summed(self) -> Tensor:
+        held = (getattr(p, "ds_tensor", p).detach() for p in self._trainable)
+        return torch.stack([part.sum(dtype=torch.float32) for part in held])
 
     def _note_use(self, parameter: int, _gradient: Tensor) -> None:
         self._used.add(parameter)

@@ -3,9 +3,10 @@
 import functools
 import zlib
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 class Calls:
@@ -28,6 +29,31 @@ class Calls:
             for name, module in model.named_modules()
             if module in units or any(p.requires_grad for p in module.parameters(recurse=False))
         ]
+        self._model = model
+        self._names: dict[Tensor, str] = {}
+        self._named: set[str] = set()
+        naming = torch.compiler.disable(self._naming)
+        self._handles += [  # after the engine's hook, which may put other tensors in place
+            module.register_forward_pre_hook(functools.partial(naming, name))
+            for name, module in model.named_modules()
+            if module in units
+        ]
+
+    def step_begins(self) -> None:
+        self._naming("", self._model)
+
+    def reached(self, loss: Tensor | None) -> int:
+        """Return a checksum of the parameters that `loss` will give a gradient."""
+        names, seen = set(), set()
+        waiting: list[Any] = [] if loss is None else [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                if following := node.next_functions:
+                    waiting += [edge[0] for edge in following]
+                elif (leaf := getattr(node, "variable", None)) in self._names:
+                    names.add(self._names[leaf])
+        return zlib.crc32("\n".join(sorted(names)).encode())
 
     def close(self) -> None:
         for handle in self._handles:
@@ -43,6 +69,11 @@ class Calls:
         if self.recording:
             self.order.append(name)
             self._announce(name)
+
+    def _naming(self, name: str, module: nn.Module, *_: object) -> None:
+        if name not in self._named:
+            self._named.add(name)
+            self._names.update({p: key for key, p in module.named_parameters(name)})
 
     def _using(self, name: str, *_: object) -> None:
         # Only gradients depend on it. In a compiled step it would break the graph at each layer.

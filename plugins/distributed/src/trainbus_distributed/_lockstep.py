@@ -122,6 +122,7 @@ class Lockstep(Strategy):
             if self._covering or (calls := self._calls) is None:
                 return step(*arguments)
             self._entered = True
+            calls.step_begins()
             try:
                 result = step(*arguments)
             except tb.SkipUpdate as request:
@@ -231,14 +232,21 @@ class Lockstep(Strategy):
     ) -> tuple[Sequence[float], Sequence[bool]]:
         """Return each rank's weight and whether it has a loss, if all called the same modules."""
         assert self._calls is not None
-        mine = weight, loss is not None, trainer.updates.skipping, self._calls.take()
-        weights, losses, reasons, calls = zip(
+        own = self._calls
+        mine = weight, loss is not None, trainer.updates.skipping, own.take(), own.reached(loss)
+        weights, losses, reasons, calls, reached = zip(
             *self._gather(trainer, "the forward pass", mine), strict=True
         )
         self._entered, self._spare_loss = False, None
         skip_if_any(trainer, reasons)
         if len(set(calls) - (set() if all(losses) else {0})) > 1:
             raise _different_modules()
+        if all(losses) and len(set(reached)) > 1:
+            raise tb.ConfigurationError(
+                f"The ranks' losses depend on different parameters, and {self.name!r} would mix "
+                "up their gradients. Keep each term in the loss on every rank, times 0 if need "
+                "be, or use DDP or ZeRO."
+            )
         return weights, losses
 
     # Evaluation
