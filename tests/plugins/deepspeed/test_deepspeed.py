@@ -310,3 +310,20 @@ def test_changes_that_the_engine_would_lose_are_refused(pair, tmp_path):
         assert "changed outside the optimizer" in edited
         assert "group was added" in regrouped
         assert "Build a new model" in loaded
+
+
+@each(SECOND, THIRD)
+def test_a_change_to_the_master_weights_is_kept_too(pair, kind):
+    def train(rank):
+        model = model32(configure=functools.partial(torch.optim.SGD, lr=0.0))
+        trainer = tb.Trainer([kind()], max_steps=2)
+
+        @trainer.on("epoch_start")
+        def assign():
+            utils = import_deepspeed(trainer.device).utils
+            utils.safe_set_full_fp32_param(model.body[0].weight, torch.full((7, 4), 3.0))
+
+        trainer.fit(model, BATCHES[rank::2])
+        return whole(model)["body.0.weight"].unique().item()
+
+    assert pair(train) == [3, 3]

@@ -70,10 +70,9 @@ class Engine:
         self._unit = 1.0
         self.pending = self._reduced = self._running = False
         self._groups = len(self.optimizer.param_groups)
-        offload = config["zero_optimization"].get("offload_optimizer") or {}
-        # Whether the master weights can be taken from the model, at no loss and little cost.
-        self._follows = not half_precision(config) and offload.get("device", "none") == "none"
-        self._sums: Tensor | None = None
+        self._half = half_precision(config)
+        offload = config["zero_optimization"].get("offload_param") or {}
+        self._watched = [] if offload.get("device") == "nvme" else trainable  # else not in memory
         self.note_weights()
         self._used: set[int] = set()
         for parameter in trainable:
@@ -132,7 +131,7 @@ class Engine:
 
     def note_weights(self) -> None:
         """The model's weights are now those of DeepSpeed's master copy."""
-        self._sums = None if self._follows else self._summed()
+        self._sums = self._summed()
 
     def regrouped(self) -> bool:
         return len(self.optimizer.param_groups) != self._groups
@@ -170,18 +169,21 @@ class Engine:
 
     def _follow_weights(self) -> None:
         """The step starts from the master copy, and would undo a change made to the model."""
-        if self._sums is None:
-            self.inner.optimizer.refresh_fp32_params()
-        elif not torch.allclose(self._sums, self._summed(), rtol=0, atol=0, equal_nan=True):
+        if torch.equal(self._sums, self._summed()):
+            return
+        if self._half:
             raise tb.ConfigurationError(
-                "The model's weights were changed outside the optimizer. With half precision or "
-                "offloading, 'deepspeed' would undo that from its master copy. Load weights before "
-                "the first `fit`, or use FSDP or ZeRO."
+                f"The model's weights were changed outside the optimizer. Under {self._half}, "
+                "'deepspeed' would undo that from its float32 copy. Load weights before the first "
+                "`fit`, or use `deepspeed.utils.safe_set_full_fp32_param`."
             )
+        self.inner.optimizer.refresh_fp32_params()
 
     def _summed(self) -> Tensor:
-        held = (getattr(p, "ds_tensor", p).detach() for p in self._trainable)
-        return torch.stack([part.sum(dtype=torch.float32) for part in held])
+        """Sum the bits of each parameter as integers, so that no change is lost to rounding."""
+        held = (getattr(p, "ds_tensor", p).detach() for p in self._watched)
+        sums = [t.view(torch.int16 if t.element_size() == 2 else torch.int32).sum() for t in held]
+        return torch.stack(sums) if sums else torch.empty(0)
 
     def _note_use(self, parameter: int, _gradient: Tensor) -> None:
         self._used.add(parameter)
