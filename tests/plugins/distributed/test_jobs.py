@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from plugins.checkpoint import job
-from support import ROOT, run_python
+from support import ROOT, run_python, write
 from trainbus_distributed import DDP
 
 SCRIPT = Path(__file__).with_name("script.py")
@@ -116,3 +116,28 @@ def test_two_gpus_agree(tmp_path):
     run_python(SCRIPT, tmp_path, '{"ddp": {"processes": 2}}', env={"PYTHONPATH": ENV["PYTHONPATH"]})
     first, second = outcomes(tmp_path)
     assert first["weights"] == second["weights"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_no_thread_of_ours_outlives_a_script_that_keeps_its_own_group(tmp_path):
+    script = """
+        import atexit, glob, torch.distributed as dist, trainbus as tb
+        from trainbus_distributed import DDP
+
+        def threads():
+            names = (open(path).read() for path in glob.glob("/proc/self/task/*/comm"))
+            return sum("gloo" in name for name in names)
+
+        def last_words():
+            dist.barrier()
+            print("left:", threads() - before)
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.barrier()
+        before = threads()
+        atexit.register(last_words)
+        trainer = tb.Trainer([DDP()], device="cpu")
+        trainer.barrier()
+        assert threads() > before
+    """
+    assert "left: 0" in run_python(write(tmp_path / "train.py", script), env=ENV).stdout

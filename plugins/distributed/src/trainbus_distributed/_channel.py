@@ -49,6 +49,8 @@ class Channel:
         self._received = list(torch.frombuffer(self._in, dtype=torch.uint8).split(_ROOM))
 
     def close(self) -> None:
+        with contextlib.suppress(ValueError, AssertionError):  # the script may have destroyed all
+            dist.destroy_process_group(self._group)
         self._group = None
 
     def exchange(self, purpose: str, value: Any) -> Messages:

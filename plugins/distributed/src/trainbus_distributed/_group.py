@@ -37,6 +37,7 @@ def join(
         )
     key = (dist.group.WORLD, timeout)
     if key not in _channels:
+        atexit.register(_close, key, os.getpid())
         _channels[key] = Channel(timeout)
     return _channels[key], device
 
@@ -120,10 +121,13 @@ def _initialise(
     atexit.register(_leave, os.getpid())
 
 
+def _close(key: tuple[object, float], owner: int) -> None:
+    """End the channel's threads. One that asks for the GIL after Python has ended aborts."""
+    if os.getpid() == owner:
+        _channels.pop(key).close()
+
+
 def _leave(owner: int) -> None:
     """Close the connections, so that a rank which still waits for this one finds out."""
     if os.getpid() == owner and dist.is_initialized():
-        for channel in _channels.values():
-            channel.close()
-        _channels.clear()
         dist.destroy_process_group()
