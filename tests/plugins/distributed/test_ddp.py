@@ -681,3 +681,19 @@ def test_a_surprising_weight_does_not_rescale_what_else_is_in_the_gradient(pair,
         return -model.w.item()
 
     assert pair(train) == [{"kept": 1 + 2 + 3 + 4, "added": 2 * 4}[extra]] * 2
+
+
+def test_a_barrier_lets_a_step_with_its_own_collective_be_stopped_by_one_rank(pair):
+    class Gathering(Scalar):
+        def training_step(self, batch):
+            self.trainer.barrier()
+            dist.all_reduce(total := torch.tensor(batch))
+            return self.w * total
+
+    def train(rank):
+        trainer, model = trainer_of(ddp={"timeout": 20}), Gathering()
+        trainer.on("step_end", every=4)(lambda: trainer.stop() if rank else None)
+        trainer.fit(model, [1.0] * 8)
+        return -model.w.item()
+
+    assert pair(train) == [2 * 5] * 2

@@ -216,7 +216,14 @@ class Strategy:
 
     @tb.provides
     def should_stop(self, requested: bool) -> bool:
-        return self._agreement is not None and self._agreement.should_stop(requested)
+        try:
+            return self._agreement is not None and self._agreement.should_stop(requested)
+        except TimeoutError as error:
+            error.add_note(
+                "trainbus: if the step calls `torch.distributed` itself, the others wait there. "
+                "Call `trainer.barrier()` before it."
+            )
+            raise
 
     def _weighted(self, result: object, batch_idx: int) -> object:
         """Weigh the uneven parts of an epoch's last batch, unless the step gives its own weight."""
