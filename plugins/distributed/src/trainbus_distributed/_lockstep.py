@@ -207,7 +207,7 @@ class Lockstep(Strategy):
             raise tb.ConfigurationError(
                 f"`training_step` gave no loss on rank {losses.index(False)}, not even for an "
                 f"earlier batch, but under {self.name!r} every rank must make each backward pass. "
-                'To skip a batch, return {"loss": loss, "loss_weight": 0}.'
+                'To skip a batch, return {"loss": loss, "loss_weight": 0} with a finite loss.'
             )
         self._training.settled |= all(losses)
         self._passes += 1
