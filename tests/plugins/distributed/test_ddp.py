@@ -663,3 +663,37 @@ def test_caches_sparse_and_growing_buffers_are_left_to_each_rank(pair):
         return len(model.cache), len(model.bank)
 
     assert pair(evaluate) == [(1, 2), (2, 4)]
+
+
+@pytest.mark.parametrize("extra", ["kept", "added"])
+def test_a_surprising_weight_does_not_rescale_what_else_is_in_the_gradient(pair, extra):
+    class Weighing(Scalar):
+        def training_step(self, batch):
+            return {"loss": self.w * 1, "loss_weight": batch}
+
+    def train(rank):
+        trainer, model = trainer_of(), Weighing().double()
+        if extra == "kept":
+            trainer.provide("optimizer_zero_grad")(lambda: None)
+        else:
+            trainer.on("after_backward")(lambda: model.w.grad.add_(1) and None)
+        trainer.fit(model, [1, 1, 1, 4])
+        return -model.w.item()
+
+    assert pair(train) == [{"kept": 1 + 2 + 3 + 4, "added": 2 * 4}[extra]] * 2
+
+
+def test_a_barrier_lets_a_step_with_its_own_collective_be_stopped_by_one_rank(pair):
+    class Gathering(Scalar):
+        def training_step(self, batch):
+            self.trainer.barrier()
+            dist.all_reduce(total := torch.tensor(batch))
+            return self.w * total
+
+    def train(rank):
+        trainer, model = trainer_of(ddp={"timeout": 20}), Gathering()
+        trainer.on("step_end", every=4)(lambda: trainer.stop() if rank else None)
+        trainer.fit(model, [1.0] * 8)
+        return -model.w.item()
+
+    assert pair(train) == [2 * 5] * 2

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_deepspeed._config import Config
+from trainbus_deepspeed._config import Config, half_precision
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -69,6 +69,11 @@ class Engine:
         self._clip: float = config["gradient_clipping"]
         self._unit = 1.0
         self.pending = self._reduced = self._running = False
+        self._groups = len(self.optimizer.param_groups)
+        self._half = half_precision(config)
+        offload = config["zero_optimization"].get("offload_param") or {}
+        self._watched = [] if offload.get("device") == "nvme" else trainable  # else not in memory
+        self.note_weights()
         self._used: set[int] = set()
         for parameter in trainable:
             parameter.register_hook(functools.partial(self._note_use, id(parameter)))
@@ -105,7 +110,9 @@ class Engine:
             )
         self.inner.optimizer.clip_grad = self._clip / self._unit
         try:
+            self._follow_weights()
             self.inner.step()
+            self.note_weights()
         finally:
             self._unit, self.pending, self._reduced = 1.0, False, False
         return bool(self.inner.was_step_applied())
@@ -121,6 +128,13 @@ class Engine:
             self.step()
         finally:
             optimizer.step, self.inner.lr_scheduler = step, schedule
+
+    def note_weights(self) -> None:
+        """The model's weights are now those of DeepSpeed's master copy."""
+        self._sums = self._summed()
+
+    def regrouped(self) -> bool:
+        return len(self.optimizer.param_groups) != self._groups
 
     def unused(self) -> str | None:
         """Return a trainable parameter that has had no gradient since the last call."""
@@ -152,6 +166,24 @@ class Engine:
         yield
         for name, buffer in self.model.named_buffers():
             buffer.data.copy_(own[name])
+
+    def _follow_weights(self) -> None:
+        """The step starts from the master copy, and would undo a change made to the model."""
+        if torch.equal(self._sums, self._summed()):
+            return
+        if self._half:
+            raise tb.ConfigurationError(
+                f"The model's weights were changed outside the optimizer. Under {self._half}, "
+                "'deepspeed' would undo that from its float32 copy. Load weights before the first "
+                "`fit`, or use `deepspeed.utils.safe_set_full_fp32_param`."
+            )
+        self.inner.optimizer.refresh_fp32_params()
+
+    def _summed(self) -> Tensor:
+        """Sum the bits of each parameter as integers, so that no change is lost to rounding."""
+        held = (getattr(p, "ds_tensor", p).detach() for p in self._watched)
+        sums = [t.view(torch.int16 if t.element_size() == 2 else torch.int32).sum() for t in held]
+        return torch.stack(sums) if sums else torch.empty(0)
 
     def _note_use(self, parameter: int, _gradient: Tensor) -> None:
         self._used.add(parameter)
