@@ -248,6 +248,15 @@ def test_bad_options_are_refused(options, cause):
     assert cause in refusal(DeepSpeed, **options)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_is_read_as_editors_save_it_but_not_with_a_key_twice(tmp_path, encoding):
+    path = tmp_path / "config.json"
+    path.write_text('{\r\n"zero_optimization": {"stage": 3}}', encoding=encoding)
+    assert DeepSpeed(config=path).config == {"zero_optimization": {"stage": 3}}
+    path.write_text('{"zero_optimization": {"stage": 3, "stage": 1}}', encoding=encoding)
+    assert "'stage' twice" in refusal(DeepSpeed, config=path)
+
+
 def test_without_the_package_the_error_names_the_extra(pair):
     def train(rank):
         with mock.patch.dict("sys.modules", deepspeed=None), mock.patch.dict("os.environ"):

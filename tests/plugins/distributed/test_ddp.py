@@ -182,8 +182,8 @@ def test_the_update_is_the_weighted_mean_of_what_there_was(
     assert pair(train) == [(pytest.approx(total, abs=1e-12), steps, len(share)) for share in shares]
 
 
-@pytest.mark.parametrize(("wrap", "messages"), [(list, 1), (Unsized, 2)])
-def test_a_window_has_one_reduction_during_backward_and_two_messages_at_most(pair, wrap, messages):
+@pytest.mark.parametrize("wrap", [list, Unsized])
+def test_a_window_has_one_reduction_during_backward_and_two_messages(pair, wrap):
     def train(rank):
         calls = []
 
@@ -202,9 +202,9 @@ def test_a_window_has_one_reduction_during_backward_and_two_messages_at_most(pai
                     real(*a, **k),
                 )[1]
             trainer.fit(Regressor(), wrap(batches(12)))
-        return calls[calls.index("end") + 1 :][: 2 * (messages + 2)]
+        return calls[calls.index("end") + 1 :][:8]
 
-    assert pair(train) == [(["message"] * messages + ["reduce in backward", "end"]) * 2] * 2
+    assert pair(train) == [["message", "message", "reduce in backward", "end"] * 2] * 2
 
 
 @pytest.mark.parametrize("surprise", [(1, 9), (None, 1), (None, None)])
@@ -683,10 +683,9 @@ def test_a_surprising_weight_does_not_rescale_what_else_is_in_the_gradient(pair,
     assert pair(train) == [{"kept": 1 + 2 + 3 + 4, "added": 2 * 4}[extra]] * 2
 
 
-def test_a_barrier_lets_a_step_with_its_own_collective_be_stopped_by_one_rank(pair):
+def test_a_step_with_its_own_collective_can_be_stopped_by_one_rank(pair):
     class Gathering(Scalar):
         def training_step(self, batch):
-            self.trainer.barrier()
             dist.all_reduce(total := torch.tensor(batch))
             return self.w * total
 

@@ -51,7 +51,7 @@ def _from_file(path: Any) -> Config:
     if path is None:
         return {}
     try:
-        config = json.loads(Path(path).expanduser().read_bytes())  # json finds the encoding
+        config = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_distinct)
     except (OSError, TypeError, ValueError) as error:
         raise tb.ConfigurationError(
             f"DeepSpeed(config={path!r:.80}) cannot be read: {error}. Give a mapping, or the path "
@@ -60,6 +60,13 @@ def _from_file(path: Any) -> Config:
     if not isinstance(config, dict):
         raise tb.ConfigurationError(f"{path} holds no JSON object. Give a DeepSpeed config.")
     return config
+
+
+def _distinct(items: list[tuple[str, Any]]) -> Config:
+    keys = [key for key, _ in items]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"it has the key {twice[0]!r} twice")
+    return dict(items)
 
 
 def _automatic(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

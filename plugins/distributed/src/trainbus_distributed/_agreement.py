@@ -49,6 +49,7 @@ class Agreement:
             self._open()
 
     def should_stop(self, requested: bool) -> bool:
+        self.settle()
         if self._stop_next or not requested:
             return self._stop_next
         self._stop_next = True

@@ -197,6 +197,10 @@ class Strategy:
         if 0 < len(batches) < self._assured and self._may_start_unasked():
             self._assured -= len(batches)
             self._counts = [len(batches)] * trainer.world_size
+            # Nobody waits for the answer. It is sent for a rank that is asking to stop, since the
+            # step may begin with a collective of its own.
+            assert self._agreement is not None
+            self._agreement.post("the next window's batches", None)
             return True
         loader, done = trainer.loaders["train"][None], trainer.progress.batch_idx + len(batches)
         left = (trainer.batches("train") or 0) - done if _sharding.knows_length(loader) else 0
@@ -211,19 +215,12 @@ class Strategy:
         return any(counts)
 
     def _may_start_unasked(self) -> bool:
-        """Whether a window's first collective is a message, for which a stopping rank waits."""
+        """Whether a window may begin before the ranks have heard from one another."""
         return False
 
     @tb.provides
     def should_stop(self, requested: bool) -> bool:
-        try:
-            return self._agreement is not None and self._agreement.should_stop(requested)
-        except TimeoutError as error:
-            error.add_note(
-                "trainbus: if the step calls `torch.distributed` itself, the others wait there. "
-                "Call `trainer.barrier()` before it."
-            )
-            raise
+        return self._agreement is not None and self._agreement.should_stop(requested)
 
     def _weighted(self, result: object, batch_idx: int) -> object:
         """Weigh the uneven parts of an epoch's last batch, unless the step gives its own weight."""
