@@ -18,12 +18,12 @@ FACTORIES = {
     "clip-gradients": lambda kind: kind(norm=0.5, value=0.3),
     "compile": lambda kind: kind(backend="eager"),
     "deepspeed": "it trains only float32, and the kit's model is float64; see its own tests",
-    "fsdp": "it rightly refuses the kit's LBFGS and manual runs; see its own tests",
+    "fsdp": lambda kind: kind(),
     "fused-optimizer": lambda kind: kind(),
     "lightning": "it is a trainer, and not listed in one",
     "lockstep": "it is a part of other plugins",
     "profile": lambda kind: kind(),
-    "zero": "it rightly refuses the kit's LBFGS runs; see its own tests",
+    "zero": lambda kind: kind(),
     "csv-log": lambda kind: kind("run"),
     "ddp": lambda kind: kind(),
     "early-stopping": lambda kind: kind("val_loss", min_delta=0.05, patience=2),
@@ -37,7 +37,7 @@ FACTORIES = {
     "weight-average": lambda kind: kind(0.5),
 }
 # A process group must not outlive its test in this process, so these get another, of one rank.
-IN_A_GROUP = {"ddp"}
+IN_A_GROUP = {"ddp", "fsdp", "zero"}
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ def _leaves(path: str, value: Any, depth: int = 8) -> Iterator[tuple[str, object
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         yield path, f"random state {hash(value.getstate()):x}"
     elif isinstance(value, torch.Tensor):
-        yield path, value.to_dense().tolist()
+        yield path, getattr(value, "to_local", value.to_dense)().tolist()
     elif isinstance(value, torch.nn.Module):
         yield from _leaves(path, value.state_dict(), depth)
     elif type(value).__module__ == "numpy" and hasattr(value, "tolist"):

@@ -104,7 +104,7 @@ class Lockstep(Strategy):
         if self._calls is not None:
             self._calls.close()
         self._calls, self._training, self._evaluation = None, StandIn(), StandIn()
-        self._entered, self._spare_loss = False, None
+        self._entered, self._spare_loss, self.last_pass = False, None, False
         if error is not None and timed_out(error):
             error.add_note(
                 f"trainbus: the ranks may have called different modules. {_SAME_MODULES}"
