@@ -56,7 +56,8 @@ def test_plugins_lists_each_entry_point_once_without_building_it(lay, run):
     listed = json.loads(run("plugins", "--json").out)
     names = metadata.entry_points(group="trainbus.plugins").names
     assert [entry["name"] for entry in listed] == sorted(names)
-    assert [entry for entry in listed if entry["error"] or not entry["hooks"]] == []
+    assert [entry for entry in listed if entry["error"]] == []
+    assert [entry["name"] for entry in listed if not entry["hooks"]] == ["lightning"]  # a trainer
     assert listed[sorted(names).index("mine")] == {
         "name": "mine",
         "distribution": "acme0",

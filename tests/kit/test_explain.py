@@ -23,8 +23,8 @@ def test_it_lists_the_hooks_of_a_real_step_in_their_order(manual):
     model, trainer = TinyModel(run), run.trainer([recorder])
     step, others = map(lines, trainer.explain(model).split("whenever they are emitted:"))
     trainer.fit(model, model.data(), model.data())
-    names = recorder.names
-    ran = names[names.index("window_size") : names.index("step_end") + 2]
+    names = recorder.names[recorder.names.index("epoch_start") :]
+    ran = names[names.index("window_size") : names.index("should_stop") + 1]
     ran = [name for name in [*ran, "save_point"] if name not in others]
     if manual:  # the model decides where these go, and TinyModel has them in its closure
         inside = slice(ran.index("before_zero_grad"), ran.index("sync_gradients"))

@@ -224,6 +224,7 @@ class DDP(Strategy):
         return super().window_loss(trainer, loss, optimizers)
 
     def teardown(self, error: BaseException | None) -> None:
+        super().teardown(error)
         self._overlapped, self._armed, self._backward_follows = None, False, False
         self._posted = None
         if error is not None and "ready only once" in str(error):

@@ -2,6 +2,7 @@
 
 import atexit
 import datetime
+import math
 import os
 import socket
 import subprocess
@@ -19,6 +20,9 @@ PARENT = "TRAINBUS_PARENT"
 LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 10.0
 _FOLDER = Path.cwd()  # where the command line's relative paths lead from
+
+cut_short = threading.Event()
+"""Set while this process's latest run is one that ended in an exception."""
 
 
 def launch(processes: int, timeout: datetime.timedelta) -> dist.Store:
@@ -94,7 +98,12 @@ def _at_exit(children: list[subprocess.Popen[bytes]], owner: int) -> None:
     if getattr(sys, "last_value", None) is not None:  # an uncaught exception, already shown
         _kill(children)
         return
+    # After a run that was cut short, the others may wait in a reduction that will never come.
+    deadline = time.monotonic() + (_GRACE_SECONDS if cut_short.is_set() else math.inf)
     while any(child.poll() is None for child in children):
+        if time.monotonic() > deadline:
+            print("trainbus: rank 0 left in mid-run, so the others are ended.", file=sys.stderr)
+            _kill(children)
         time.sleep(0.05)
     for child in children:
         if child.returncode:

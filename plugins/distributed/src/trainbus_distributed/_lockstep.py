@@ -101,6 +101,7 @@ class Lockstep(Strategy):
                 )
 
     def teardown(self, error: BaseException | None) -> None:
+        super().teardown(error)
         if self._calls is not None:
             self._calls.close()
         self._calls, self._training, self._evaluation = None, StandIn(), StandIn()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_distributed import _group, _reduction, _replicas, _sharding
+from trainbus_distributed import _group, _launch, _reduction, _replicas, _sharding
 from trainbus_distributed._agreement import Agreement
 from trainbus_distributed._streams import Streams
 
@@ -71,6 +71,11 @@ class Strategy:
         channel, trainer.device = _group.join(self.processes, trainer.device, self.timeout)
         trainer.rank, trainer.world_size = channel.rank, channel.size
         self._agreement = Agreement(channel)
+        _launch.cut_short.clear()
+
+    def teardown(self, error: BaseException | None) -> None:
+        if error is not None:
+            _launch.cut_short.set()
 
     def _gather(self, trainer: tb.Trainer, purpose: str, value: Any = None) -> list[Any]:
         if self._agreement is None:

@@ -64,7 +64,8 @@ class Optimization:
         self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
-        check_horizons(trainer)
+        if getattr(trainer.provider("step_schedulers"), "plugin", None) == self.name:
+            check_horizons(trainer)
         self._switched = with_modes(trainer.optimizers)
         for optimizer in self._switched:
             optimizer.train()
