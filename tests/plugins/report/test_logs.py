@@ -2,11 +2,14 @@ import copy
 import csv
 import json
 import math
+import time
+from unittest.mock import Mock
 
 import pytest
 import torch
 from matplotlib import image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 import trainbus as tb
 from support import Scalar, run_python, write
@@ -83,6 +86,26 @@ def test_a_resumed_run_neither_loses_nor_repeats_rows(kind, saved_at, tmp_path):
     second.load_state_dict(states[saved_at])
     second.fit(Model(), DATA, [0])
     assert_whole(kind, tmp_path)
+
+
+def carry_on_with_a_clock_behind_by(seconds, folder, monkeypatch):
+    trainer, model = tb.Trainer([TensorBoard(folder)], max_epochs=1), Model()
+    with monkeypatch.context() as patch:
+        patch.setattr(event_file_writer, "time", Mock(time=lambda: time.time() + seconds))
+        trainer.fit(model, DATA, [0])
+    trainer.max_epochs = 2
+    trainer.fit(model, DATA, [0])
+
+
+def test_tensorboard_reads_a_resumed_run_in_order_though_clocks_differ(tmp_path, monkeypatch):
+    carry_on_with_a_clock_behind_by(1, tmp_path, monkeypatch)
+    assert_whole(TensorBoard, tmp_path)
+
+
+def test_a_clock_too_far_behind_to_wait_for_is_a_warning_and_loses_nothing(tmp_path, monkeypatch):
+    with pytest.warns(UserWarning, match="clock is behind"):
+        carry_on_with_a_clock_behind_by(3600, tmp_path, monkeypatch)
+    assert sorted(read(TensorBoard, tmp_path)["x_step"]) == EXPECTED["x_step"]
 
 
 @pytest.mark.parametrize("kind", LOGS)

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import shutil
+import time
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import trainbus as tb
 from trainbus_report._log import Log, Row, sync, unused
 
 _SUFFIX = ".trainbus"
+_WAIT_SECONDS = 2
 
 
 class TensorBoard(Log):
@@ -61,8 +64,26 @@ class TensorBoard(Log):
                     os.truncate(file, size)
                 if not size:
                     file.unlink()
+        self._start_file()
+
+    def _start_file(self) -> None:
+        """TensorBoard reads files in the order of their names, which begin with the second."""
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
-        self.writer = writer(self.path, filename_suffix=_SUFFIX, max_queue=1000)
+        earlier = self._files()
+        for waited in range(_WAIT_SECONDS + 1):
+            self.writer = writer(self.path, filename_suffix=_SUFFIX, max_queue=1000)
+            if self._files()[: len(earlier)] == earlier:
+                return
+            if waited < _WAIT_SECONDS:
+                self._close()
+                for file in set(self._files()).difference(earlier):
+                    file.unlink()
+                time.sleep(1)
+        warnings.warn(
+            f"This machine's clock is behind the time in the name of {earlier[-1]}, so TensorBoard "
+            "will read the new rows before the old ones. Set the clock.",
+            stacklevel=2,
+        )
 
     def _append(self, rows: Sequence[Row]) -> None:
         for row in rows:
