@@ -37,8 +37,11 @@ def outcomes(folder, name="outcome"):
 
 def alive(folder):
     def runs(pid):
-        stat = Path(f"/proc/{pid}/stat")
-        return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+        try:
+            flags = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6])
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+        return not flags & 4  # PF_EXITING: set before its pipes close, and kept by a zombie
 
     return [path.name for path in folder.glob("pid-*") if runs(path.name[4:])]
 
