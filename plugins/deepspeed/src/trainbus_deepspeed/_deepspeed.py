@@ -110,6 +110,9 @@ class DeepSpeed:
         if self._engine is None and trainer.progress.step:
             raise _foreign_state()
 
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        _limits.warn_of_watchers(trainer)  # only now, when no plugin has refused the run
+
     def wrap_step(
         self, trainer: tb.Trainer, step: Callable[..., Any], name: str
     ) -> Callable[..., Any] | None:

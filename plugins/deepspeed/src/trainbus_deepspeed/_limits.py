@@ -30,6 +30,9 @@ def check_plugins(trainer: tb.Trainer, config: Config) -> None:
             f"{others[0]!r} needs whole parameters, and 'deepspeed' shards them at stage 3. Use "
             "stage 2, or FSDP."
         )
+
+
+def warn_of_watchers(trainer: tb.Trainer) -> None:
     watchers = [*trainer.listeners("after_backward"), *trainer.listeners("before_optimizer_step")]
     if watchers and trainer.rank == 0:
         warnings.warn(
