@@ -22,8 +22,9 @@ class Catalogue:
     """The installed entry points, read on first use. Nothing is imported until it is loaded."""
 
     @functools.cached_property
-    def _installed(self) -> Any:
-        return metadata.entry_points()
+    def _installed(self) -> dict[str, metadata.EntryPoints]:
+        points = metadata.entry_points()
+        return {group: points.select(group=group) for group in (AVAILABLE, AUTOLOAD)}
 
     def names(self, *groups: str) -> list[str]:
         return sorted({point.name for point in self._points(*groups)})
@@ -67,7 +68,7 @@ class Catalogue:
         return None
 
     def _points(self, *groups: str) -> list[metadata.EntryPoint]:
-        return [point for group in groups for point in self._installed.select(group=group)]
+        return [point for group in groups for point in self._installed[group]]
 
 
 def describe(point: metadata.EntryPoint) -> str:
