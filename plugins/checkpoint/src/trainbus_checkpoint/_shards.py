@@ -28,7 +28,9 @@ def write(shards: Mapping[str, Tensor], folder: Path) -> None:
     from torch.distributed.checkpoint.state_dict_saver import save
 
     try:
-        save(dict(shards), checkpoint_id=folder / _SUBFOLDER)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9's own use
+            save(dict(shards), checkpoint_id=folder / _SUBFOLDER)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise OSError(getattr(cause, "errno", None), str(cause)) from error
