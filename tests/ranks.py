@@ -13,9 +13,13 @@ import torch
 import torch.distributed as dist
 
 TIME_LIMIT = int(os.environ.get("RANKS_TIME_LIMIT", "90"))
+# Importing these takes each process 8 s, so the ranks are forked from one that has done it.
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics"])
 
 
 def _serve(rank, size, store, pipe):
+    multiprocessing.set_start_method(None, force=True)  # loaders get the default, as in a script
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", CUDA_VISIBLE_DEVICES=""
     )
@@ -65,10 +69,10 @@ class Ranks:
         return [results[pipe] for _, pipe in self.workers]
 
     def _start(self):
-        spawn, store = multiprocessing.get_context("spawn"), tempfile.mktemp(dir=self.folder.name)
+        store = tempfile.mktemp(dir=self.folder.name)
         for rank in range(self.size):
-            ours, theirs = spawn.Pipe()
-            process = spawn.Process(target=_serve, args=(rank, self.size, store, theirs))
+            ours, theirs = _SERVER.Pipe()
+            process = _SERVER.Process(target=_serve, args=(rank, self.size, store, theirs))
             process.start()
             self.workers.append((process, ours))
 

@@ -4,6 +4,7 @@ Usage: job.py FOLDER [JSON options]. It prints a digest of the final weights and
 """
 
 import hashlib
+import importlib
 import json
 import os
 import random
@@ -13,7 +14,6 @@ import time
 
 import numpy as np
 import torch
-import torchmetrics
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import trainbus as tb
@@ -44,14 +44,18 @@ class Stream(IterableDataset):
 
 
 class Model(Regressor):
-    def __init__(self):
+    """Without `metric`, a process starts in half the time."""
+
+    def __init__(self, metric=True):
         super().__init__(dropout=0.3)
-        self.error, self.seen = torchmetrics.MeanAbsoluteError(), 0
+        self.error = importlib.import_module("torchmetrics").MeanAbsoluteError() if metric else None
+        self.seen = 0
 
     def training_step(self, batch):
         self.seen += len(batch[0])
-        self.error.update(self(batch), batch[1])
-        self.log("error", self.error, on_step=False)
+        if self.error is not None:
+            self.error.update(self(batch), batch[1])
+            self.log("error", self.error, on_step=False)
         self.log("loss", loss := mse(self.net, batch), on_epoch=True)
         return {"loss": loss, "loss_weight": len(batch[0])}
 
@@ -70,9 +74,9 @@ class Model(Regressor):
         self.seen = state["seen"]
 
 
-def build(folder, data=None, epochs=3, plugins=(), seed=0, **options):
+def build(folder, data=None, epochs=3, plugins=(), seed=0, metric=True, **options):
     """Return a trainer, and a function that fits it and returns the outcome."""
-    model = Model()
+    model = Model(metric)
     tb.seed_everything(seed)
     train = data() if data else DataLoader(Augmented(), batch_size=4, shuffle=True)
     saving = [Checkpoint(folder, **{"every_steps": 1, "resume": True, **options})] if folder else []

@@ -228,7 +228,7 @@ def test_real_kills_in_a_step_and_in_a_write_lose_nothing(tmp_path):
 
 
 def test_signals_finish_the_window_save_and_exit_with_their_number(tmp_path):
-    options = {"every_steps": 1000, "workers": 1, "background": True}
+    options = {"every_steps": 1000, "workers": 1, "background": True, "metric": False}
     for name, at, status, step in [
         ("SIGTERM", 2, 143, 2),
         ("SIGUSR1", 7, 138, 7),
@@ -236,15 +236,11 @@ def test_signals_finish_the_window_save_and_exit_with_their_number(tmp_path):
     ]:
         done = child(tmp_path, status, send=[name], at=at, **options)
         assert (steps_in(tmp_path)[-1], "Traceback" in done.stderr) == (step, False)
-    expected = build(
-        None, lambda: DataLoader(Augmented(), batch_size=4, shuffle=True, num_workers=1)
-    )[1]()
-    assert (
-        build(tmp_path, lambda: DataLoader(Augmented(), batch_size=4, shuffle=True, num_workers=1))[
-            1
-        ]()
-        == expected
-    )
+
+    def data():
+        return DataLoader(Augmented(), batch_size=4, shuffle=True, num_workers=1)
+
+    assert build(tmp_path, data, metric=False)[1]() == build(None, data, metric=False)[1]()
 
 
 def test_a_second_ctrl_c_stops_at_once_and_earlier_handlers_come_back(tmp_path):

@@ -14,8 +14,8 @@ from plugins.checkpoint.job import build
 from trainbus_distributed import DDP
 
 
-def main(folder, ddp, fault=None, rank=1, epochs=3, pause=0):
-    trainer, fit = build(folder / "run", plugins=[DDP(**ddp)], epochs=epochs)
+def main(folder, ddp, fault=None, rank=1, epochs=3, pause=0, metric=True):
+    trainer, fit = build(folder / "run", plugins=[DDP(**ddp)], epochs=epochs, metric=metric)
     trainer.on("setup")(lambda: (folder / f"pid-{os.getpid()}").touch())
     trainer.on("step_end")(lambda: time.sleep(pause))
 
@@ -35,7 +35,8 @@ def main(folder, ddp, fault=None, rank=1, epochs=3, pause=0):
     outcome = fit()
     (folder / f"outcome-{trainer.rank}").write_text(json.dumps(outcome))
     if ddp.get("processes"):
-        again, fit = build(None, plugins=[DDP(**ddp)], epochs=epochs)  # a second trainer, same job
+        # A second trainer in the same job.
+        again, fit = build(None, plugins=[DDP(**ddp)], epochs=epochs, metric=metric)
         outcome = fit()
         (folder / f"again-{again.rank}").write_text(json.dumps(outcome))
 

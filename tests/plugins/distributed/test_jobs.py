@@ -21,11 +21,11 @@ ENV = {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCK
 
 @pytest.fixture
 def expected(pair):
-    return pair(lambda rank: job.build(None, plugins=[DDP()])[1]())
+    return pair(lambda rank: job.build(None, plugins=[DDP()], metric=False)[1]())
 
 
 def launch(folder, status=0, launcher=(), **options):
-    options = {"ddp": {"processes": 2}, **options}
+    options = {"ddp": {"processes": 2}, "metric": False, **options}
     return run_python(
         *launcher, SCRIPT, folder, json.dumps(options), env=ENV, status=status, timeout=150
     )
@@ -99,7 +99,7 @@ def test_tasks_with_slurms_variables_find_each_other(tmp_path, expected):
     }
     tasks = [
         subprocess.Popen(
-            [sys.executable, SCRIPT, tmp_path, '{"ddp": {}}'],
+            [sys.executable, SCRIPT, tmp_path, '{"ddp": {}, "metric": false}'],
             env={**os.environ, **ENV, **shared, "SLURM_PROCID": rank, "SLURM_LOCALID": rank},
         )
         for rank in "01"
@@ -124,12 +124,11 @@ def test_two_gpus_agree(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_no_thread_of_ours_outlives_a_script_that_keeps_its_own_group(tmp_path):
     script = """
-        import atexit, glob, torch.distributed as dist, trainbus as tb
+        import atexit, os, torch.distributed as dist, trainbus as tb
         from trainbus_distributed import DDP
 
         def threads():
-            names = (open(path).read() for path in glob.glob("/proc/self/task/*/comm"))
-            return sum("gloo" in name for name in names)
+            return len(os.listdir("/proc/self/task"))
 
         def last_words():
             dist.barrier()

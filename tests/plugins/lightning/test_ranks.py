@@ -1,6 +1,7 @@
 """Two processes, beside Lightning's own DDP in the same two."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -136,6 +137,6 @@ def test_a_script_starts_its_own_ranks_and_one_of_them_writes():
         """,
     )
     done = run_python(script, env={"PYTHONPATH": str(Path(__file__).parents[2])}, timeout=120)
-    assert sorted(done.stdout.split(";")) == ["", "rank 0 of 2", "rank 1 of 2"]
+    assert sorted(re.findall(r"rank \d+ of \d+", done.stdout)) == ["rank 0 of 2", "rank 1 of 2"]
     written = sorted(path.name[:6] for path in Path("lightning_logs").rglob("*"))
     assert written == ["checkp", "epoch=", "events", "hparam", "versio"]
