@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,12 @@ settings.register_profile("soak", max_examples=10_000, print_blob=True, **_COMMO
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Walking the imported libraries again and again took an eighth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """A group of real processes that runs functions for tests, so that torch is imported once."""
 
 import contextlib
+import gc
 import multiprocessing.connection
 import os
 import sys
@@ -24,6 +25,8 @@ def _serve(rank, size, store, pipe):
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", CUDA_VISIBLE_DEVICES=""
     )
     torch.set_num_threads(1)
+    gc.freeze()  # as in conftest.py
+    gc.set_threshold(50_000)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     while True:
         function = cloudpickle.loads(pipe.recv_bytes())

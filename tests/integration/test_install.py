@@ -165,6 +165,11 @@ def authors(tmp_path_factory, borrowed, source):
 def test_a_new_plugin_passes_its_own_tests_and_mypy(authors):
     inside = {"python": authors.python, "cwd": authors.folder / "grad-norm"}
     assert "3 passed" in run_python("-m", "pytest", **inside).stdout
+    # These parts of torch take half of mypy's time, and the plugin uses none of them.
+    parts = ("_dynamo", "_inductor", "_functorch", "ao", "distributed", "export", "fx", "onnx")
+    with (inside["cwd"] / "pyproject.toml").open("a") as file:
+        modules = [f"torch.{part}.*" for part in parts]
+        file.write(f"[[tool.mypy.overrides]]\nmodule = {modules}\nfollow_imports = 'skip'\n")
     assert (
         "no issues found in 3 source files"
         in run_python("-m", "mypy", "--cache-dir", os.devnull, **inside).stdout
