@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_optim._parameters import parameters_of
+from trainbus_optim._parameters import own_part, parameters_of
 
 CHECK_AT = 100  # entries, of which a plain step makes two
 
@@ -48,7 +48,9 @@ class LossCheck:
                 raise _failure(f"{found}, and that update was applied")
             self._suspect = self._suspect or found
         # One that is spared here may yet be stepped on, if gradients are gathered by hand.
-        if self._suspect and not all(p.isfinite().all() for p in parameters_of(trainer.optimizers)):
+        if self._suspect and not all(
+            own_part(parameter).isfinite().all() for parameter in parameters_of(trainer.optimizers)
+        ):
             suspect, self._suspect = self._suspect, None
             raise _failure(f"{suspect}, and the weights are no longer finite")
         if self._traceable:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus_optim._options import positive, whole
-from trainbus_optim._parameters import gradients_of, parameters_of
+from trainbus_optim._parameters import gradients_of, own_part, parameters_of
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -99,7 +99,7 @@ class SkipNonFinite:
         if optimizer is not optimizers[0]:
             return
         gradients = (g.coalesce().values() if g.is_sparse else g for g in gradients_of(optimizers))
-        local = (g.to_local() if hasattr(g, "to_local") else g for g in gradients)
+        local = map(own_part, gradients)
         finite = [t.isfinite().all().to(trainer.device) for t in (*self._losses, *local)]
         if not finite or torch.stack(finite).all():
             self._in_a_row[optimizer_idx] = 0

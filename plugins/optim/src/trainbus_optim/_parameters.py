@@ -14,3 +14,8 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 def gradients_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p.grad for p in parameters_of(optimizers) if p.grad is not None]
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """Return this rank's shard. Reducing a sharded tensor may wait for every rank."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
