@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import torch._dynamo  # it reads `is_available` on import, so it goes before the patches below
 from hypothesis import HealthCheck, settings
 
 from ranks import Ranks
