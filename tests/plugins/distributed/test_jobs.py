@@ -14,6 +14,7 @@ import torch
 from plugins.checkpoint import job
 from support import ROOT, run_python, write
 from trainbus_distributed import DDP
+from trainbus_distributed._strategy import timed_out
 
 SCRIPT = Path(__file__).with_name("script.py")
 ENV = {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -77,6 +78,15 @@ def test_a_stalled_rank_is_named_with_where_the_others_wait(tmp_path):
     assert "for the forward pass, and rank 1 did not come" in done.stderr
     assert "at step 2" in done.stderr
     assert alive(tmp_path) == []
+
+
+def test_both_of_gloos_wordings_count_as_a_time_out_and_a_lost_peer_does_not():
+    said = [
+        "Timed out waiting 8000ms for recv operation to complete",
+        "Application timeout caused pair closure",
+        "Connection closed by peer",
+    ]
+    assert [timed_out(RuntimeError(text)) for text in said] == [True, True, False]
 
 
 def free_port():

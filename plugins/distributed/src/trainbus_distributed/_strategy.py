@@ -286,8 +286,9 @@ def at_step(trainer: tb.Trainer) -> Iterator[None]:
 
 
 def timed_out(error: BaseException) -> bool:
-    """gloo reports a time-out as a plain RuntimeError."""
-    return isinstance(error, TimeoutError) or "imed out" in str(error)
+    """gloo reports a time-out as a plain RuntimeError, in words that depend on who saw it first."""
+    words = ("imed out", "timeout caused pair closure")
+    return isinstance(error, TimeoutError) or any(said in str(error) for said in words)
 
 
 def skip_if_any(trainer: tb.Trainer, reasons: Iterable[str | None]) -> None:
