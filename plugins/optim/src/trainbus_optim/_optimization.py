@@ -64,7 +64,7 @@ class Optimization:
         self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
-        if getattr(trainer.provider("step_schedulers"), "plugin", None) == self.name:
+        if _provided_by(trainer, "step_schedulers", self.name):
             check_horizons(trainer)
         self._switched = with_modes(trainer.optimizers)
         for optimizer in self._switched:
@@ -74,9 +74,7 @@ class Optimization:
         """Take the short way for windows of one batch, if nobody could tell."""
 
         def alone(hook: str, plugin: str) -> bool:
-            return getattr(
-                trainer.provider(hook), "plugin", None
-            ) == plugin and not trainer.listeners(hook)
+            return _provided_by(trainer, hook, plugin) and not trainer.listeners(hook)
 
         usual = self._automatic and self._kind is Closure and not self._separate
         short = usual and alone("window_weight", self.name) and alone("window_loss", self.name)
@@ -202,6 +200,11 @@ class Optimization:
                 "return the loss. This is said once a run.",
                 stacklevel=2,
             )
+
+
+def _provided_by(trainer: tb.Trainer, hook: str, plugin: str) -> bool:
+    link = trainer.provider(hook)
+    return link is not None and link.plugin == plugin
 
 
 def _refuse_shared_replays(trainer: tb.Trainer) -> None:
