@@ -52,7 +52,7 @@ def current():
                 if kind := getattr(spec, "trainbus_kind", None):
                     surface[f"hook {name} ({kind})"] = parameters(spec)
                     hooks.add(name)
-    for package in (*PACKAGES, "trainbus.testing"):
+    for package in (*PACKAGES, "trainbus.testing", "trainbus.inspection", "trainbus.options"):
         module = importlib.import_module(package)
         for name in module.__all__:
             item, path = getattr(module, name), f"{package}.{name}"
@@ -70,7 +70,7 @@ def current():
         (trainer.provider("backward"), "trainer.provider()"),
         (sys.modules["trainbus._loop"].Window([], 0), "trainer.window"),
     ):
-        public = attrs.fields_dict(type(owner)).keys() - {"yields", "options"}
+        public = attrs.fields_dict(type(owner)).keys() - {"yields", "options", "_owner"}
         surface.update({f"{path}.{name}": [] for name in public})
     for group in ("plugins", "autoload", "commands"):
         for point in metadata.entry_points(group=f"trainbus.{group}"):

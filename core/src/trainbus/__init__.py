@@ -7,6 +7,7 @@ from trainbus._module import Module
 from trainbus._optimizers import Schedule
 from trainbus._randomness import seed_everything
 from trainbus._trainer import Trainer
+from trainbus._traits import Traits
 
 __all__ = [
     "ConfigurationError",
@@ -14,6 +15,7 @@ __all__ = [
     "Schedule",
     "SkipUpdate",
     "Trainer",
+    "Traits",
     "hookimpl",
     "hookspec",
     "load_plugin",

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from trainbus._errors import ConfigurationError
 from trainbus._stock import evaluates_once
+from trainbus._traits import Traits
 from trainbus._transfer import move
 from trainbus._watch import closure_parameter
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 class Defaults:
     """What the plain loop would do, in one process."""
+
+    traits = Traits(skips_alike=True, latest_metrics_only=True, standard_updates=True)
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer

@@ -56,9 +56,9 @@ class Plugin:
                 yields = int(marked["default"])
             elif self.kind in ("core", "model") and spec.kind == "action":
                 yields = None if options.get("wrapper") else 2 if self.kind == "core" else 0
-            self.implementations.append(
-                read_implementation(spec, self.name, function, options, yields)
-            )
+            link = read_implementation(spec, self.name, function, options, yields)
+            owner = None if self.kind == "model" else self.target
+            self.implementations.append(attrs.evolve(link, owner=owner))
             del self._unmatched[name]
 
     def check_names(

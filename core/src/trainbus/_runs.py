@@ -19,6 +19,7 @@ from trainbus._module import Module, is_automatic, uncompiled
 from trainbus._optimizers import read_optimizers
 from trainbus._progress import OptimizerProgress, Progress, forget_unfinished
 from trainbus._records import record
+from trainbus._traits import Traits
 
 if TYPE_CHECKING:
     from trainbus._trainer import Trainer
@@ -134,6 +135,7 @@ def _running(
         trainer.loaders, trainer._total_steps = {}, ()
         active = {p.name: p.origin for p in trainer._bus.plugins if p.kind in ("plugin", "script")}
         record("run", stage=stage, plugins=active)
+        _check_unique(trainer.plugins)
         trainer.hook.join_ranks()
         if stage == "fit":
             _remember(trainer, model)
@@ -157,6 +159,17 @@ def _running(
             for module, owner in zip(modules, owners, strict=True):
                 if trainer.is_fork or (owner is not None and owner.stage is not None):
                     module._trainer = owner
+
+
+def _check_unique(plugins: Any) -> None:
+    for plugin in plugins.values():
+        if unique := Traits.of(plugin).unique:
+            twins = [name for name, other in plugins.items() if isinstance(other, type(plugin))]
+            if len(twins) > 1:
+                raise ConfigurationError(
+                    f"{type(plugin).__name__} is listed twice, as {twins[0]!r} and {twins[1]!r}. "
+                    + (unique if isinstance(unique, str) else "List it once.")
+                )
 
 
 def _outlive(trainer: "Trainer") -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from trainbus._errors import ConfigurationError
 from trainbus._markers import KIND, Kind
+from trainbus._traits import Traits
 
 AMBIENT = ("trainer", "model")
 """The arguments that every hook offers."""
@@ -39,6 +40,12 @@ class Implementation:
     yields: int = 0
     """Among providers the lowest wins: 1 is a plugin's default, 2 the core's."""
     options: Mapping[str, Any] = attrs.field(factory=dict)
+    _owner: object = attrs.field(default=None, kw_only=True, repr=False)
+
+    @property
+    def traits(self) -> Traits:
+        """The traits of the plugin that the function belongs to."""
+        return Traits.of(self._owner)
 
     def __str__(self) -> str:
         return f"`{self.hook}` of {self.plugin!r}"

@@ -1,0 +1,70 @@
+"""Questions that many plugins ask about a model, its optimizers and its tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+__all__ = [
+    "evaluates_once", "gradients_of", "is_automatic", "is_sharded", "local_shard",
+    "parameters_of", "printable", "uncompiled", "user_controls_gradients",
+]  # fmt: skip
+
+
+def is_automatic(model: object) -> bool:
+    """Return whether the trainer steps the optimizers. If not, the model's own step does."""
+    return bool(getattr(model, "automatic_optimization", True))
+
+
+def user_controls_gradients(trainer: Any) -> bool:
+    """Return whether the user's code decides when gradients are cleared and used.
+
+    That is so under manual optimization, and when the model, a script or a plugin provides
+    `optimizer_zero_grad` or `optimizer_step`, unless that plugin has the trait `standard_updates`.
+    Gradients may then outlive a window, and a loss may reach the weights in a later one.
+    """
+    providers = (trainer.provider("optimizer_zero_grad"), trainer.provider("optimizer_step"))
+    standard = all(provider.traits.standard_updates for provider in providers)
+    return not (standard and is_automatic(trainer.model))
+
+
+def uncompiled(module: Any) -> Any:
+    """Return the module behind `torch.compile(module)`, or else the module itself."""
+    return getattr(module, "_orig_mod", module) if isinstance(module, nn.Module) else module
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """Return the optimizers' parameters in order, each once even if several hold it."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+
+
+def gradients_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """Return the gradients of those of the optimizers' parameters that have one."""
+    return [p.grad for p in parameters_of(optimizers) if p.grad is not None]
+
+
+def evaluates_once(optimizer: object) -> bool:
+    """Return whether the optimizer's `step` is one of torch's that calls its closure only once.
+
+    Such a step ignores the loss. Any other might replay the closure, or search along the loss.
+    """
+    module = getattr(getattr(type(optimizer), "step", None), "__module__", None) or ""
+    return module.startswith("torch.optim.") and not isinstance(optimizer, LBFGS)
+
+
+def is_sharded(value: object) -> bool:
+    """Return whether `value` is a `DTensor`, of which each rank holds a part."""
+    return hasattr(value, "to_local")
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """Return this rank's part of a tensor. Reducing a sharded tensor itself waits for all ranks."""
+    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return part
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that the text cannot steer a terminal or forge a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
