@@ -13,7 +13,7 @@ from pathlib import Path
 import attrs
 
 import trainbus as tb
-from trainbus._command import main
+from trainbus_tools.command import main
 
 HERE = Path(__file__).parent
 SNAPSHOT = HERE / "snapshot.json"
@@ -68,7 +68,7 @@ def current():
     for owner, path in (
         (trainer.progress.optimizer_step, "trainer.progress.optimizer_step"),
         (trainer.provider("backward"), "trainer.provider()"),
-        (sys.modules["trainbus._loop"].Window([], 0), "trainer.window"),
+        (sys.modules["trainbus._loops.fit"].Window([], 0), "trainer.window"),
     ):
         public = attrs.fields_dict(type(owner)).keys() - {"yields", "options", "_owner"}
         surface.update({f"{path}.{name}": [] for name in public})

@@ -178,7 +178,7 @@ def test_a_new_plugin_passes_its_own_tests_and_mypy(authors):
 
 SPIKES = """
     import json, sys, torch, trainbus as tb
-    from trainbus._command import main
+    from trainbus_tools.command import main
 
     def train(plugins):
         net = torch.nn.ParameterList([torch.ones(())])

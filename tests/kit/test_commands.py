@@ -13,7 +13,7 @@ import pytest
 import trainbus as tb
 from support import write
 from trainbus import _survey, hookspecs
-from trainbus._command import main
+from trainbus_tools.command import main
 
 SOUND = "class Plugin:\n    def batch_end(self): ...\n"
 

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from trainbus.testing._counters import check_readings
+from trainbus_tools.testing._counters import check_readings
 
 LETTERS = {
     "transfer_batch": "t",

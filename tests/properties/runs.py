@@ -7,7 +7,7 @@ from torch import nn
 
 from support import counting
 from trainbus.testing import runs
-from trainbus.testing._model import configure, samples
+from trainbus_tools.testing._model import configure, samples
 
 __all__ = ["Expected", "runs", "windows"]
 

@@ -7,10 +7,10 @@ from torch import nn
 
 from support import Unsized, counting
 from trainbus.testing import TinyModel
-from trainbus.testing._counters import read_counters
-from trainbus.testing._model import configure, samples
-from trainbus.testing._run import build_trainer, companions
 from trainbus_optim import WeightAverage
+from trainbus_tools.testing._counters import read_counters
+from trainbus_tools.testing._model import configure, samples
+from trainbus_tools.testing._run import build_trainer, companions
 
 HOOKS = """
     setup prepare_model restore tune fit_start epoch_start window_size transfer_batch batch_start

@@ -1,13 +1,15 @@
 """A PyTorch training loop that emits hooks; every training behaviour is a plugin."""
 
-from trainbus._discovery import load_plugin
+import sys
+
+from trainbus._api.module import Module
+from trainbus._api.trainer import Trainer
+from trainbus._bus.discovery import load_plugin
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._markers import hookimpl, hookspec, provides
-from trainbus._module import Module
-from trainbus._optimizers import Schedule
-from trainbus._randomness import seed_everything
-from trainbus._trainer import Trainer
+from trainbus._state.rng import seed_everything
 from trainbus._traits import Traits
+from trainbus._update.optimizer_config import Schedule
 
 __all__ = [
     "ConfigurationError",
@@ -22,3 +24,15 @@ __all__ = [
     "provides",
     "seed_everything",
 ]
+
+# Models that were pickled whole with the first release may name these modules.
+_MOVED = {
+    "_loop": "_state.run_state",
+    "_module": "_api.module",
+    "_optimizers": "_update.optimizer_config",
+    "_progress": "_state.progress",
+    "_randomness": "_state.rng",
+    "_trainer": "_api.trainer",
+}
+for _old, _new in _MOVED.items():
+    globals()[_old] = sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]

@@ -1,6 +1,6 @@
 """`python -m trainbus`."""
 
-from trainbus._command import main
+from trainbus_tools.command import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

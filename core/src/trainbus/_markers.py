@@ -5,14 +5,22 @@ from typing import Any, Literal, TypeVar, get_args, overload
 
 import pluggy
 
-from trainbus._errors import ConfigurationError
+from trainbus import options
 
 PROJECT = "trainbus"
 KIND = "trainbus_kind"
+TIER = "trainbus_tier"
 PROVIDES = "trainbus_provides"
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["event", "action", "chain"]
+Tier = Literal["model", "everyday", "advanced", "engine"]
+TIERS: dict[Tier, str] = {
+    "model": "what a model defines",
+    "everyday": "what most plugins need",
+    "advanced": "for changing how a step, an evaluation or a resume works",
+    "engine": "for distributed strategies, compilers and metric collectors",
+}
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
@@ -37,19 +45,24 @@ def provides(function: F | None = None, /, *, default: bool = False) -> F | Call
 @overload
 def hookspec(function: F, /) -> F: ...
 @overload
-def hookspec(*, kind: Kind = "event") -> Callable[[F], F]: ...
-def hookspec(function: F | None = None, /, *, kind: Kind = "event") -> F | Callable[[F], F]:
+def hookspec(*, kind: Kind = "event", tier: Tier = "advanced") -> Callable[[F], F]: ...
+def hookspec(
+    function: F | None = None, /, *, kind: Kind = "event", tier: Tier = "advanced"
+) -> F | Callable[[F], F]:
     """Declare a hook.
 
     An `event` calls every listener and returns their results that are not None. An `action`
     returns what its one provider returns. A `chain` passes its first argument through each
     implementation in turn.
+
+    `tier` says who the hook is for. It only groups the hooks in `trainbus hooks`.
     """
-    if kind not in get_args(Kind):
-        raise ConfigurationError(f"kind={kind!r} is unknown. Use one of {get_args(Kind)}.")
+    options.choice(*get_args(Kind)).check(kind, "kind")
+    options.choice(*TIERS).check(tier, "tier")
 
     def mark(function: F) -> F:
         setattr(function, KIND, kind)
+        setattr(function, TIER, tier)
         return pluggy.HookspecMarker(PROJECT)(function)
 
     return mark if function is None else mark(function)

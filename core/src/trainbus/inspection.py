@@ -17,16 +17,17 @@ def is_automatic(model: object) -> bool:
     return bool(getattr(model, "automatic_optimization", True))
 
 
-def user_controls_gradients(trainer: Any) -> bool:
+def user_controls_gradients(trainer: Any, model: object = None) -> bool:
     """Return whether the user's code decides when gradients are cleared and used.
 
     That is so under manual optimization, and when the model, a script or a plugin provides
     `optimizer_zero_grad` or `optimizer_step`, unless that plugin has the trait `standard_updates`.
     Gradients may then outlive a window, and a loss may reach the weights in a later one.
+    `model` is the trainer's own unless it is given.
     """
     providers = (trainer.provider("optimizer_zero_grad"), trainer.provider("optimizer_step"))
     standard = all(provider.traits.standard_updates for provider in providers)
-    return not (standard and is_automatic(trainer.model))
+    return not (standard and is_automatic(trainer.model if model is None else model))
 
 
 def uncompiled(module: Any) -> Any:

@@ -25,10 +25,10 @@ from plugins.distributed.sharded import (
 )
 from ranks import Ranks
 from support import run_python, write
-from trainbus._command import main
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP, Lockstep
 from trainbus_distributed._units import choose
+from trainbus_tools.command import main
 
 BATCHES = split([2] * 8, torch.float64)
 WINDOWS = [joined(BATCHES[at : at + 2]) for at in range(0, 8, 2)]

@@ -1,0 +1,1 @@
+"""The objects that scripts use: `Trainer` and `Module`."""

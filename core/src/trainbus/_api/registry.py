@@ -1,0 +1,102 @@
+"""Which plugins a trainer has: the core's, the model, the listed ones and single functions."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from trainbus import hookspecs
+from trainbus._api.function_plugins import script_plugin
+from trainbus._api.module import Module
+from trainbus._bus import ordering
+from trainbus._bus.bus import Bus
+from trainbus._bus.plugin import Plugin
+from trainbus._errors import ConfigurationError
+from trainbus._loops.default_providers import Defaults, Uncollected
+from trainbus._state.run_state import RunState
+from trainbus.inspection import uncompiled
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MODULE_API = frozenset(dir(Module))
+
+
+class Registry:
+    """Keeps the plugins in their order, and registers them with the bus whenever they change."""
+
+    def __init__(self, state: RunState, bus: Bus, defaults: Defaults) -> None:
+        self.listed: list[Plugin] = []
+        self._state, self._bus = state, bus
+        self._core = Plugin("core", defaults, "core", "core")
+        self._uncollected = Plugin("core (log)", Uncollected(), "core", "core")
+        self._model: list[Plugin] = []
+        self._functions: dict[Plugin, bool] = {}  # The flag says whether it follows into a fork.
+        bus.add_specs(hookspecs)
+
+    def activate(
+        self, plugins: Iterable[object], *, autoload: bool, disable: Iterable[str]
+    ) -> None:
+        self.listed = ordering.active_plugins(plugins, autoload=autoload, disable=disable)
+        ordering.check_requirements(self.listed)
+        self.register()
+
+    def inherit(self, parent: "Registry", plugins: Iterable[object]) -> None:
+        """Take over what a scratch trainer gets from its parent, and add `plugins`."""
+        for namespace in parent._bus.namespaces:
+            self._bus.add_specs(namespace)
+        inherited = ordering.forked(parent.listed)
+        self.listed = ordering.active_plugins(
+            plugins, autoload=False, disable=(), inherited=inherited
+        )
+        self._functions = {plugin: True for plugin, follows in parent._functions.items() if follows}
+        self.register()
+
+    def decorator(
+        self, hook: str, *, provider: bool, every: int, follows: bool
+    ) -> Callable[[F], F]:
+        """Return a decorator that adds a function as a plugin of its own."""
+        spec = self._bus.spec(hook)
+
+        def add(function: F) -> F:
+            name = ordering.free_name(getattr(function, "__name__", "script"), self._bus.plugins)
+            plugin = script_plugin(name, spec, function, provider=provider, every=every)
+            self._functions[plugin] = follows
+            try:
+                self.register()
+            except ConfigurationError:
+                del self._functions[plugin]
+                raise
+            return function
+
+        return add
+
+    def bind(self, model: nn.Module) -> None:
+        """Make `model` the one that hooks are given, and add its own hooks."""
+        before = self._state.model, self._model
+        original = uncompiled(model)
+        self._state.model, self._model = model, []
+        try:
+            if isinstance(original, Module):
+                self._model = [Plugin("model", original, "", "model", _MODULE_API)]
+            self.register()
+        except BaseException:
+            self._state.model, self._model = before
+            raise
+
+    @contextlib.contextmanager
+    def trying(self, model: nn.Module) -> Iterator[None]:
+        """Bind `model` for the length of the block."""
+        before = self._state.model, self._model
+        self.bind(model)
+        try:
+            yield
+        finally:
+            self._state.model, self._model = before
+            self.register()
+
+    def register(self) -> None:
+        for plugin in self.listed:
+            for namespace in plugin.declared("hookspecs"):
+                self._bus.add_specs(namespace)
+        plugins = [self._core, *self._model, *self.listed, *self._functions]
+        self._bus.register(plugins, fallback=None if self._state.is_fork else self._uncollected)

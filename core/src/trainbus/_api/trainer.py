@@ -1,0 +1,357 @@
+"""The trainer: the object that scripts call and plugins cooperate through."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainbus._api.explain import explain
+from trainbus._api.function_plugins import SHAPING
+from trainbus._api.module import Attachment, Module, attached
+from trainbus._api.registry import Registry
+from trainbus._bus.bus import Bus
+from trainbus._bus.signatures import Implementation
+from trainbus._errors import ConfigurationError
+from trainbus._loops import lifecycle, preflight
+from trainbus._loops.default_providers import Defaults
+from trainbus._state import snapshot
+from trainbus._state.devices import choose_device
+from trainbus._state.limits import RULES, Limits
+from trainbus._state.loaders import Loaders, holds_workers, length, named_loaders
+from trainbus._state.log_router import LogRouter
+from trainbus._state.progress import Progress
+from trainbus._state.rng import RandomStreams
+from trainbus._state.run_state import RunState, Window
+from trainbus._update.optimizer_config import Schedule
+from trainbus._update.updates import Updates
+from trainbus.inspection import uncompiled
+
+F = TypeVar("F", bound=Callable[..., Any])
+Data = Iterable[Any] | Mapping[str, Iterable[Any]]
+
+
+def _field(name: str, doc: str | None = None) -> Any:
+    """Return a property that stands for a field of the trainer's `RunState`."""
+
+    def read(self: "Trainer") -> Any:
+        return getattr(self._state, name)
+
+    def write(self: "Trainer", value: object) -> None:
+        setattr(self._state, name, value)
+
+    return property(read, write, doc=doc)
+
+
+def _limit(name: str) -> Any:
+    """Return a property that stands for one of the trainer's `Limits`."""
+
+    def read(self: "Trainer") -> Any:
+        return getattr(self._state.limits, name)
+
+    def write(self: "Trainer", value: object) -> None:
+        # Between runs the next start checks it. In a run these two are only compared with.
+        compared = name in ("max_epochs", "max_steps") and isinstance(value, (int, float))
+        if self.stage is not None and not compared:
+            RULES[name].check(value, name)
+        setattr(self._state.limits, name, value)
+        self._total_steps = ()
+
+    return property(read, write)
+
+
+class Trainer:
+    """Runs the loop and emits the hooks.
+
+    Args:
+        plugins: Plugin objects, modules, or the names of installed plugins.
+        max_epochs: Stop after this many epochs in all. Like every limit it is an attribute, which
+            can be changed from a hook, or before another `fit`.
+        max_steps: Stop after this many updates in all.
+        validate_every: Validate after every so many updates, in place of each epoch's end.
+        limit_train_batches: End each epoch after this many batches.
+        limit_val_batches: Take this many batches from each validation loader; 0 turns it off.
+        fast_dev_run: Run one epoch, with one batch (or this many) from each loader.
+        device: "auto" takes CUDA, then MPS, then the CPU.
+        autoload: Whether installed plugins that ask to be active are.
+        disable: Names of plugins to leave out.
+    """
+
+    max_epochs: int | None = _limit("max_epochs")
+    max_steps: int | None = _limit("max_steps")
+    validate_every: int | None = _limit("validate_every")
+    limit_train_batches: int | None = _limit("limit_train_batches")
+    limit_val_batches: int | None = _limit("limit_val_batches")
+    fast_dev_run: bool | int = _limit("fast_dev_run")
+
+    device: torch.device = _field("device")
+    rank: int = _field("rank")
+    world_size: int = _field("world_size")
+    is_fork: bool = _field("is_fork")
+    model: Any = _field("model")
+    stage: str | None = _field("stage", '"train", "validate", "test" or "predict"; None if idle.')
+    current_hook: str | None = _field("current_hook")
+    window: Window | None = _field("window", "The batches of the running update.")
+    loaders: Mapping[str, Loaders] = _field("loaders", "The prepared loaders, by stage and name.")
+    progress: Progress = _field("progress")
+    optimizers: Sequence[Optimizer] = _field("optimizers")
+    schedulers: Sequence[Schedule] = _field("schedulers")
+
+    def __init__(
+        self,
+        plugins: Iterable[object] = (),
+        *,
+        max_epochs: int | None = None,
+        max_steps: int | None = None,
+        validate_every: int | None = None,
+        limit_train_batches: int | None = None,
+        limit_val_batches: int | None = None,
+        fast_dev_run: bool | int = False,
+        device: str | torch.device = "auto",
+        autoload: bool = True,
+        disable: Iterable[str] = (),
+    ) -> None:
+        limits = Limits(
+            max_epochs, max_steps, validate_every, limit_train_batches, limit_val_batches,
+            fast_dev_run,
+        )  # fmt: skip
+        limits.check()
+        self._state = RunState(limits, choose_device(device))
+        self._bus = Bus(self._state, lambda: self)
+        self._logs = LogRouter(self._state, self._bus)
+        self.hook = self._bus.hook
+        self.updates = Updates(self._state, self._bus, self._logs)
+        self._registry = Registry(
+            self._state, self._bus, Defaults(self._state, self.hook, self.updates)
+        )
+        self._registry.activate(plugins, autoload=autoload, disable=disable)
+        self._total_steps: tuple[int | None, ...] = ()
+        self._keep_workers: Any = None
+
+    def fit(
+        self,
+        model: nn.Module,
+        train: Iterable[Any],
+        val: Data | None = None,
+        *,
+        optimizers: object = None,
+    ) -> dict[str, float]:
+        """Train until a limit or `stop`, and return the latest metrics.
+
+        Another call with the same model carries on; one with another model starts over.
+        `optimizers` takes the place of `configure_optimizers`, in any of its forms.
+        """
+        named = {} if val is None else named_loaders(val, "validation")
+        preflight.check_fit_arguments(self._state.limits, train, named)
+        with self._using(model, "fit"):
+            lifecycle.fit(self._state, self._bus, self.updates, train, named, optimizers)
+        return dict(self.metrics)
+
+    def validate(self, model: nn.Module, data: Data) -> dict[str, float]:
+        """Run `validation_step` over a loader or a dict of them, and return the latest metrics."""
+        self._evaluate("validate", model, data)
+        return dict(self.metrics)
+
+    def test(self, model: nn.Module, data: Data) -> dict[str, float]:
+        """Run `test_step` over a loader or a dict of them, and return the latest metrics."""
+        self._evaluate("test", model, data)
+        return dict(self.metrics)
+
+    def predict(self, model: nn.Module, data: Data) -> Any:
+        """Return a list of each batch's output, on the CPU; for named loaders, a dict of lists."""
+        outputs = self._evaluate("predict", model, data)
+        return dict(zip(data, outputs, strict=True)) if isinstance(data, Mapping) else outputs[0]
+
+    def stop(self) -> None:
+        """End the fit after the running window."""
+        self._state.stop_requested = True
+
+    def on(self, hook: str, *, every: int = 1, fork: bool | None = None) -> Callable[[F], F]:
+        """Return a decorator that makes a function listen to `hook`, on every `every`-th call.
+
+        `fork` says whether it follows into scratch trainers. By default it does if it listens
+        to a hook that prepares the run or changes gradients.
+        """
+        follows = hook in SHAPING if fork is None else fork
+        return self._registry.decorator(hook, provider=False, every=every, follows=follows)
+
+    def provide(self, hook: str) -> Callable[[F], F]:
+        """Return a decorator that makes a function the provider of the action `hook`."""
+        return self._registry.decorator(hook, provider=True, every=1, follows=True)
+
+    def add_hookspecs(self, namespace: object) -> None:
+        """Add the hooks that a class or module declares with `hookspec`."""
+        self._bus.add_specs(namespace)
+        self._registry.register()
+
+    def fork(self, plugins: Iterable[object] = (), **limits: Any) -> "Trainer":
+        """Return a scratch trainer with the plugins that shape training, plus `plugins`."""
+        if unknown := set(limits) - set(RULES):
+            raise ConfigurationError(
+                f"`fork` takes the limits {list(RULES)}, not {sorted(unknown)}."
+            )
+        scratch: Trainer = Trainer(device=self.device, autoload=False, **limits)
+        scratch.is_fork = True
+        scratch._registry.inherit(self._registry, plugins)
+        return scratch
+
+    @property
+    def plugins(self) -> Mapping[str, Any]:
+        """The active plugins by name, in call order."""
+        return {plugin.name: plugin.target for plugin in self._registry.listed}
+
+    def provider(self, hook: str) -> Implementation | None:
+        """Return who does an action's work: its `plugin` name and the `arguments` it asks for."""
+        return self._bus.provider(hook)
+
+    def listeners(self, hook: str) -> list[Implementation]:
+        """Return a hook's wrappers and listeners, in call order."""
+        return self._bus.listeners(hook)
+
+    def explain(self, model: nn.Module | None = None) -> str:
+        """Return what runs in a step, in order, as text. Before `fit`, pass the model."""
+        if model is None or model is self.model:
+            return explain(self._bus, self.model)
+        if not isinstance(model, nn.Module):
+            raise ConfigurationError(f"`explain` takes a `torch.nn.Module`, but got {model!r:.80}.")
+        if self.stage is not None:
+            raise ConfigurationError("A running trainer explains its own model. Call `explain()`.")
+        with self._registry.trying(model):
+            return explain(self._bus, model)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of each metric. Reading it waits for the device if any is buffered."""
+        self.hook.flush_metrics(self._state.training.metrics)
+        return self._state.training.metrics
+
+    @property
+    def total_steps(self) -> int | None:
+        """How many updates the whole training makes if none is skipped; None if unknowable."""
+        if not self._total_steps:
+            if "train" not in self.loaders:
+                raise ConfigurationError(
+                    "`total_steps` depends on the training data. Read it in `configure_optimizers` "
+                    "or a later hook."
+                )
+            totals = [] if self.max_steps is None else [self.max_steps]
+            epochs = 1 if self.fast_dev_run else self.max_epochs
+            batches, limit = self._state.longest_epoch, self._state.limits.batches("train")
+            if epochs is not None and batches is not None:
+                batches = min(batches, limit or batches)
+                # Each epoch makes a step at least, so later ones than `max_steps` cannot matter.
+                sizes = map(self.hook.window_size, range(int(min([epochs, *totals]))))
+                totals.append(sum(-(-batches // size) for size in sizes))
+            self._total_steps = (min(totals, default=None),)
+        return self._total_steps[0]
+
+    def batches(self, stage: str) -> int | None:
+        """Return how many batches one pass of `stage` takes in this run; None if unsized."""
+        limit = self._state.limits.batches(stage)
+        sizes = [length(loader, limit) for loader in self.loaders.get(stage, {}).values()]
+        return None if None in sizes else sum(size or 0 for size in sizes)
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        *,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: str = "mean",
+        batch_size: int | None = None,
+        prog_bar: bool = False,
+    ) -> None:
+        """Hand a value to the plugin that collects metrics."""
+        self._logs.log(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar)
+
+    def holding_logs(self) -> AbstractContextManager[None]:
+        """Return a context in which `log` only lists its calls, which `torch.compile` can trace.
+
+        They are emitted when it is left.
+        """
+        return self._logs
+
+    def notify(self, message: str) -> None:
+        """Log `message`, and show it wherever progress is shown."""
+        self._bus.notify(message)
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+        self.hook.ranks_barrier()
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        """Return rank `source`'s value on every rank."""
+        return self.hook.ranks_broadcast(value, source)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Return every rank's value, in rank order."""
+        return list(self.hook.ranks_all_gather(value))
+
+    def reduce(self, value: Any, op: str = "mean") -> Any:
+        """Return the "mean", "sum", "min" or "max" of a number or tensor over the ranks."""
+        if op not in ("mean", "sum", "min", "max"):
+            raise ConfigurationError(f'op={op!r} is unknown. Use "mean", "sum", "min" or "max".')
+        return self.hook.ranks_reduce(value, op)
+
+    def configure_optimizers(self, optimizers: object = None) -> None:
+        """Replace the optimizers and schedulers, from `tune`; by default, by asking the hook."""
+        if self.current_hook != "tune":
+            raise ConfigurationError("Optimizers can be replaced only in the `tune` hook.")
+        lifecycle.configure_optimizers(self._state, self._bus, self.updates, optimizers)
+
+    def preserve_random(self, *owners: object) -> AbstractContextManager[None]:
+        """Return a context that restores the global random streams, and the owners' generators."""
+        named = {str(number): owner for number, owner in enumerate(owners)}
+        return RandomStreams(self.device, named).preserved()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that an exact resume needs. As in torch, its tensors are the live ones."""
+        return snapshot.take(self._state, self._bus)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, replay_workers: bool = True) -> None:
+        """Make `fit` carry on from `state`. Before the first fit, the state waits for its model.
+
+        A loader with workers is replayed up to its place even if it has a `state_dict`, which
+        leaves out the workers' random states. `replay_workers=False` trades those for speed.
+        """
+        snapshot.check_keys(state)
+        if not replay_workers:
+            state = {**state, "data": {**state["data"], "replay_workers": False}}
+        snapshot.load(self._state, self._bus, state)
+
+    def _evaluate(self, stage: str, model: nn.Module, data: Data) -> list[list[Any]]:
+        named = named_loaders(data, stage)
+        with self._using(model, stage):
+            return lifecycle.evaluate_once(self._state, self._bus, stage, named)
+
+    @contextlib.contextmanager
+    def _using(self, model: nn.Module, stage: str) -> Iterator[None]:
+        """Join this trainer and `model` for one run."""
+        preflight.check_start(self._state, model, stage)
+        if uncompiled(model) is not model and isinstance(uncompiled(model), Module):
+            warnings.warn(
+                "The steps of a `torch.compile`d Module run on the original, so they are not "
+                "compiled. Call `model.compile()`, or compile its submodules.",
+                stacklevel=4,
+            )
+        self._registry.bind(model)
+        self._total_steps = ()
+        try:
+            with attached(model, Attachment(self, self._logs)):
+                yield
+        finally:
+            self._keep_workers_out_of_cycles()
+
+    def _keep_workers_out_of_cycles(self) -> None:
+        """The cycle collector would close workers' queues first, and then wait 5 s for each."""
+        loaders = (loader for stage in self.loaders.values() for loader in stage.values())
+        if held := [loader for loader in loaders if holds_workers(loader)]:
+            if self._keep_workers is not None:
+                self._keep_workers.detach()
+            self._keep_workers = weakref.finalize(self, held.clear)

@@ -1,0 +1,249 @@
+"""A trainer's hooks: who implements each, in what order, and how they are called."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+import pluggy
+
+from trainbus._bus import dispatch, pluggy_adapters
+from trainbus._bus.plugin import Plugin
+from trainbus._bus.signatures import Implementation, Precedence, Spec, read_specs
+from trainbus._bus.suggestions import meant_hook
+from trainbus._errors import ConfigurationError, SkipUpdate
+from trainbus._logging import record
+from trainbus._markers import PROJECT
+
+_NOTE = "trainbus: raised in "
+_UNPACKER = "-"  # The name under which pluggy holds the wrappers that unpack actions' results.
+
+
+class Place(dispatch.Ambient, Protocol):
+    """Where the run stands, for traces and for the notes on errors."""
+
+    rank: int
+    stage: str | None
+    progress: Any
+
+
+class Hooks:
+    """`trainer.hook`: one function for each hook, replaced whenever the plugins change."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+
+class ActiveHooks:
+    """The same functions, but None for a hook that nothing but the core's default implements.
+
+    The step does such a default's work in line, so that an unused hook costs nothing.
+    """
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any] | None: ...
+
+
+class Bus:
+    """Holds the specs and the plugins in a pluggy manager, and makes `hook` and `active` from them.
+
+    `get_trainer` returns what implementations get as `trainer`. The bus never looks inside it.
+    """
+
+    def __init__(self, place: Place, get_trainer: Callable[[], Any]) -> None:
+        self.hook = Hooks()
+        self.active = ActiveHooks()
+        self.specs: dict[str, Spec] = {}
+        self.namespaces: list[Any] = []
+        self.plugins: Sequence[Plugin] = ()
+        self._manager = pluggy.PluginManager(PROJECT)
+        self._place = place
+        self._get_trainer = get_trainer
+        self._trace = os.environ.get("TRAINBUS_TRACE", "0") not in ("", "0")
+        self._call_order: dict[str, list[Implementation]] = {}
+        self._providers: list[Implementation] = []  # These are as they were before `wrap_step`.
+        self._wrapped_steps: dict[str, Callable[..., Any]] = {}
+        self._call_wrappers: list[Implementation] = []
+        self._teardown_errors: list[BaseException] = []
+        if self._trace:
+            self._manager.add_hookcall_monitoring(self._record_call, lambda *_: None)
+
+    def add_specs(self, namespace: Any) -> None:
+        if namespace in self.namespaces:
+            return
+        specs = read_specs(namespace, self._manager)
+        if taken := [spec.name for spec in specs if spec.name in self.specs]:
+            raise ConfigurationError(
+                f"{namespace!r} declares `{taken[0]}`, which is a hook already. Rename it."
+            )
+        self._manager.add_hookspecs(pluggy_adapters.spec_namespace(specs))
+        self.specs.update({spec.name: spec for spec in specs})
+        self.namespaces.append(namespace)
+
+    def spec(self, name: str) -> Spec:
+        if name in self.specs:
+            return self.specs[name]
+        meant = meant_hook(name, tuple(self.specs)) if isinstance(name, str) else None
+        hint = f"Did you mean `{meant}`?" if meant else f"The hooks are: {', '.join(self.specs)}."
+        raise ConfigurationError(f"There is no hook named {name!r}. {hint}")
+
+    def provider(self, name: str) -> Implementation | None:
+        return next((i for i in self._call_order[self.spec(name).name] if i.is_provider), None)
+
+    def listeners(self, name: str) -> list[Implementation]:
+        return [i for i in self._call_order[self.spec(name).name] if not i.is_provider]
+
+    def notify(self, message: str) -> None:
+        record("notice", message=message)
+        self.hook.notice(message)
+
+    def check_names(self, plugins: Iterable[Plugin], *, final: bool) -> None:
+        for plugin in plugins:
+            plugin.check_names(tuple(self.specs), self._manager, final=final)
+
+    def register(self, plugins: Sequence[Plugin], fallback: Plugin | None = None) -> None:
+        """Make `plugins` the active set, in this order. If that fails, the old set stays.
+
+        `fallback` joins them if none of them implements its hooks.
+        """
+        for plugin in plugins:
+            plugin.match(self.specs, self._manager)
+        implementations = [i for plugin in plugins for i in plugin.implementations]
+        if fallback is not None:
+            fallback.match(self.specs, self._manager)
+            if {i.hook for i in fallback.implementations}.isdisjoint(
+                i.hook for i in implementations
+            ):
+                plugins = [*plugins, fallback]
+        providers = _choose_providers(implementations)
+        self.check_names(plugins, final=False)
+        self.plugins, self._providers = plugins, providers
+        self._call_wrappers = [i for i in implementations if i.hook == "wrap_call"]
+        self._rebuild()
+
+    def wrap_steps(self, *names: str) -> None:
+        """Let `wrap_step` replace the providers of these hooks, until `teardown`."""
+        providers = {provider.hook: provider.function for provider in self._providers}
+        for name in filter(providers.__contains__, names):
+            step = self.hook.wrap_step(providers[name], name)
+            if step is not providers[name]:
+                self._wrapped_steps[name] = step
+        if self._wrapped_steps:
+            self._rebuild()
+
+    def teardown(self, error: BaseException | None) -> None:
+        """Emit `teardown`. A listener's failure never hides the error that ended the run."""
+        self._teardown_errors.clear()
+        try:
+            self.hook.teardown(error)
+        finally:
+            if self._wrapped_steps:
+                self._wrapped_steps.clear()
+                self._rebuild()
+        failures = self._teardown_errors[:]
+        self._teardown_errors.clear()
+        if first := error or next(iter(failures), None):
+            for failure in failures:
+                if failure is not first:
+                    first.add_note(f"trainbus: teardown also failed: {failure!r}")
+            if first is not error:
+                raise first
+
+    def _rebuild(self) -> None:
+        """Register everything with pluggy, which decides the order, and resolve each hook."""
+        manager = self._manager
+        for name, _ in manager.list_name_plugin():
+            manager.unregister(name=name)
+        # pluggy calls the last registered first, so providers are registered after all listeners.
+        for plugin in reversed(self.plugins):
+            self._add(plugin.name, [i for i in plugin.implementations if not i.is_provider])
+        for provider in self._providers:
+            function = self._wrapped_steps.get(provider.hook, provider.function)
+            wrapped = attrs.evolve(provider, function=function)
+            self._add(f"{provider.plugin} ({provider.hook})", [wrapped])
+        if self._trace:
+            actions = [spec for spec in self.specs.values() if spec.kind == "action"]
+            unpackers = map(pluggy_adapters.single_result, actions)
+            manager.register(pluggy_adapters.Registered(unpackers), _UNPACKER)
+        for name, spec in self.specs.items():
+            registered = reversed(getattr(manager.hook, name).get_hookimpls())
+            order = [i.function.implementation for i in registered if i.plugin_name != _UNPACKER]
+            self._call_order[name] = order
+            call = self._caller(spec)
+            observed = self._trace or (self._call_wrappers and order)
+            active = observed or any(i.precedence is not Precedence.CORE for i in order)
+            setattr(self.hook, name, call)
+            setattr(self.active, name, call if active else None)
+
+    def _add(self, name: str, implementations: Sequence[Implementation]) -> None:
+        adapters = [
+            pluggy_adapters.adapt(
+                self._after_wrap_call(i), self.specs[i.hook], self._add_note, self._teardown_errors
+            )
+            for i in implementations
+        ]
+        self._manager.register(pluggy_adapters.Registered(adapters), name)
+
+    def _after_wrap_call(self, implementation: Implementation) -> Implementation:
+        for wrapper in self._call_wrappers if implementation.hook != "wrap_call" else ():
+            offered = attrs.asdict(implementation, recurse=False)
+            offered |= {"trainer": self._get_trainer(), "model": self._place.model}
+            if function := wrapper.function(*(offered[name] for name in wrapper.arguments)):
+                implementation = attrs.evolve(implementation, function=function)
+        return implementation
+
+    def _caller(self, spec: Spec) -> Any:
+        """Return the function that emits a hook. Most are generated, and bypass pluggy's caller."""
+        ambient = self._place, self._get_trainer
+        if spec.kind == "chain":
+            return dispatch.forward(spec, functools.partial(self._pass_along, spec), *ambient)
+        if self._trace or spec.name == "teardown":
+            return dispatch.forward(spec, getattr(self._manager.hook, spec.name), *ambient)
+        return dispatch.resolve(spec, self._call_order[spec.name], self._add_note, *ambient)
+
+    def _pass_along(self, spec: Spec, /, **arguments: Any) -> Any:
+        passed = spec.arguments[0]
+        for registered in reversed(getattr(self._manager.hook, spec.name).get_hookimpls()):
+            others = self._manager.get_plugins() - {registered.plugin}
+            for result in self._manager.subset_hook_caller(spec.name, others)(**arguments):
+                arguments[passed] = result
+        return arguments[passed]
+
+    def _record_call(self, name: str, impls: Sequence[pluggy.HookImpl], _arguments: object) -> None:
+        called = [i.plugin_name.removesuffix(f" ({name})") for i in reversed(impls)]
+        if called := [plugin for plugin in called if plugin != _UNPACKER]:
+            at = self._place.progress
+            place = {"step": at.step, "epoch": at.epoch, "batch": at.batch_idx}
+            record("hook", hook=name, plugins=called, rank=self._place.rank, **place)
+
+    def _add_note(self, error: BaseException, source: Implementation) -> None:
+        """Note where `error` came from, unless a hook further in has done so."""
+        notes = getattr(error, "__notes__", ())
+        if isinstance(error, SkipUpdate) or any(note.startswith(_NOTE) for note in notes):
+            return
+        progress, stage = self._place.progress, self._place.stage
+        batch = f"batch {progress.batch_idx}"
+        if stage not in (None, "train"):
+            batch = f"{stage} batch {progress.eval_batch_idx}"
+        error.add_note(f"{_NOTE}hook {source}, at epoch {progress.epoch}, {batch}")
+
+
+def _choose_providers(implementations: Iterable[Implementation]) -> list[Implementation]:
+    offers: dict[str, list[Implementation]] = {}
+    for implementation in implementations:
+        if implementation.is_provider:
+            offers.setdefault(implementation.hook, []).append(implementation)
+    chosen = []
+    for hook, candidates in offers.items():
+        first, *rest = sorted(candidates, key=lambda candidate: candidate.precedence)
+        if rest and rest[0].precedence == first.precedence:
+            raise ConfigurationError(
+                f"{first.plugin!r} and {rest[0].plugin!r} both provide `{hook}`, and only one can "
+                "do that work. Remove or disable one, or mark the one that should yield "
+                "`@trainbus.provides(default=True)`."
+            )
+        chosen.append(first)
+    return chosen

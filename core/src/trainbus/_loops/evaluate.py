@@ -1,0 +1,102 @@
+"""The evaluation loop, shared by validation, testing and prediction."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainbus._bus.bus import Bus
+from trainbus._loops import preflight
+from trainbus._state.loaders import Loaders, empty
+from trainbus._state.run_state import RunState
+from trainbus._state.transfer import move
+
+STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+def evaluate(state: RunState, bus: Bus, stage: str, loaders: Loaders) -> list[list[Any]]:
+    """Run `stage` over each loader. For "predict", return each loader's outputs."""
+    hook, model = bus.hook, state.model
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, state, "stage", state.stage)
+        state.stage = stage
+        stack.enter_context(hook.isolate_random() or contextlib.nullcontext())
+        for context in (*hook.evaluation_context(), *hook.evaluation_weights()):
+            stack.enter_context(context)
+        stack.enter_context(_eval_mode(model))
+        stack.enter_context(torch.set_grad_enabled(getattr(model, "evaluate_with_grad", False)))
+        hook.evaluation_start(stage)
+        outputs = [
+            _run_loader(state, bus, stage, loader, index, name)
+            for index, (name, loader) in enumerate(loaders.items())
+        ]
+        hook.evaluation_end(stage)
+    return outputs
+
+
+def prepare_validation(state: RunState, bus: Bus) -> bool:
+    """Return whether the fit validates. Its loaders are prepared the first time that it does."""
+    training = state.training
+    if not training.val_sources or state.limits.limit_val_batches == 0:
+        return False
+    if not training.val:
+        preflight.require_provider(state, bus, "validation_step")
+        preflight.check_not_empty(state, training.val_sources, "validation")
+        training.val = {
+            name: bus.hook.prepare_loader(source, "validate")
+            for name, source in training.val_sources.items()
+        }
+        state.loaders = {**state.loaders, "validate": training.val}
+    return True
+
+
+def _run_loader(
+    state: RunState, bus: Bus, stage: str, loader: Iterable[Any], index: int, name: str | None
+) -> list[Any]:
+    hook = bus.hook
+    outputs, batch_idx = [], -1
+    for batch_idx, fetched in enumerate(itertools.islice(loader, state.limits.batches(stage))):
+        state.progress.eval_batch_idx = batch_idx
+        batch = hook.transfer_batch(fetched, batch_idx)
+        hook.eval_batch_start(batch, batch_idx, index, name)
+        result = getattr(hook, STEPS[stage])(batch, batch_idx, index, name)
+        hook.eval_batch_end(batch, batch_idx, index, name, _as_output(result))
+        if stage == "predict":
+            outputs.append(move(result, torch.device("cpu")))  # They would fill the device.
+    hook.eval_loader_end(index, name)
+    if not any(hook.ranks_all_gather(batch_idx >= 0)):
+        raise empty(loader, f"{stage} loader" if name is None else f"{stage} loader {name!r}")
+    return hook.gather_predictions(outputs, loader) if stage == "predict" else outputs
+
+
+def _as_output(result: object) -> Mapping[str, Any]:
+    if isinstance(result, Mapping):
+        return result
+    return {} if result is None else {"output": result}
+
+
+@contextlib.contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
+    try:
+        model.eval()
+        yield
+    finally:
+        # Parents come first, and `train` is called because modules override it to do real work.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+
+def start_training(model: nn.Module) -> None:
+    """Put a model that is wholly in eval mode in train mode, except for its frozen parts."""
+    if any(module.training for module in model.modules()):
+        return
+    model.train()
+    for module in itertools.islice(model.modules(), 1, None):
+        trainable = [parameter.requires_grad for parameter in module.parameters()]
+        if module.training and trainable and not any(trainable):
+            module.eval()

@@ -1,0 +1,212 @@
+"""The training loop.
+
+It is the plain loop, with the batches of one update fetched together as a window::
+
+    until a limit is reached or a stop is asked for:
+        fetch a window, or end the epoch if no batch is left
+        for each batch: move it to the device, and emit `train_batch`
+        validate if that is due, and offer to save
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from trainbus import options
+from trainbus._bus.bus import Bus
+from trainbus._errors import ConfigurationError, SkipUpdate
+from trainbus._loops.evaluate import evaluate, prepare_validation
+from trainbus._loops.idle_windows import IdleWindows
+from trainbus._loops.open_epoch import open_epoch
+from trainbus._state.loaders import empty
+from trainbus._state.run_state import RunState, Window
+from trainbus._state.transfer import move
+from trainbus._update.updates import Updates
+
+
+class FitLoop:
+    """One fit, from `fit_start` to `fit_end`."""
+
+    def __init__(self, state: RunState, bus: Bus, updates: Updates) -> None:
+        self._state, self._bus, self._updates = state, bus, updates
+        self._hook, self._active = bus.hook, bus.active
+        self._first_epoch = state.progress.epoch
+        self._idle = IdleWindows(state)
+
+    def run(self) -> None:
+        state, hook, active = self._state, self._hook, self._active
+        hook.fit_start()
+        hook.idle_hooks()
+        hook.step_done(False)
+        stopping = self._stop_is_due()
+        finished = self._out_of_epochs()
+        while not finished:
+            # A stop that falls on an epoch's last window still lets the epoch end.
+            if stopping and not self._epoch_is_over():
+                break
+            batches = self._fetch_window()
+            wanted = active.should_run_window(batches) if active.should_run_window else batches
+            epoch_done = not wanted
+            if epoch_done:
+                self._end_epoch()
+            elif stopping:
+                break  # The loader is longer than its `len`.
+            else:
+                self._run_window(batches)
+            del batches, wanted  # They must be freed before the next ones are fetched.
+            if active.step_done:
+                active.step_done(epoch_done)
+            stopping = self._stop_is_due()
+            if not epoch_done and (self._out_of_epochs() or (stopping and self._out_of_steps())):
+                self._validate_epoch()  # The metrics must describe the final weights.
+            finished = self._offer_to_save(epoch_done, stopping)
+        self._idle.warn_if_nothing_was_applied()
+        hook.fit_end()
+
+    def _fetch_window(self) -> list[Any]:
+        state, size = self._state, 1
+        if state.training.cursor.iterator is None:
+            open_epoch(state, self._bus)
+        if self._active.window_size:
+            size = self._active.window_size(state.progress.epoch)
+            if type(size) is not int or size < 1:
+                options.count(least=1).check(size, "window_size")
+        if (limit := state.limits.batches("train")) is not None:
+            size = max(0, min(size, limit - state.progress.batch_idx))
+        return state.training.cursor.fetch(size)
+
+    def _run_window(self, batches: list[Any]) -> None:
+        state, active = self._state, self._active
+        progress, training = state.progress, state.training
+        step, first_batch_idx = progress.step, progress.batch_idx
+        batches_before = progress.batches.completed
+        window = state.window = Window(batches, first_batch_idx)
+        progress.validated = False
+        finished = False
+        try:
+            for position in range(len(batches)):
+                window.position = position
+                self._run_batch(window, step)
+            if not batches:
+                self._hook.train_empty_window()
+            finished = True
+        finally:
+            applied = self._updates.end_window()
+            # After an exception the window runs again, unless it has changed the parameters.
+            done = len(batches) if finished or applied else 0
+            state.window = None
+            progress.step = step + applied
+            progress.batch_idx = first_batch_idx + done
+            training.batches_done = batches_before + done
+            del training.cursor.pending[:done]
+        if active.window_end:
+            active.window_end(applied)
+        if training.val_sources and self._should_validate(applied, False):
+            self._validate()
+        if active.step_end:
+            active.step_end(applied)
+        self._idle.count(applied)
+
+    def _run_batch(self, window: Window, step: int) -> None:
+        state, active, updates = self._state, self._active, self._updates
+        progress = state.progress
+        batch_idx = progress.batch_idx = window.first_batch_idx + window.position
+        progress.batches.ready += 1
+        batch = window.batches[window.position]
+        if active.transfer_batch:
+            batch = active.transfer_batch(batch, batch_idx)
+        else:
+            batch = move(batch, state.device)
+        window.batches[window.position] = batch
+        if active.batch_start:
+            try:
+                active.batch_start(batch, batch_idx)
+            except SkipUpdate as request:
+                updates.skip_window(request)
+        progress.batches.started += 1
+        try:
+            result = self._hook.train_batch(batch, batch_idx)
+        except SkipUpdate:
+            if updates.applied:
+                raise
+            result = None
+        if updates.applied:
+            progress.step = step + 1
+        if active.batch_end:
+            active.batch_end(batch, batch_idx, _as_output(result))
+        elif type(result) not in (Tensor, dict):
+            _as_output(result)  # It refuses what no step may return.
+        progress.batches.completed += 1
+
+    def _end_epoch(self) -> None:
+        progress, cursor = self._state.progress, self._state.training.cursor
+        batches = max(self._hook.ranks_all_gather(progress.batch_idx))
+        if not batches:
+            cursor.release()
+            raise empty(cursor.loader, f"training data of epoch {progress.epoch}")
+        self._idle.check_epoch(batches)
+        self._validate_epoch()
+        self._hook.epoch_end()
+        self._hook.step_schedulers("epoch", None)
+        cursor.end_epoch(progress.batch_idx)
+        progress.epoch += 1
+        progress.batch_idx = 0
+
+    def _offer_to_save(self, epoch_done: bool, stopping: bool) -> bool:
+        """Emit `save_point`, and return whether the fit has run out of epochs."""
+        if self._active.save_point:
+            last = stopping or self._out_of_epochs()
+            self._active.save_point(epoch_done, last)
+            if not last and self._out_of_epochs():  # A listener has just lowered `max_epochs`.
+                self._active.save_point(epoch_done, True)
+        return self._out_of_epochs()
+
+    def _validate_epoch(self) -> None:
+        if not self._state.progress.validated and self._should_validate(False, True):
+            self._validate()
+
+    def _should_validate(self, applied: bool, epoch_done: bool) -> bool:
+        ready = prepare_validation(self._state, self._bus)
+        return ready and self._hook.should_validate(applied, epoch_done)
+
+    def _validate(self) -> None:
+        evaluate(self._state, self._bus, "validate", self._state.training.val)
+        self._state.progress.validated = True
+
+    def _epoch_is_over(self) -> bool:
+        state = self._state
+        over = state.training.cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
+        return all(self._hook.ranks_all_gather(over))
+
+    def _stop_is_due(self) -> bool:
+        requested = self._state.stop_requested
+        if self._active.should_stop:
+            requested = self._active.should_stop(requested)
+        return bool(requested) or self._out_of_steps()
+
+    def _out_of_steps(self) -> bool:
+        limit = self._state.limits.max_steps
+        return limit is not None and self._state.progress.step >= limit
+
+    def _out_of_epochs(self) -> bool:
+        limits = self._state.limits
+        limit = self._first_epoch + 1 if limits.fast_dev_run else limits.max_epochs
+        return limit is not None and self._state.progress.epoch >= limit
+
+
+def _as_output(result: object) -> Mapping[str, Any]:
+    """Return what `train_batch` gave as a mapping, with its tensors detached."""
+    if isinstance(result, Tensor):
+        return {"loss": result.detach()}
+    if result is None:
+        return {}
+    if type(result) is dict or isinstance(result, Mapping):
+        output = dict(result)
+        for key, value in result.items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                output[key] = value.detach()
+        return output
+    raise ConfigurationError(
+        f"`training_step` returned a {type(result).__name__}. Return a tensor, a mapping or None."
+    )

@@ -1,0 +1,161 @@
+"""What happens around the loops: setting a run up, and tearing it down."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from trainbus._bus.bus import Bus
+from trainbus._errors import ConfigurationError, SkipUpdate
+from trainbus._logging import record
+from trainbus._loops import preflight
+from trainbus._loops.evaluate import STEPS, evaluate, prepare_validation, start_training
+from trainbus._loops.fit import FitLoop
+from trainbus._state import snapshot
+from trainbus._state.loaders import Loaders, length
+from trainbus._state.progress import OptimizerProgress, Progress, forget_unfinished
+from trainbus._state.run_state import RunState, Training
+from trainbus._update.optimizer_config import read_optimizers
+from trainbus._update.optimizer_handle import make_handle
+from trainbus._update.updates import Updates
+from trainbus.inspection import uncompiled
+
+
+def fit(
+    state: RunState, bus: Bus, updates: Updates, train: Any, val: Loaders, optimizers: object
+) -> None:
+    with _running(state, bus, "fit", optimizers), torch.enable_grad():
+        training, hook = state.training, bus.hook
+        preflight.check_training(state, bus, train)
+        hook.place_model()
+        hook.prepare_model()
+        start_training(state.model)
+        training.switches = training.switches or snapshot.switches(state.model)
+        training.cursor.attach(train, hook.prepare_loader(train, "train"))
+        training.val_sources, training.val = val, {}
+        state.loaders = {"train": {None: training.cursor.loader}, "validate": {}}
+        prepare_validation(state, bus)
+        lengths = hook.ranks_all_gather(length(training.cursor.loader))
+        state.longest_epoch = None if None in lengths else max(lengths)
+        if optimizers is not None or not state.optimizers:
+            configure_optimizers(state, bus, updates, optimizers)
+        _restore(state, bus)
+        hook.tune(train)
+        bus.wrap_steps("training_step", *(["validation_step"] if training.val else []))
+        try:
+            with updates.watching_optimizers():
+                FitLoop(state, bus, updates).run()
+        finally:
+            training.cursor.pause()
+
+
+def evaluate_once(state: RunState, bus: Bus, stage: str, data: Loaders) -> list[list[Any]]:
+    if state.limits.batches(stage) == 0:
+        raise ConfigurationError("`validate` would do nothing with limit_val_batches=0. Raise it.")
+    with _running(state, bus, stage):
+        preflight.require_provider(state, bus, STEPS[stage])
+        preflight.check_not_empty(state, data, stage)
+        bus.hook.place_model()
+        bus.hook.prepare_model()
+        if state.training.waiting is not None:
+            snapshot.apply_weights(state.model, bus.plugins, state.training.waiting)
+        loaders = {name: bus.hook.prepare_loader(loader, stage) for name, loader in data.items()}
+        state.loaders = {stage: loaders}
+        bus.wrap_steps(STEPS[stage])
+        return evaluate(state, bus, stage, loaders)
+
+
+def configure_optimizers(state: RunState, bus: Bus, updates: Updates, given: object) -> None:
+    if given is None:
+        if bus.provider("configure_optimizers") is None:
+            raise ConfigurationError(
+                "There is no optimizer. Define `configure_optimizers` on a `trainbus.Module`, or "
+                "pass `fit(..., optimizers=...)`."
+            )
+        given = bus.hook.configure_optimizers()
+    optimizers, schedulers = read_optimizers(given)
+    if schedulers and bus.provider("step_schedulers") is None:
+        raise ConfigurationError(
+            "A scheduler was given, but no plugin steps schedulers. Install and enable the "
+            "`optim` plugin, or keep the scheduler on the model and step it yourself."
+        )
+    preflight.check_parameters(state.model, optimizers)
+    state.optimizers, state.schedulers = optimizers, schedulers
+    updates.handles = [make_handle(at, state, bus.hook, updates) for at in range(len(optimizers))]
+    counters = state.progress.optimizers
+    counters[:] = [*counters, *(OptimizerProgress() for _ in optimizers)][: len(optimizers)]
+
+
+@contextlib.contextmanager
+def _running(state: RunState, bus: Bus, stage: str, optimizers: object = None) -> Iterator[None]:
+    """Emit `setup` before the block, and `teardown` after it, whatever happens."""
+    error: BaseException | None = None
+    try:
+        state.stage = "train" if stage == "fit" else stage
+        state.loaders = {}
+        active = {p.name: p.origin for p in bus.plugins if p.kind in ("plugin", "script")}
+        record("run", stage=stage, plugins=active)
+        preflight.check_unique(bus)
+        bus.hook.join_ranks()
+        if stage == "fit":
+            _carry_on_or_start_over(state, bus)
+        bus.hook.setup(stage, optimizers)
+        bus.check_names(bus.plugins, final=True)
+        yield
+    except BaseException as raised:
+        error = raised
+        if isinstance(error, SkipUpdate):
+            error.add_note(
+                "trainbus: SkipUpdate was raised with no update left to skip. Raise it before "
+                "the parameters change, in `before_optimizer_step` at the latest."
+            )
+        raise
+    finally:
+        try:
+            bus.teardown(error)
+        finally:
+            state.stage = None
+            error = None  # Otherwise this frame and the traceback would keep each other alive.
+
+
+def _carry_on_or_start_over(state: RunState, bus: Bus) -> None:
+    earlier = state.training
+    if earlier.model is not None and uncompiled(earlier.model) is not uncompiled(state.model):
+        state.training = Training(waiting=earlier.offered)
+        state.progress = Progress()
+        state.optimizers, state.schedulers = [], []
+        bus.hook.start_over()
+    state.training.model = state.model
+    state.training.offered = None
+    state.stop_requested = False
+    forget_unfinished(state.progress, state.training.batches_done)
+
+
+def _restore(state: RunState, bus: Bus) -> None:
+    """Load a saved state if there is one, and say so if that leaves nothing to do."""
+    training = state.training
+    trained_before = training.resume is None and training.batches_done
+    reached_before = trained_before and _limit_reached(state)
+    if training.waiting is not None:
+        snapshot.load(state, bus, training.waiting)
+    bus.hook.restore()
+    if not (limit := _limit_reached(state)):
+        return
+    if training.resume is not None:
+        bus.notify(f"The resumed run is over already: it has reached its {limit}.")
+    elif reached_before:
+        warnings.warn(
+            f"`fit` has nothing to do: this trainer has reached its {limit}. Raise "
+            f"`trainer.{limit}` to carry on.",
+            stacklevel=4,
+        )
+
+
+def _limit_reached(state: RunState) -> str | None:
+    reached = {"max_epochs": state.progress.epoch, "max_steps": state.progress.step}
+    for name, count in reached.items():
+        if (limit := getattr(state.limits, name)) is not None and count >= limit:
+            return None if state.limits.fast_dev_run else name
+    return None

@@ -1,0 +1,99 @@
+"""The checks that come before a run's first batch, so that a mistake costs no training time."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from trainbus._bus.bus import Bus
+from trainbus._bus.signatures import Implementation
+from trainbus._errors import ConfigurationError
+from trainbus._state.limits import Limits
+from trainbus._state.loaders import Loaders, check_loader, check_separate, empty, length
+from trainbus._state.run_state import RunState
+from trainbus._traits import Traits
+from trainbus.inspection import is_automatic, parameters_of, uncompiled
+
+
+def check_fit_arguments(limits: Limits, train: Any, val: Loaders) -> None:
+    if limits.max_epochs is None and limits.max_steps is None and not limits.fast_dev_run:
+        raise ConfigurationError("`fit` would never end. Give the trainer max_epochs or max_steps.")
+    check_loader(train, "training")
+    if limits.limit_val_batches != 0:
+        check_separate(train, val)
+    if not val and limits.validate_every is not None:
+        warnings.warn("validate_every is set, but `fit` got no validation data.", stacklevel=3)
+
+
+def check_start(state: RunState, model: object, stage: str) -> None:
+    if state.stage is not None:
+        raise ConfigurationError(
+            f"`{stage}` was called while this trainer is running. From inside a hook, use a "
+            f"scratch trainer: `trainer.fork([]).{stage}(...)`."
+        )
+    if not isinstance(model, nn.Module):
+        raise ConfigurationError(
+            f"The model must be an instance of `torch.nn.Module`, but it is {model!r:.80}."
+        )
+    state.limits.check()
+
+
+def check_unique(bus: Bus) -> None:
+    plugins = {plugin.name: plugin.target for plugin in bus.plugins if plugin.kind == "plugin"}
+    for plugin in plugins.values():
+        if unique := Traits.of(plugin).unique:
+            twins = [name for name, other in plugins.items() if isinstance(other, type(plugin))]
+            if len(twins) > 1:
+                raise ConfigurationError(
+                    f"{type(plugin).__name__} is listed twice, as {twins[0]!r} and {twins[1]!r}. "
+                    + (unique if isinstance(unique, str) else "List it once.")
+                )
+
+
+def check_training(state: RunState, bus: Bus, train: Any) -> None:
+    step = require_provider(state, bus, "training_step")
+    if not is_automatic(state.model):
+        if "optimizer_idx" in step.arguments:
+            raise ConfigurationError(
+                "`training_step` asks for `optimizer_idx`, but under manual optimization it runs "
+                "once a batch. Remove the argument and use `self.optimizers()`."
+            )
+    elif require_provider(state, bus, "train_batch").plugin == "core":
+        raise ConfigurationError(
+            "The model uses automatic optimization, but no active plugin provides it. Install and "
+            "enable the `optim` plugin, or set `automatic_optimization = False` on the model."
+        )
+    check_not_empty(state, {None: train}, "training")
+
+
+def check_not_empty(state: RunState, loaders: Loaders, what: str) -> None:
+    for name, loader in loaders.items():
+        # One rank's share may be empty. The loop finds out if all are.
+        if state.world_size == 1 and length(loader) == 0:
+            raise empty(loader, f"{what} data" if name is None else f"{what} loader {name!r}")
+
+
+def check_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    own, held = set(model.parameters()), parameters_of(optimizers)
+    # Bare tensors may be an engine's master copies.
+    if own and own.isdisjoint(held) and any(isinstance(p, nn.Parameter) for p in held):
+        warnings.warn(
+            "No optimizer holds a parameter of this model, so the model will not change. Build "
+            "the optimizer from the parameters of the model that is passed to `fit`.",
+            stacklevel=5,
+        )
+
+
+def require_provider(state: RunState, bus: Bus, hook: str) -> Implementation:
+    if provider := bus.provider(hook):
+        return provider
+    model = uncompiled(state.model)
+    name = type(model).__name__
+    advice = f"Define it on a `trainbus.Module`, or use `@trainer.provide({hook!r})`."
+    if hasattr(model, hook) and all(plugin.kind != "model" for plugin in bus.plugins):
+        advice = f"{name} has that method, but only a subclass of `trainbus.Module` has hooks."
+    elif listeners := bus.listeners(hook):
+        advice = f"{listeners[0].plugin!r} only listens to it: mark that `@trainbus.provides`."
+    raise ConfigurationError(f"Nothing provides `{hook}` for {name}. {advice}")

@@ -1,0 +1,71 @@
+"""Where a `log` call goes: to `log_value`, to a list for later, or nowhere."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainbus._bus.bus import Bus
+from trainbus._state.run_state import RunState
+
+_LATEST = "_forward_cache"  # A torchmetrics object keeps the value of its last call here.
+
+
+class LogRouter:
+    """Emits `log_value`. Inside `with router:` it holds the calls back until the block is left.
+
+    `torch.compile` can trace a call that is held back. The list of such calls is empty whenever a
+    step begins, so its length never makes torch compile again.
+    """
+
+    def __init__(self, state: RunState, bus: Bus) -> None:
+        self.muted = False
+        """Whether values are dropped, because the running evaluation counts for nothing."""
+        self._state = state
+        self._active = bus.active
+        self._depth = 0
+        self._held: list[tuple[Any, ...]] = []
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        on_step: bool | None,
+        on_epoch: bool | None,
+        reduce_fx: str,
+        batch_size: int | None,
+        prog_bar: bool,
+    ) -> None:
+        source = self._state.current_hook
+        if self._depth:
+            latest = [(metric, getattr(metric, _LATEST)) for metric in _metrics_in(value)]
+            options = on_step, on_epoch, reduce_fx, batch_size, prog_bar, source
+            self._held.append((latest, name, _copied(value), *options))
+        elif not self.muted and (emit := self._active.log_value):
+            emit(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source)
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, *_error: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        calls, self._held = self._held, []
+        for latest, *arguments in calls:
+            for metric, value in latest:  # The metric may have been called again since.
+                setattr(metric, _LATEST, value)
+            if not self.muted and self._active.log_value:
+                self._active.log_value(*arguments)
+
+
+def _metrics_in(value: Any) -> list[Any]:
+    if isinstance(value, (Mapping, nn.ModuleDict)):
+        return [metric for item in value.values() for metric in _metrics_in(item)]
+    return [value] if isinstance(value, nn.Module) and hasattr(value, _LATEST) else []
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return value.detach().clone() if isinstance(value, Tensor) else value

@@ -1,0 +1,78 @@
+"""The record that the loops read and write. `Trainer` shows its fields as attributes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainbus._state.data_cursor import Cursor
+from trainbus._state.limits import Limits
+from trainbus._state.loaders import Loaders
+from trainbus._state.progress import Progress
+from trainbus._state.rng import RandomStreams
+from trainbus.inspection import uncompiled
+
+
+@attrs.define(eq=False)
+class Window:
+    """The batches of one update. Those up to `position`, the running one, are on the device."""
+
+    batches: list[Any]
+    first_batch_idx: int
+    position: int = 0
+
+
+@attrs.define(eq=False)
+class Training:
+    """What one model's training keeps from one `fit` to the next."""
+
+    model: nn.Module | None = None
+    cursor: Cursor = attrs.Factory(Cursor)
+    val_sources: Loaders = attrs.Factory(dict)
+    """The validation data as `fit` was given it. `val` is what `prepare_loader` made of it."""
+    val: Loaders = attrs.Factory(dict)
+    metrics: dict[str, float] = attrs.Factory(dict)
+    switches: dict[str, bool] = attrs.Factory(dict)
+    """What was frozen, or in eval mode, when the first fit began."""
+    batches_done: int = 0
+    """The batches of the windows that will not run again."""
+    waiting: Mapping[str, Any] | None = None
+    """A state that was loaded before there was a model to put it in."""
+    offered: Mapping[str, Any] | None = None
+    """A state that was loaded between fits, in case the next one brings another model."""
+    resume: Mapping[str, Any] | None = None
+    """The "random" and "data" of a loaded state, until the loop has gone to that place."""
+
+    def streams(self, device: torch.device, model: nn.Module, *, val: bool = True) -> RandomStreams:
+        """Return the random streams of this training, with or without its validation data's."""
+        owners: dict[str, object] = {"train": self.cursor.loader, "source": self.cursor.source}
+        owners |= {f"model.{name}": part for name, part in uncompiled(model).named_modules()}
+        if val:
+            owners |= {f"val[{name}]": loader for name, loader in self.val.items()}
+        return RandomStreams(device, owners)
+
+
+@attrs.define(eq=False)
+class RunState:
+    """All that a trainer knows about its run."""
+
+    limits: Limits
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+    is_fork: bool = False
+    model: Any = None
+    stage: str | None = None
+    current_hook: str | None = None
+    window: Window | None = None
+    loaders: Mapping[str, Loaders] = attrs.Factory(dict)
+    progress: Progress = attrs.Factory(Progress)
+    optimizers: Sequence[Optimizer] = attrs.Factory(list)
+    schedulers: Sequence[Any] = attrs.Factory(list)
+    training: Training = attrs.Factory(Training)
+    stop_requested: bool = False
+    longest_epoch: int | None = None
+    """The most batches that any rank's training loader has; None if one is unsized."""

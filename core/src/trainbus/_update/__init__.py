@@ -1,0 +1,1 @@
+"""One update of the parameters: clearing gradients, the backward pass and the step."""

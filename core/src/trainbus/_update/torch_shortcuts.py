@@ -1,0 +1,69 @@
+"""Shortcuts for torch's own optimizers.
+
+Their `zero_grad` and `step` each open a profiler label, even with no profiler on, and on a small
+model those two labels cost as much as the whole loop. Only this file knows how torch wraps them.
+"""
+
+# ruff: noqa: SLF001 (the private names here are torch's)
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+from torch.optim import Optimizer
+
+from trainbus.inspection import evaluates_once
+
+_NEWEST_READ = (2, 16)  # This is the last release that is known to do no more than this file says.
+_KNOWN = tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST_READ
+
+
+def quick_zero_grad(optimizer: Any) -> Callable[..., Any]:
+    """Return `optimizer.zero_grad`, less its label unless a profiler is on."""
+    whole: Callable[..., Any] = optimizer.zero_grad
+    plain = inspect.ismethod(whole) and "zero_grad" not in vars(optimizer)
+    if not (_KNOWN and plain and whole.__module__ == Optimizer.__module__):
+        return whole
+
+    def zero_grad(*arguments: Any, **options: Any) -> None:
+        if arguments or options or profiler._is_profiler_enabled:
+            whole(*arguments, **options)
+            return
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    return zero_grad
+
+
+def quick_step(optimizer: Any) -> Callable[..., Any]:
+    """Return `optimizer.step`, less its wrapper whenever that has no hook or profiler to serve."""
+    whole: Any = optimizer.step
+    if not (_KNOWN and evaluates_once(optimizer)):
+        return whole  # type: ignore[no-any-return]
+    wrapper: Any = type(optimizer).step
+    scheduled = _defined_in(whole, torch.optim.lr_scheduler)  # That only notes the first call.
+    inner = whole.__wrapped__ if scheduled else getattr(whole, "__func__", None)
+    module: Any = sys.modules[Optimizer.__module__]
+    if not (inner is wrapper and _defined_in(wrapper, module)):
+        return whole  # type: ignore[no-any-return]
+    bare = vars(wrapper)["__wrapped__"]
+    before, after = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+
+    def step(*arguments: Any, **options: Any) -> Any:
+        nonlocal scheduled
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if own or before or after or scheduled or profiler._is_profiler_enabled:
+            scheduled = False
+            return whole(*arguments, **options)
+        return bare(optimizer, *arguments, **options)
+
+    return step
+
+
+def _defined_in(function: object, module: Any) -> bool:
+    """Unlike `__module__`, this sees through `functools.wraps`."""
+    return inspect.isfunction(function) and function.__globals__ is vars(module)

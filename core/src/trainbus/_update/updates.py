@@ -1,0 +1,310 @@
+"""The three parts of an update: `zero_grad`, `backward` and `step`, each sent through its hooks.
+
+`step` is given the work of the window's last batch as a closure::
+
+    step(closure)
+        optimizer_step               by default: evaluate(), and then optimizer.step()
+            evaluate()
+                closure()            the forward pass, zero_grad and backward
+                the gradient hooks   sync, prepare, transform, look, and perhaps skip
+        count the update, and step the schedulers
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+import torch
+
+from trainbus._bus.bus import Bus
+from trainbus._errors import ConfigurationError, SkipUpdate
+from trainbus._state.log_router import LogRouter
+from trainbus._state.run_state import RunState
+from trainbus._update.call_counting import closure_parameter, counting_calls
+
+_NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+
+
+@attrs.define(eq=False)
+class _Step:
+    """One call of `Updates.step`. The optimizers in `indices` share the first evaluation."""
+
+    indices: Sequence[int]
+    closure: Callable[[], Any]
+    partial: bool
+    evaluated: bool = False
+    loss: Any = None
+    index: int = 0
+    """The optimizer whose turn it is. The next two fields are about this optimizer."""
+    evaluations: int = 0
+    stepped: bool = False
+
+
+class Updates:
+    """`trainer.updates`: what automatic and manual optimization are both built from."""
+
+    def __init__(self, state: RunState, bus: Bus, logs: LogRouter) -> None:
+        self.handles: Sequence[Any] = ()
+        """One handle for each of `trainer.optimizers`."""
+        self.replaying = False
+        """Whether this evaluation counts for nothing: a closure's repeat, or a stand-in."""
+        self.skipping: str | None = None
+        """Why the coming update will be dropped, if it will."""
+        self.applied = False
+        """Whether the parameters have changed in this window."""
+        self._state, self._hook, self._active, self._logs = state, bus.hook, bus.active, logs
+        self._skipping_window: str | None = None
+        self._awaited: _Step | None = None  # This is set while `optimizer.step` is expected.
+        self._warned = False
+
+    def zero_grad(self, optimizer_idx: int, options: Mapping[str, Any] = _NO_OPTIONS) -> None:
+        """Emit `before_zero_grad` and `optimizer_zero_grad`."""
+        active, batch_idx = self._active, self._state.progress.batch_idx
+        optimizer = self._state.optimizers[optimizer_idx]
+        if active.before_zero_grad:
+            try:
+                active.before_zero_grad(optimizer, optimizer_idx, batch_idx)
+            except SkipUpdate as request:
+                self.skip(request)
+        self._hook.optimizer_zero_grad(optimizer, optimizer_idx, batch_idx, options)
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        optimizer_idx: int | None = None,
+        divisor: float = 1,
+        options: Mapping[str, Any] = _NO_OPTIONS,
+    ) -> None:
+        """Backpropagate `loss / divisor`. Listeners see `loss`."""
+        active, batch_idx = self._active, self._state.progress.batch_idx
+        if active.before_backward:
+            try:
+                active.before_backward(loss, optimizer_idx, batch_idx)
+            except SkipUpdate as request:
+                self.skip(request)  # The pass still runs, since other ranks may be waiting in it.
+        try:
+            scaled = loss if divisor == 1 else loss / divisor
+            if active.scale_loss:
+                scaled = active.scale_loss(scaled)
+            self._hook.backward(scaled, optimizer_idx, batch_idx, options)
+            if active.after_backward:
+                active.after_backward(loss, optimizer_idx, batch_idx)
+        except SkipUpdate as request:
+            self.skip(request)
+
+    def step(
+        self,
+        indices: Sequence[int],
+        closure: Callable[[], Any],
+        options: Mapping[str, Any] = _NO_OPTIONS,
+        *,
+        partial: bool = False,
+    ) -> Any:
+        """Emit `optimizer_step` for the optimizers that share `closure`, and return its loss.
+
+        The gradient hooks follow each evaluation of the closure. A `partial` step, for an engine
+        that accumulates by itself, has no gradient hooks and is not counted.
+        """
+        step = _Step(indices, closure, partial)
+        for index in indices:
+            self._step_optimizer(step, index, options)
+        if not partial:
+            self.skipping = self._skipping_window
+        return step.loss
+
+    def _step_optimizer(self, step: _Step, index: int, options: Mapping[str, Any]) -> None:
+        optimizer, batch_idx = self._state.optimizers[index], self._state.progress.batch_idx
+        evaluate = functools.partial(self._evaluate, step)
+        step.index, step.evaluations, step.stepped = index, 0, False
+        outer, self._awaited = self._awaited, step
+        dropped = False
+        try:
+            if self._hook.optimizer_step(optimizer, index, batch_idx, evaluate, options) is True:
+                step.stepped = True
+        except SkipUpdate as request:
+            if step.stepped or step.evaluations > 1:
+                raise
+            self.skip(request)
+            dropped = True
+        except BaseException as error:
+            self._interrupted(step, error)
+            raise
+        finally:
+            self._awaited = outer
+            if step.stepped and not step.partial:
+                self.applied = True
+        if step.stepped and not step.evaluations:
+            raise ConfigurationError(
+                f"{type(optimizer).__name__} stepped without running the closure, so its "
+                "gradients were stale. `optimizer_step` must call `optimizer.step(closure)`, "
+                "or `closure()` and then `optimizer.step()`."
+            )
+        if (step.evaluations or dropped) and not step.partial:
+            self._count(index, step.stepped)
+
+    def _evaluate(self, step: _Step) -> Any:
+        """Be the `closure` that `optimizer_step` is given."""
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self._evaluate(step)
+        step.evaluations += 1
+        if step.evaluations > 1:
+            return self._replay(step)
+        counter = self._state.progress.optimizers[step.index].step
+        counter.ready += not step.partial
+        if not step.evaluated:
+            step.evaluated = True
+            # A step that the closure itself makes is not the one that is awaited.
+            awaited, self._awaited = self._awaited, None
+            try:
+                step.loss = step.closure()
+            except SkipUpdate as request:
+                self.skip(request)
+            finally:
+                self._awaited = awaited
+            if not step.partial:
+                self._finish_gradients(step.indices)
+        if not step.partial:
+            counter.started += 1
+            if self.skipping is not None:
+                raise SkipUpdate(self.skipping)
+        return step.loss
+
+    def _finish_gradients(self, indices: Sequence[int]) -> None:
+        """Emit the hooks between the last backward pass and the optimizer's step."""
+        active = self._active
+        if active.sync_gradients:
+            for index in indices:  # Other ranks wait for each exchange, also in a skipped update.
+                self._emit(active.sync_gradients, (index,), indices)
+        if self.skipping is None:
+            hooks = (
+                active.prepare_gradients,
+                active.transform_gradients,
+                active.before_optimizer_step,
+            )
+            for hook in hooks:
+                if hook and not self._emit(hook, indices, indices):
+                    break
+        if active.should_skip:
+            if active.should_skip(self.skipping is not None):
+                self.skip("`should_skip` asked for it")
+            else:
+                self.skipping = None
+
+    def _emit(self, hook: Callable[..., Any], indices: Sequence[int], group: Sequence[int]) -> bool:
+        """Emit a gradient hook for each of `indices`. Return False if it raised `SkipUpdate`."""
+        optimizers, batch_idx = self._state.optimizers, self._state.progress.batch_idx
+        sharing = [optimizers[index] for index in group]
+        try:
+            for index in indices:
+                hook(optimizers[index], index, batch_idx, sharing)
+        except SkipUpdate as request:
+            self.skip(request)
+            return False
+        return True
+
+    def _count(self, index: int, applied: bool, *, announce: bool = True) -> None:
+        state, active = self._state, self._active
+        state.progress.optimizers[index].step.complete(applied)
+        try:
+            if announce and active.after_optimizer_step:
+                optimizer = state.optimizers[index]
+                active.after_optimizer_step(optimizer, index, state.progress.batch_idx, applied)
+        finally:
+            if applied and active.step_schedulers:
+                active.step_schedulers("step", index)
+
+    def _replay(self, step: _Step) -> Any:
+        """Evaluate the closure again, for an optimizer such as LBFGS."""
+        if len(step.indices) > 1:
+            raise ConfigurationError(
+                "An optimizer evaluated its closure twice, but it shares its loss with others. "
+                "Give `training_step` an `optimizer_idx` argument, so that each has its own."
+            )
+        with self.uncounted():
+            try:
+                loss = self._hook.replay_closure(step.closure)
+                self._finish_gradients(step.indices)
+            except SkipUpdate as request:
+                self.skip(request)
+        return loss
+
+    def _interrupted(self, step: _Step, error: BaseException) -> None:
+        optimizer = self._state.optimizers[step.index]
+        if step.stepped and not step.partial:  # A listener failed, but the update stands.
+            self._count(step.index, True, announce=False)
+        elif step.evaluations > 1 and not step.stepped:
+            error.add_note(
+                "trainbus: the optimizer was cut short, and left a trial point's weights"
+            )
+            if isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.state.clear()  # Its half-written history would break the next step.
+
+    def skip(self, reason: object) -> None:
+        """Drop this window's coming update, as raising `SkipUpdate` does."""
+        if self.replaying:
+            raise RuntimeError(
+                f"An update was to be skipped ({reason}) while the optimizer was evaluating its "
+                "closure again, when the parameters have already moved. Skip on the first "
+                "evaluation, or use an optimizer that evaluates once."
+            )
+        if self.skipping is None:
+            self.skipping = str(reason)
+
+    def needs_closure(self, optimizer_idx: int) -> bool:
+        """Return whether the optimizer cannot step without a closure, as one that replays."""
+        parameter = closure_parameter(self._state.optimizers[optimizer_idx])
+        if parameter is None or parameter.kind is parameter.VAR_POSITIONAL:
+            return False
+        return parameter.default is parameter.empty
+
+    # The rest is called by the core alone.
+
+    def skip_window(self, reason: object) -> None:
+        """Drop every update that is left in this window."""
+        self.skipping = self._skipping_window = str(reason)
+
+    def end_window(self) -> bool:
+        """Forget this window's flags, and return whether it changed the parameters."""
+        applied, self.applied = self.applied, False
+        self.skipping = self._skipping_window = None
+        return applied
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Set `replaying`, and drop what is logged, for the length of the block."""
+        outer = self.replaying
+        self.replaying = self._logs.muted = True
+        try:
+            yield
+        finally:
+            self.replaying = self._logs.muted = outer
+
+    @contextlib.contextmanager
+    def watching_optimizers(self) -> Iterator[None]:
+        """See the optimizers' real calls, for the length of a fit."""
+        self._warned = False
+        with contextlib.ExitStack() as stack:
+            for index in range(len(self._state.optimizers)):
+                stack.enter_context(counting_calls(self._state, index, self._saw_step))
+            yield
+
+    def _saw_step(self, index: int) -> None:
+        """Note that an optimizer's real `step` has returned, whoever called it."""
+        if self._awaited is not None and self._awaited.index == index:
+            self._awaited.stepped = True
+        elif self._state.window is not None:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"{type(self._state.optimizers[index]).__name__}.step was called directly, so "
+                    "clipping, loss scaling and other plugins did not see that update. Under "
+                    "manual optimization, step the handle from `self.optimizers()`.",
+                    stacklevel=3,
+                )
+            self.applied = True
+            self._count(index, True)

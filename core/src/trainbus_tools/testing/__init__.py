@@ -1,0 +1,1 @@
+"""The test kit, which `trainbus.testing` exports."""
