@@ -6,18 +6,19 @@ import inspect
 import io
 import json
 import re
-import sys
 from importlib import metadata
 from pathlib import Path
 
 import attrs
 
 import trainbus as tb
+from trainbus._state.run_state import Window
 from trainbus_tools.command import main
 
 HERE = Path(__file__).parent
 SNAPSHOT = HERE / "snapshot.json"
 PACKAGES = ["trainbus", *sorted(p.name for p in HERE.parents[1].glob("plugins/*/src/trainbus_*"))]
+LOOP_ONLY = {"applied", "end_window", "skip_window", "uncounted", "watching_optimizers"}
 
 
 def parameters(function):
@@ -63,18 +64,19 @@ def current():
                 surface.update(members(path, item, set() if item is tb.Trainer else hooks))
     trainer = tb.Trainer(autoload=False)
     surface.update(members("trainbus.Trainer", tb.Trainer, set(), trainer))
-    surface.update(members("trainer.updates", type(trainer.updates), set(), trainer.updates))
+    surface.update(members("trainer.updates", type(trainer.updates), LOOP_ONLY, trainer.updates))
+    surface["trainer.provider().traits"] = []
     surface.update(members("trainer.progress", type(trainer.progress), set()))
     for owner, path in (
         (trainer.progress.optimizer_step, "trainer.progress.optimizer_step"),
         (trainer.provider("backward"), "trainer.provider()"),
-        (sys.modules["trainbus._loops.fit"].Window([], 0), "trainer.window"),
+        (Window([], 0), "trainer.window"),
     ):
-        public = attrs.fields_dict(type(owner)).keys() - {"yields", "options", "_owner"}
+        public = attrs.fields_dict(type(owner)).keys() - {"precedence", "options", "_owner"}
         surface.update({f"{path}.{name}": [] for name in public})
     for group in ("plugins", "autoload", "commands"):
         for point in metadata.entry_points(group=f"trainbus.{group}"):
-            if point.module.partition(".")[0] in PACKAGES:
+            if point.module.partition(".")[0] in (*PACKAGES, "trainbus_tools"):
                 surface[f"{group} {point.name}"] = []
                 if group == "commands":
                     surface.update({f"commands {point.name} {f}": [] for f in flags(point.name)})

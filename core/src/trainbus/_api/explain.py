@@ -102,7 +102,7 @@ def _parts(bus: Bus, model: nn.Module | None, hook: str) -> Iterator[str]:
     ]:
         yield f"wrapped by {', '.join(wrappers)}"
     if hook == "training_step" and (chain := bus.listeners("wrap_step")):
-        yield f"through the wrap_step of {', '.join(implementation.plugin for implementation in chain)}"
+        yield f"through the wrap_step of {', '.join(i.plugin for i in chain)}"
     if provider is not None:
         yield f"done by {provider.plugin}"
     elif hook == "training_step":

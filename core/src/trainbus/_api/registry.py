@@ -26,11 +26,11 @@ class Registry:
 
     def __init__(self, state: RunState, bus: Bus, defaults: Defaults) -> None:
         self.listed: list[Plugin] = []
-        self._state, self._bus = state, bus
+        self._state, self.bus = state, bus
         self._core = Plugin("core", defaults, "core", "core")
         self._uncollected = Plugin("core (log)", Uncollected(), "core", "core")
         self._model: list[Plugin] = []
-        self._functions: dict[Plugin, bool] = {}  # The flag says whether it follows into a fork.
+        self.functions: dict[Plugin, bool] = {}  # The flag says whether it follows into a fork.
         bus.add_specs(hookspecs)
 
     def activate(
@@ -42,29 +42,29 @@ class Registry:
 
     def inherit(self, parent: "Registry", plugins: Iterable[object]) -> None:
         """Take over what a scratch trainer gets from its parent, and add `plugins`."""
-        for namespace in parent._bus.namespaces:
-            self._bus.add_specs(namespace)
+        for namespace in parent.bus.namespaces:
+            self.bus.add_specs(namespace)
         inherited = ordering.forked(parent.listed)
         self.listed = ordering.active_plugins(
             plugins, autoload=False, disable=(), inherited=inherited
         )
-        self._functions = {plugin: True for plugin, follows in parent._functions.items() if follows}
+        self.functions = {plugin: True for plugin, follows in parent.functions.items() if follows}
         self.register()
 
     def decorator(
         self, hook: str, *, provider: bool, every: int, follows: bool
     ) -> Callable[[F], F]:
         """Return a decorator that adds a function as a plugin of its own."""
-        spec = self._bus.spec(hook)
+        spec = self.bus.spec(hook)
 
         def add(function: F) -> F:
-            name = ordering.free_name(getattr(function, "__name__", "script"), self._bus.plugins)
+            name = ordering.free_name(getattr(function, "__name__", "script"), self.bus.plugins)
             plugin = script_plugin(name, spec, function, provider=provider, every=every)
-            self._functions[plugin] = follows
+            self.functions[plugin] = follows
             try:
                 self.register()
             except ConfigurationError:
-                del self._functions[plugin]
+                del self.functions[plugin]
                 raise
             return function
 
@@ -97,6 +97,6 @@ class Registry:
     def register(self) -> None:
         for plugin in self.listed:
             for namespace in plugin.declared("hookspecs"):
-                self._bus.add_specs(namespace)
-        plugins = [self._core, *self._model, *self.listed, *self._functions]
-        self._bus.register(plugins, fallback=None if self._state.is_fork else self._uncollected)
+                self.bus.add_specs(namespace)
+        plugins = [self._core, *self._model, *self.listed, *self.functions]
+        self.bus.register(plugins, fallback=None if self._state.is_fork else self._uncollected)

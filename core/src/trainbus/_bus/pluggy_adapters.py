@@ -15,7 +15,7 @@ from trainbus._markers import PROJECT, hookimpl
 
 
 class Registered:
-    """Adapters as one pluggy plugin. It equals only itself, whatever the plugin behind it equals."""
+    """Adapters as a pluggy plugin. It equals only itself, whatever the plugin behind it equals."""
 
     def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
         for number, function in enumerate(functions):

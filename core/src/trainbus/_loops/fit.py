@@ -35,7 +35,7 @@ class FitLoop:
         self._idle = IdleWindows(state)
 
     def run(self) -> None:
-        state, hook, active = self._state, self._hook, self._active
+        hook, active = self._hook, self._active
         hook.fit_start()
         hook.idle_hooks()
         hook.step_done(False)

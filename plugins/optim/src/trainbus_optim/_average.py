@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trainbus as tb
+from trainbus import options
+from trainbus.inspection import is_sharded
 from trainbus_optim._modes import kept, overwrite
-from trainbus_optim._options import whole
 
 
 @attrs.define(eq=False)
@@ -27,33 +28,20 @@ class WeightAverage:
         name: The name under which the state is saved.
     """
 
-    after = ("optim",)  # the average replaces whatever an optimizer's eval mode put in place
+    after = ("optim",)  # The average replaces whatever an optimizer's eval mode put in place.
+    traits = tb.Traits(unique="Both supply the weights to evaluate. Keep one.")
 
-    decay: float = attrs.field(default=0.999)
-    start_step: int = attrs.field(default=0, kw_only=True, validator=whole)
-    buffers: bool = attrs.field(default=False, kw_only=True)
-    name: str = attrs.field(default="weight-average", kw_only=True)
+    decay: float = attrs.field(default=0.999, validator=options.number(least=0, below=1))
+    start_step: int = attrs.field(default=0, kw_only=True, validator=options.count())
+    buffers: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
+    name: str = attrs.field(default="weight-average", kw_only=True, validator=options.text())
 
     _model: nn.Module | None = attrs.field(default=None, init=False, repr=False)
     _average: AveragedModel | None = attrs.field(default=None, init=False, repr=False)
     _loaded: Mapping[str, Any] | None = attrs.field(default=None, init=False, repr=False)
 
-    @decay.validator
-    def _check_decay(self, _field: object, value: object) -> None:
-        if not isinstance(value, (int, float)) or not 0 <= value < 1:
-            raise tb.ConfigurationError(
-                f"WeightAverage(decay={value!r}) is not allowed. Give a number from 0 to below 1."
-            )
-
     def fork(self) -> None:
         """Stay out: the average has no bearing on training."""
-
-    def setup(self, trainer: tb.Trainer) -> None:
-        twins = [n for n, plugin in trainer.plugins.items() if isinstance(plugin, WeightAverage)]
-        if len(twins) > 1:
-            raise tb.ConfigurationError(
-                f"{twins[0]!r} and {twins[1]!r} both supply the weights to evaluate. Keep one."
-            )
 
     def start_over(self) -> None:
         self._model = self._average = self._loaded = None
@@ -118,7 +106,7 @@ class WeightAverage:
 
 
 def _sharded_like(live: Any, saved: Any) -> Any:
-    if not hasattr(live, "to_local") or hasattr(saved, "to_local"):
+    if not is_sharded(live) or is_sharded(saved):
         return saved
     from torch.distributed.tensor import distribute_tensor  # noqa: PLC0415 (slow)
 

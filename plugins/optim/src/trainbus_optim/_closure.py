@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import trainbus as tb
+from trainbus.inspection import parameters_of
 from trainbus_optim._output import read_output
-from trainbus_optim._parameters import parameters_of
 
 
 class Closure:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_optim._parameters import own_part, parameters_of
+from trainbus.inspection import local_shard, parameters_of
 
-CHECK_AT = 100  # entries, of which a plain step makes two
+CHECK_AT = 100  # The losses are read once so many entries are kept. A plain step makes two.
 
 Loss = tuple[Tensor, int, int, int]
 
@@ -29,7 +29,7 @@ class LossCheck:
 
     def check(self, trainer: tb.Trainer) -> None:
         kept = self.kept[:]
-        if trainer.window is not None:  # the running update's losses wait for its outcome
+        if trainer.window is not None:  # The running update's losses wait for its outcome.
             while kept and not isinstance(kept[-1], bool):
                 kept.pop()
         del self.kept[: len(kept)]
@@ -49,7 +49,8 @@ class LossCheck:
             self._suspect = self._suspect or found
         # One that is spared here may yet be stepped on, if gradients are gathered by hand.
         if self._suspect and not all(
-            own_part(parameter).isfinite().all() for parameter in parameters_of(trainer.optimizers)
+            local_shard(parameter).isfinite().all()
+            for parameter in parameters_of(trainer.optimizers)
         ):
             suspect, self._suspect = self._suspect, None
             raise _failure(f"{suspect}, and the weights are no longer finite")
@@ -65,7 +66,7 @@ def _non_finite(losses: list[Tensor]) -> list[int]:
         if math.isfinite(rows.sum()):
             return []
         finite = rows.isfinite().all(1).tolist()
-    except RuntimeError:  # they differ in shape or device
+    except RuntimeError:  # They differ in shape or device.
         finite = [bool(loss.isfinite().all()) for loss in losses]
     return [index for index, good in enumerate(finite) if not good]
 

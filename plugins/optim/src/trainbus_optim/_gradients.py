@@ -5,13 +5,12 @@ from typing import ClassVar
 
 import attrs
 import torch
-from attrs.validators import optional
 from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_optim._options import positive, whole
-from trainbus_optim._parameters import gradients_of, own_part, parameters_of
+from trainbus import options
+from trainbus.inspection import gradients_of, is_automatic, local_shard, parameters_of
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -22,22 +21,21 @@ class ClipGradients:
     """
 
     name: ClassVar[str] = "clip-gradients"
-    skips_alike: ClassVar[bool] = True
+    traits = tb.Traits(
+        skips_alike=True,
+        unique="The result would depend on their order. Use one, as in "
+        "ClipGradients(norm=..., value=...).",
+    )
 
-    norm: float | None = attrs.field(default=None, validator=optional(positive))
-    value: float | None = attrs.field(default=None, validator=optional(positive))
-    norm_type: float = attrs.field(default=2.0, validator=positive)
+    norm: float | None = attrs.field(default=None, validator=options.number(above=0, optional=True))
+    value: float | None = attrs.field(
+        default=None, validator=options.number(above=0, optional=True)
+    )
+    norm_type: float = attrs.field(default=2.0, validator=options.number(above=0))
 
     def __attrs_post_init__(self) -> None:
         if self.norm is None and self.value is None:
             raise tb.ConfigurationError("ClipGradients() would do nothing. Give norm= or value=.")
-
-    def setup(self, trainer: tb.Trainer) -> None:
-        if sum(isinstance(plugin, ClipGradients) for plugin in trainer.plugins.values()) > 1:
-            raise tb.ConfigurationError(
-                "ClipGradients is listed twice, and the result would depend on their order. Use "
-                "one, as in ClipGradients(norm=..., value=...)."
-            )
 
     def transform_gradients(self, optimizer: Optimizer, optimizers: Sequence[Optimizer]) -> None:
         if optimizer is not optimizers[0]:
@@ -73,7 +71,7 @@ class SkipNonFinite:
     # Clipping by value would hide an infinite gradient, and loss scaling must see its overflows.
     after: ClassVar[tuple[str, ...]] = ("precision",)
 
-    patience: int = attrs.field(default=100, validator=whole)
+    patience: int = attrs.field(default=100, validator=options.count())
 
     _losses: list[Tensor] = attrs.field(factory=list, init=False, repr=False)
     _in_a_row: dict[int, int] = attrs.field(factory=dict, init=False, repr=False)
@@ -86,7 +84,7 @@ class SkipNonFinite:
 
     def before_backward(self, trainer: tb.Trainer, model: object, loss: Tensor) -> None:
         # Under manual optimization a loss may never reach a step, so only gradients count.
-        if getattr(model, "automatic_optimization", True) and not trainer.updates.replaying:
+        if is_automatic(model) and not trainer.updates.replaying:
             self._losses.append(loss.detach())
 
     def prepare_gradients(
@@ -99,7 +97,7 @@ class SkipNonFinite:
         if optimizer is not optimizers[0]:
             return
         gradients = (g.coalesce().values() if g.is_sparse else g for g in gradients_of(optimizers))
-        local = map(own_part, gradients)
+        local = map(local_shard, gradients)
         finite = [t.isfinite().all().to(trainer.device) for t in (*self._losses, *local)]
         if not finite or torch.stack(finite).all():
             self._in_a_row[optimizer_idx] = 0

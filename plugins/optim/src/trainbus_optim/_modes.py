@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainbus_optim._parameters import parameters_of
+from trainbus.inspection import parameters_of
 
 
 def with_modes(optimizers: Sequence[Any]) -> list[Any]:

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
+from trainbus import options
+from trainbus.inspection import gradients_of, is_automatic, user_controls_gradients
 from trainbus_optim import hookspecs
 from trainbus_optim._closure import Closure
 from trainbus_optim._finite import CHECK_AT, LossCheck
 from trainbus_optim._lockstep import LockstepClosure
-from trainbus_optim._lone_batch import LoneBatch
 from trainbus_optim._modes import evaluating, with_modes
-from trainbus_optim._parameters import gradients_of
 from trainbus_optim._schedulers import Stepper, check_horizons
 
 
@@ -30,17 +30,16 @@ class Optimization:
     """
 
     name: ClassVar[str] = "optim"
-    skips_alike: ClassVar[bool] = True
+    traits = tb.Traits(skips_alike=True)
     hookspecs: ClassVar[object] = hookspecs
 
-    check_finite: bool = attrs.field(default=True, kw_only=True)
+    check_finite: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
 
     _automatic: bool = attrs.field(default=True, init=False, repr=False)
     _separate: bool = attrs.field(default=False, init=False, repr=False)
     _engine_accumulates: bool = attrs.field(default=False, init=False, repr=False)
     _warned: bool = attrs.field(default=False, init=False, repr=False)
-    _kind: type[Closure] = attrs.field(default=Closure, init=False, repr=False)
-    _alone: LoneBatch | None = attrs.field(default=None, init=False, repr=False)
+    _closure_class: type[Closure] = attrs.field(default=Closure, init=False, repr=False)
     _closure: Closure | None = attrs.field(default=None, init=False, repr=False)
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
@@ -52,40 +51,21 @@ class Optimization:
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         step = trainer.provider("training_step")
-        self._automatic = getattr(model, "automatic_optimization", True)
+        self._automatic = is_automatic(model)
         self._separate = step is not None and "optimizer_idx" in step.arguments
         self._engine_accumulates = any(
-            getattr(plugin, "accumulates_gradients", False) for plugin in trainer.plugins.values()
+            tb.Traits.of(plugin).accumulates_gradients for plugin in trainer.plugins.values()
         )
-        self._kind = LockstepClosure if trainer.provider("window_passes") else Closure
-        providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
-        usual = all(link is None or link.plugin != "model" for link in providers)
-        self._losses = LossCheck(traceable=self._automatic and usual)
+        self._closure_class = LockstepClosure if trainer.provider("window_passes") else Closure
+        self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
         self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
-        if _provided_by(trainer, "step_schedulers", self.name):
+        if getattr(trainer.provider("step_schedulers"), "plugin", None) == self.name:
             check_horizons(trainer)
         self._switched = with_modes(trainer.optimizers)
         for optimizer in self._switched:
             optimizer.train()
-
-    def idle_hooks(self, trainer: tb.Trainer) -> list[str]:
-        """Take the short way for windows of one batch, if nobody could tell."""
-
-        def alone(hook: str, plugin: str) -> bool:
-            return _provided_by(trainer, hook, plugin) and not trainer.listeners(hook)
-
-        usual = self._automatic and self._kind is Closure and not self._separate
-        short = usual and alone("window_weight", self.name) and alone("window_loss", self.name)
-        # If every window goes that way, it can keep the losses itself.
-        always = short and alone("window_size", "core") and alone("train_batch", self.name)
-        losses = self._losses if always and self.check_finite else None
-        self._alone = LoneBatch(trainer, self._warn_skipped, losses) if short else None
-        if not always:
-            return []
-        waits = any(schedule.monitor for schedule in trainer.schedulers)
-        return ["before_backward", "after_optimizer_step", *([] if waits else ["step_end"])]
 
     @tb.provides(default=True)
     def train_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> object:
@@ -93,12 +73,10 @@ class Optimization:
             result = trainer.hook.training_step(batch, batch_idx, None)
             loss = result.get("loss") if isinstance(result, Mapping) else result
             if isinstance(loss, Tensor):
-                self.before_backward(trainer, loss)  # it may have bypassed `manual_backward`
+                self.before_backward(trainer, loss)  # It may have bypassed `manual_backward`.
             return result
         window, updates = trainer.window, trainer.updates
         assert window is not None
-        if self._alone is not None and len(window.batches) == 1:
-            return self._alone.train(batch, batch_idx)
         closure = self._closure
         if closure is None or window.position == 0:
             closure = self._closure_for(trainer, 0)
@@ -167,17 +145,18 @@ class Optimization:
     def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
         # The weights that the user is left with are the ones meant for use.
         switched, self._switched, self._closure = self._switched, [], None
-        self._alone = None
         for optimizer in switched:
             optimizer.eval()
         losses, self._losses = self._losses, LossCheck()
         if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
-            losses.check(trainer)  # the likely cause, which the core adds to the error as a note
+            losses.check(trainer)  # A bad loss is the likely cause, and the core notes it.
 
     def _closure_for(self, trainer: tb.Trainer, index: int) -> Closure:
         if self._separate:
-            return self._kind(trainer, (index,), index, self._warn_skipped)
-        return self._kind(trainer, range(len(trainer.optimizers)), None, self._warn_skipped)
+            return self._closure_class(trainer, (index,), index, self._warn_skipped)
+        return self._closure_class(
+            trainer, range(len(trainer.optimizers)), None, self._warn_skipped
+        )
 
     def _other_optimizers(self, trainer: tb.Trainer, first: Mapping[str, Any]) -> dict[str, Any]:
         """Give each later optimizer the whole window, and merge the last batch's outputs."""
@@ -200,11 +179,6 @@ class Optimization:
                 "return the loss. This is said once a run.",
                 stacklevel=2,
             )
-
-
-def _provided_by(trainer: tb.Trainer, hook: str, plugin: str) -> bool:
-    link = trainer.provider(hook)
-    return link is not None and link.plugin == plugin
 
 
 def _refuse_shared_replays(trainer: tb.Trainer) -> None:

@@ -23,12 +23,12 @@ class Stepper:
             if count % schedule.frequency:
                 continue
             if interval == "step" and _watches(schedule):
-                self.waiting.append(schedule)  # for this step's validation
+                self.waiting.append(schedule)  # It waits for this step's validation.
             elif interval == "step":
                 _step(trainer, schedule)
             else:
                 with warnings.catch_warnings():
-                    if trainer.progress.step:  # torch cannot know of the steps before a resume
+                    if trainer.progress.step:  # torch cannot know of the steps before a resume.
                         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
                     _step(trainer, schedule)
 
@@ -69,7 +69,7 @@ def _step(trainer: tb.Trainer, schedule: tb.Schedule) -> None:
     if not _watches(schedule):
         schedule.scheduler.step()
         return
-    metrics = trainer.broadcast(trainer.metrics)  # step values differ from rank to rank
+    metrics = trainer.broadcast(trainer.metrics)  # Step values differ from rank to rank.
     if schedule.monitor in metrics:
         if _is_news(trainer, schedule.scheduler, metrics[schedule.monitor]):
             schedule.scheduler.step(metrics[schedule.monitor])
