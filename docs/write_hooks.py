@@ -6,6 +6,9 @@ import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
+
+from trainbus._markers import KIND, TIER, TIERS
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/hooks.md"
@@ -13,23 +16,29 @@ MARK = "<!-- The rest is written by docs/write_hooks.py. -->\n"
 
 
 def reference() -> str:
-    packages = sorted(path.parent.name for path in ROOT.glob("plugins/*/src/*/hookspecs.py"))
-    return "".join(part for package in ("trainbus", *packages) for part in _section(package))
-
-
-def _section(package: str) -> Iterator[str]:
-    module = importlib.import_module(f"{package}.hookspecs")
-    yield f"\n## {package.partition('_')[2] or 'The core'}\n\n"
+    plugins = sorted(path.parent.name for path in ROOT.glob("plugins/*/src/*/hookspecs.py"))
+    modules = [importlib.import_module(f"{name}.hookspecs") for name in ("trainbus", *plugins)]
     # An indented block after "::" is preformatted.
-    yield re.sub(
+    order = re.sub(
         r"::\n\n((?:    .*\n?)+)",
         lambda block: f":\n\n```text\n{textwrap.dedent(block[1])}```\n",
-        f"{inspect.getdoc(module)}\n",
+        f"{inspect.getdoc(modules[0])}\n",
     )
+    parts = [f"\n## The order of the hooks\n\n{order}"]
+    for tier, audience in TIERS.items():
+        parts.append(f"\n## {tier.capitalize()} hooks\n\nThese are {audience}.\n")
+        parts += [entry for module in modules for entry in _entries(module, tier)]
+    return "".join(parts)
+
+
+def _entries(module: ModuleType, tier: str) -> Iterator[str]:
+    plugin = module.__name__.partition(".")[0].partition("_")[2]
+    owner = f" of the `{plugin}` plugin" if plugin else ""
     for name, function in vars(module).items():
-        if kind := getattr(function, "trainbus_kind", None):
+        if getattr(function, TIER, None) == tier:
             arguments = ", ".join(inspect.signature(function).parameters)
-            yield f"\n### {name}\n\n`{name}({arguments})`, {kind}. {inspect.getdoc(function)}\n"
+            heading = f"### {name}\n\n`{name}({arguments})`, {getattr(function, KIND)}{owner}."
+            yield f"\n{heading} {inspect.getdoc(function)}\n"
 
 
 if __name__ == "__main__":

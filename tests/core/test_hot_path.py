@@ -144,26 +144,20 @@ def test_a_hook_that_is_attached_in_mid_run_is_heard_from_then_on():
     assert sorted(heard) == sorted(hooks * 3)
 
 
-def test_an_idle_listener_is_passed_over_for_that_fit_and_others_are_not():
+def test_a_plugin_that_calls_a_hook_idle_is_asked_once_a_fit_and_still_heard():
     class Resting:
-        idle, calls = ["batch_start"], 0
+        asked, calls = 0, 0
 
         def idle_hooks(self):
-            return self.idle
+            self.asked += 1
+            return ["batch_start"]
 
         def batch_start(self):
             self.calls += 1
 
-    plugin, model, heard = Resting(), Regressor(), []
-    trainer = tb.Trainer([plugin], max_epochs=1)
-    trainer.on("batch_start")(lambda: heard.append(1))
-    trainer.fit(model, data := batches(3))
-    plugin.idle, trainer.max_epochs = None, 2
-    trainer.fit(model, data)
-    assert (plugin.calls, len(heard)) == (3, 6)
-    plugin.idle, trainer.max_epochs = ["backward"], 3
-    with pytest.raises(tb.ConfigurationError, match="no event"):
-        trainer.fit(model, data)
+    plugin = Resting()
+    tb.Trainer([plugin], max_epochs=2).fit(Regressor(), batches(3))
+    assert (plugin.asked, plugin.calls) == (1, 6)
 
 
 @pytest.mark.parametrize("listened_to", [False, True])

@@ -43,31 +43,31 @@ from torch.optim import Optimizer
 
 from trainbus._markers import hookspec
 
-_action = hookspec(kind="action")
-_chain = hookspec(kind="chain")
-
 # Starting and ending a run
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def join_ranks() -> None:
     """Set `trainer.rank`, `.world_size` and `.device`. By default there is one process."""
 
 
 @hookspec
 def start_over() -> None:
-    """`fit` got another model than last time: forget what was learned about the old one."""
+    """`fit` got another model than last time, so forget what was learned about the old one."""
 
 
-@hookspec
+@hookspec(tier="everyday")
 def setup(stage: str, optimizers: object = None) -> None:
-    """A run begins. `stage` is "fit", "validate", "test" or "predict".
+    """A run begins, before the model is on its device and before the optimizers exist.
 
-    `optimizers` is what `fit` was given in place of `configure_optimizers`.
+    Use it to check options against the trainer, or to open a file that `teardown` closes.
+
+    - `stage`: "fit", "validate", "test" or "predict".
+    - `optimizers`: what `fit` was given in place of `configure_optimizers`, or None.
     """
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def place_model() -> None:
     """Move the model to `trainer.device`."""
 
@@ -77,37 +77,37 @@ def prepare_model() -> None:
     """Change the model in place, before optimizers are built. Every run emits it."""
 
 
-@_chain
+@hookspec(kind="chain")
 def prepare_loader(loader: Iterable[Any], stage: str) -> Iterable[Any] | None:
     """Return a loader to use instead. `stage` is "train", "validate", "test" or "predict"."""
 
 
-@_action
+@hookspec(kind="action", tier="model")
 def configure_optimizers() -> object:
     """Return the optimizers and their schedulers. Called once for each model."""
 
 
 @hookspec
 def restore() -> None:
-    """The optimizers exist: the place to call `trainer.load_state_dict`."""
+    """The optimizers exist, so this is the place to call `trainer.load_state_dict`."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def optimizer_state(optimizer: Optimizer) -> Mapping[str, Any]:
     """Return the optimizer's part of `trainer.state_dict()`. The default is its `state_dict`."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
     """Load what `optimizer_state` returned."""
 
 
 @hookspec
 def tune(loader: Iterable[Any]) -> None:
-    """The place to search for settings. `loader` is the training data as `fit` was given it."""
+    """Search for settings here. `loader` is the training data as `fit` was given it."""
 
 
-@_chain
+@hookspec(kind="chain", tier="engine")
 def wrap_step(step: Callable[..., Any], name: str) -> Callable[..., Any] | None:
     """Return a function to call in place of the provider of the step hook `name`.
 
@@ -115,7 +115,7 @@ def wrap_step(step: Callable[..., Any], name: str) -> Callable[..., Any] | None:
     """
 
 
-@_chain
+@hookspec(kind="chain", tier="engine")
 def wrap_call(
     function: Callable[..., Any], hook: str, plugin: str, role: str
 ) -> Callable[..., Any] | None:
@@ -126,16 +126,20 @@ def wrap_call(
     """
 
 
-@hookspec
+@hookspec(tier="everyday")
 def fit_start() -> None:
-    """Training is about to begin or to carry on."""
+    """Training is about to begin, or to carry on from a checkpoint or an earlier `fit`.
+
+    The model is on its device, the optimizers exist, and any saved state is loaded. Use it for
+    set-up that needs those, and check `trainer.progress.step` to tell a resume from a start.
+    """
 
 
-@hookspec
+@hookspec(tier="engine")
 def idle_hooks() -> Iterable[str] | None:
-    """Return the events in which this plugin has nothing to do for now. It may then be passed over.
+    """Return the events in which this plugin has nothing to do for now.
 
-    Asked after `fit_start`, and again whenever the plugins change during that fit.
+    It is emitted after `fit_start`. The core is free to call the plugin all the same, and does.
     """
 
 
@@ -144,98 +148,138 @@ def fit_end() -> None:
     """Training reached a limit or was stopped. Not emitted after an exception."""
 
 
-@hookspec
+@hookspec(tier="everyday")
 def teardown(error: BaseException | None) -> None:
-    """The run is over. Every listener is called, whatever was raised, by whom."""
+    """The run is over. Every listener is called, whatever was raised and by whom.
+
+    Use it to close what `setup` opened. Your `setup` may not have run, if an earlier one failed.
+
+    - `error`: the exception that ended the run, or None.
+    """
 
 
 # Epochs and windows
 
 
-@hookspec
+@hookspec(tier="everyday")
 def epoch_start() -> None:
     """An epoch begins, before its data is opened.
 
-    A run that has to reopen the data in mid-epoch emits it again, with `progress.batch_idx`
-    above 0, and then undoes any change to the trainer's saved state.
+    Use it to change what depends on `trainer.progress.epoch`, such as an augmentation's strength.
+    A run that has to reopen the data in mid-epoch emits it again, with `progress.batch_idx` above
+    0, and then undoes any change that it made to the trainer's saved state.
     """
 
 
-@_action
+@hookspec(kind="action")
 def window_size(epoch: int) -> int:
     """Return how many batches make one update in `epoch`. Also asked ahead, for `total_steps`."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def should_run_window(batches: Sequence[Any]) -> bool:
     """Return False to end the epoch. By default it ends when no batch was left to fetch."""
 
 
-@_action
+@hookspec(kind="action")
 def transfer_batch(batch: Any, batch_idx: int) -> Any:
     """Return the batch on `trainer.device`, in training and in evaluation."""
 
 
-@hookspec
+@hookspec(tier="everyday")
 def batch_start(batch: Any, batch_idx: int) -> None:
-    """A training batch is on the device and about to run."""
+    """A training batch is on the device and about to run.
+
+    Use it to look at the batch, or raise `SkipUpdate` to drop the update that the batch is part of.
+
+    - `batch`: the batch, as `training_step` will get it.
+    - `batch_idx`: its place in the epoch, from 0.
+    """
 
 
-@_action
+@hookspec(kind="action")
 def train_batch(batch: Any, batch_idx: int) -> object:
     """Train on one batch of `trainer.window`, and return its output."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def train_empty_window() -> None:
     """Take part in an update for which only other ranks have batches."""
 
 
-@_action
+@hookspec(kind="action", tier="model")
 def training_step(batch: Any, batch_idx: int, optimizer_idx: int | None) -> object:
-    """Return the loss, a mapping with "loss" (and "loss_weight"), or None to skip the batch."""
+    """Return the loss of one batch, a mapping with "loss", or None to skip the batch.
+
+    A mapping may also hold "loss_weight": how many samples or tokens the loss is the mean of.
+
+    - `batch`: the batch, on the device.
+    - `batch_idx`: its place in the epoch, from 0.
+    - `optimizer_idx`: ask for it to give each optimizer a loss of its own, as in a GAN.
+    """
 
 
-@hookspec
+@hookspec(tier="everyday")
 def batch_end(batch: Any, batch_idx: int, output: Mapping[str, Any]) -> None:
-    """A training batch is done. `output["loss"]` is detached, undivided, and absent if skipped."""
+    """A training batch is done. With accumulation, the optimizer may not have stepped yet.
+
+    Use it to record something about each batch. For work after each update, use `step_end`.
+
+    - `batch`: the batch, on the device.
+    - `batch_idx`: its place in the epoch, from 0.
+    - `output`: what `training_step` returned, as a mapping with its tensors detached.
+      `output["loss"]` is not divided for accumulation, and is absent if the batch was skipped.
+    """
 
 
 @hookspec
 def window_end(applied: bool) -> None:
-    """A window is done, and validation has not run. `applied`: the parameters changed."""
+    """A window is done, and validation has not run. `applied` says if the parameters changed."""
 
 
-@_action
+@hookspec(kind="action")
 def should_validate(applied: bool, epoch_done: bool) -> bool:
     """Return whether to validate now. Asked after each window, and when an epoch's data ends."""
 
 
-@hookspec
+@hookspec(tier="everyday")
 def step_end(applied: bool) -> None:
-    """A window, and any validation after it, is done."""
+    """An update is done, and so is any validation that followed it.
+
+    Use it for work that is due every so many updates: `trainer.progress.step` counts them.
+
+    - `applied`: whether the parameters changed. It is False if the update was skipped.
+    """
 
 
-@hookspec
+@hookspec(tier="everyday")
 def epoch_end() -> None:
-    """An epoch's data and its validation are done. An epoch cut short does not emit it."""
+    """An epoch's data and its validation are done. An epoch that is cut short does not emit it.
+
+    Use it to act on the epoch's results, which are in `trainer.metrics`. `trainer.progress.epoch`
+    is still the index of the epoch that has ended.
+    """
 
 
-@hookspec
+@hookspec(tier="engine")
 def step_done(epoch_done: bool) -> None:
-    """All who may log at this step have: after `fit_start`, a window, or an epoch's end."""
+    """Every hook that can log for this step has run, so the step's metrics are complete.
+
+    It is emitted after `fit_start`, after each window and after each epoch's end. It is for
+    collectors; most plugins want `step_end`.
+    """
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def should_stop(requested: bool) -> bool:
-    """Return whether to stop. `requested`: `trainer.stop()` was called in this process."""
+    """Return whether to stop. `requested` says if this process has called `trainer.stop()`."""
 
 
 @hookspec
 def save_point(epoch_done: bool, stopping: bool) -> None:
     """Every listener has seen the window or epoch, so `trainer.state_dict()` is whole.
 
-    `stopping`: no further window will run.
+    `epoch_done` says whether an epoch has just ended, and `stopping` whether the fit ends here.
     """
 
 
@@ -247,7 +291,7 @@ def before_zero_grad(optimizer: Optimizer, optimizer_idx: int, batch_idx: int) -
     """The optimizer's gradients are about to be cleared."""
 
 
-@_action
+@hookspec(kind="action")
 def optimizer_zero_grad(
     optimizer: Optimizer, optimizer_idx: int, batch_idx: int, options: Mapping[str, Any]
 ) -> None:
@@ -259,12 +303,12 @@ def before_backward(loss: Tensor, optimizer_idx: int | None, batch_idx: int) -> 
     """`loss`, as the step returned it, is about to be backpropagated."""
 
 
-@_action
+@hookspec(kind="action")
 def scale_loss(loss: Tensor) -> Tensor:
     """Return the tensor to backpropagate. Undo any scaling in `prepare_gradients`."""
 
 
-@_action
+@hookspec(kind="action")
 def backward(
     loss: Tensor, optimizer_idx: int | None, batch_idx: int, options: Mapping[str, Any]
 ) -> None:
@@ -276,7 +320,7 @@ def after_backward(loss: Tensor, optimizer_idx: int | None, batch_idx: int) -> N
     """One batch's gradients are added. They may be scaled, partial and local to this rank."""
 
 
-@hookspec
+@hookspec(tier="engine")
 def sync_gradients(
     optimizer: Optimizer, optimizer_idx: int, batch_idx: int, optimizers: Sequence[Optimizer]
 ) -> None:
@@ -294,26 +338,44 @@ def prepare_gradients(
     """Make the gradients true: undo loss scaling here."""
 
 
-@hookspec
+@hookspec(tier="everyday")
 def transform_gradients(
     optimizer: Optimizer, optimizer_idx: int, batch_idx: int, optimizers: Sequence[Optimizer]
 ) -> None:
-    """Change the true gradients: clip here."""
+    """The gradients are complete, shared between ranks and unscaled, and may now be changed.
+
+    Use it to clip them, mask them or add noise, in place. It is emitted once for each optimizer.
+
+    - `optimizer`: the optimizer whose parameters hold the gradients.
+    - `optimizer_idx`: its place in `trainer.optimizers`.
+    - `batch_idx`: the update's last batch.
+    - `optimizers`: all that share this update's loss. To treat their gradients as one, act only
+      when `optimizer is optimizers[0]`.
+    """
 
 
-@hookspec
+@hookspec(tier="everyday")
 def before_optimizer_step(
     optimizer: Optimizer, optimizer_idx: int, batch_idx: int, optimizers: Sequence[Optimizer]
 ) -> None:
-    """Look at the gradients that the optimizer is about to use."""
+    """The gradients are final, and the optimizer is about to use them.
+
+    Use it to measure them, or raise `SkipUpdate` to drop the update. To change them, use
+    `transform_gradients`.
+
+    - `optimizer`: the optimizer that is about to step.
+    - `optimizer_idx`: its place in `trainer.optimizers`.
+    - `batch_idx`: the update's last batch.
+    - `optimizers`: all that share this update's loss.
+    """
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def should_skip(requested: bool) -> bool:
-    """Return whether to drop the update. `requested`: `SkipUpdate` was raised in this process."""
+    """Return whether to drop the update. `requested` says if this process raised `SkipUpdate`."""
 
 
-@_action
+@hookspec(kind="action")
 def optimizer_step(
     optimizer: Optimizer,
     optimizer_idx: int,
@@ -327,17 +389,17 @@ def optimizer_step(
     """
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def manual_closure(closure: Callable[[], Any]) -> Any:
     """Call the closure that manual optimization gave to a handle's `step`."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def replay_closure(closure: Callable[[], Any]) -> Any:
     """Call the closure again for an optimizer that asked to. Wrap it to undo side effects."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def stand_in(closure: Callable[[], Any]) -> Any:
     """Call a step that only keeps this rank in line with others. Wrap it to undo side effects.
 
@@ -352,7 +414,7 @@ def after_optimizer_step(
     """The optimizer's update was applied or skipped."""
 
 
-@_action
+@hookspec(kind="action")
 def step_schedulers(interval: str, optimizer_idx: int | None) -> None:
     """Step `trainer.schedulers`: after an applied update ("step") or an epoch ("epoch")."""
 
@@ -360,7 +422,7 @@ def step_schedulers(interval: str, optimizer_idx: int | None) -> None:
 # Evaluation
 
 
-@_action
+@hookspec(kind="action")
 def isolate_random() -> AbstractContextManager[object]:
     """Return the context that evaluation runs in. The default restores the random streams."""
 
@@ -385,17 +447,22 @@ def eval_batch_start(batch: Any, batch_idx: int, loader_idx: int, loader_name: s
     """An evaluation batch is on the device and about to run."""
 
 
-@_action
+@hookspec(kind="action", tier="model")
 def validation_step(batch: Any, batch_idx: int, loader_idx: int, loader_name: str | None) -> object:
-    """Evaluate one batch of validation data."""
+    """Evaluate one batch of validation data, and `log` the results.
+
+    - `batch`: the batch, on the device.
+    - `batch_idx`: its place in its loader, from 0.
+    - `loader_idx`, `loader_name`: which loader of a dict it is from. A single one has no name.
+    """
 
 
-@_action
+@hookspec(kind="action", tier="model")
 def test_step(batch: Any, batch_idx: int, loader_idx: int, loader_name: str | None) -> object:
-    """Evaluate one batch of test data."""
+    """Evaluate one batch of test data. The arguments are those of `validation_step`."""
 
 
-@_action
+@hookspec(kind="action", tier="model")
 def predict_step(batch: Any, batch_idx: int, loader_idx: int, loader_name: str | None) -> object:
     """Return one batch's prediction. The default is `model(batch)`."""
 
@@ -412,20 +479,25 @@ def eval_loader_end(loader_idx: int, loader_name: str | None) -> None:
     """This process has run its last batch of an evaluation loader, or had none."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def gather_predictions(outputs: list[Any], loader: Iterable[Any]) -> list[Any]:
     """Return what `predict` gives for one prepared loader, from this process's outputs."""
 
 
-@hookspec
+@hookspec(tier="everyday")
 def evaluation_end(stage: str) -> None:
-    """Every loader is done, and the model is still in eval mode."""
+    """Every loader of an evaluation is done, and the model is still in eval mode.
+
+    Use it to compute and log a result over the whole evaluation.
+
+    - `stage`: "validate", "test" or "predict".
+    """
 
 
 # Metrics and messages
 
 
-@hookspec
+@hookspec(tier="engine")
 def log_value(
     name: str,
     value: Any,
@@ -439,18 +511,20 @@ def log_value(
     """`log` was called, from the hook `source`. Not emitted while a closure is replayed."""
 
 
-@hookspec
+@hookspec(tier="engine")
 def flush_metrics(metrics: dict[str, float]) -> None:
     """`trainer.metrics` is being read: report what is buffered, or write it to `metrics`."""
 
 
-@hookspec
+@hookspec(tier="everyday")
 def metrics_ready(rows: Sequence[Mapping[str, Any]]) -> None:
-    """Reduced values are ready. The core copies them to `trainer.metrics`.
+    """Logged values have been reduced to numbers. The core copies them to `trainer.metrics`.
 
-    A row has "stage", "scope", "epoch", "step", "values" (names to floats) and "prog_bar" (the
-    names meant for a progress bar). Its scope is "step", "epoch" (a whole evaluation too), or
-    "partial" for an epoch that the fit ended in.
+    Use it to write a logger. Values come in bulk, so that no step has to wait for the device.
+
+    - `rows`: one mapping for each step or epoch, with the keys "stage", "scope", "epoch", "step",
+      "values" (names to floats) and "prog_bar" (the names meant for a progress bar). The scope is
+      "step", "epoch" (also for a whole evaluation), or "partial" for an unfinished epoch.
     """
 
 
@@ -462,21 +536,21 @@ def notice(message: str) -> None:
 # Ranks
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def ranks_barrier() -> None:
     """Wait for every rank."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def ranks_broadcast(value: Any, source: int) -> Any:
     """Return rank `source`'s value."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def ranks_all_gather(value: Any) -> list[Any]:
     """Return every rank's value, in rank order."""
 
 
-@_action
+@hookspec(kind="action", tier="engine")
 def ranks_reduce(value: Any, op: str) -> Any:
     """Return the "mean", "sum", "min" or "max" of a number or tensor over the ranks."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 import trainbus as tb
 
 
-@tb.hookspec(kind="action")
+@tb.hookspec(kind="action", tier="engine")
 def window_weight(total: float, last: float) -> float:
     """Return what to divide the window's weighted losses by; 0 skips the update.
 
@@ -19,12 +19,12 @@ def window_weight(total: float, last: float) -> float:
     """
 
 
-@tb.hookspec(kind="action")
+@tb.hookspec(kind="action", tier="engine")
 def window_loss(loss: Tensor | None, optimizers: Sequence[Optimizer]) -> Tensor | None:
     """Return the loss that the closure gives the optimizer. The default is this process's."""
 
 
-@tb.hookspec(kind="action")
+@tb.hookspec(kind="action", tier="engine")
 def window_passes() -> int:
     """Return how many backward passes every rank makes in this window.
 
@@ -33,7 +33,7 @@ def window_passes() -> int:
     """
 
 
-@tb.hookspec(kind="action")
+@tb.hookspec(kind="action", tier="engine")
 def align_pass(
     loss: Tensor | None, weight: float, optimizer_idx: int | None
 ) -> tuple[Tensor | None, float]:
@@ -44,6 +44,6 @@ def align_pass(
     """
 
 
-@tb.hookspec(kind="action")
+@tb.hookspec(kind="action", tier="engine")
 def rescale_gradients(optimizers: Sequence[Optimizer], factor: float) -> None:
     """Multiply the gradients that the window has accumulated so far by `factor`."""
