@@ -118,5 +118,5 @@ def test_traits_are_also_read_from_plain_attributes():
 
 def test_a_unique_plugin_is_refused_when_it_is_listed_twice():
     first = plugin("Once", traits=tb.Traits(unique="Keep one."))
-    with pytest.raises(tb.ConfigurationError, match="Once is listed twice.*Keep one"):
+    with pytest.raises(tb.ConfigurationError, match=r"Once is listed twice.*Keep one"):
         tb.Trainer([first, type(first)()], max_epochs=1).fit(Scalar(), [1.0])

@@ -134,8 +134,8 @@ class _Reader:
         for name, hook in self._hooks.items():
             found = [i for plugin in plugins for i in plugin.implementations if i.hook == name]
             if hook.declared_by == "core":
-                own = (core.provider(name), *core.listeners(name))
-                found[:0] = [i for i in own if i and i.plugin == "core"]
+                defaults = (core.provider(name), *core.listeners(name))
+                found[:0] = [i for i in defaults if i and i.plugin == "core"]
             hook.implementers.extend(_implementers(found))
         return list(self._hooks.values())
 

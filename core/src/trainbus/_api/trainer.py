@@ -340,6 +340,7 @@ class Trainer:
                 "compiled. Call `model.compile()`, or compile its submodules.",
                 stacklevel=4,
             )
+        self._bus.get_trainer = weakref.ref(self)
         self._registry.bind(model)
         self._total_steps = ()
         try:

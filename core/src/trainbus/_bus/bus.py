@@ -51,6 +51,7 @@ class Bus:
     """Holds the specs and the plugins in a pluggy manager, and makes `hook` and `active` from them.
 
     `get_trainer` returns what implementations get as `trainer`. The bus never looks inside it.
+    A new `get_trainer` takes effect at the next `register`.
     """
 
     def __init__(self, place: Place, get_trainer: Callable[[], Any]) -> None:
@@ -61,7 +62,7 @@ class Bus:
         self.plugins: Sequence[Plugin] = ()
         self._manager = pluggy.PluginManager(PROJECT)
         self._place = place
-        self._get_trainer = get_trainer
+        self.get_trainer = get_trainer
         self._trace = os.environ.get("TRAINBUS_TRACE", "0") not in ("", "0")
         self._call_order: dict[str, list[Implementation]] = {}
         self._providers: list[Implementation] = []  # These are as they were before `wrap_step`.
@@ -190,14 +191,14 @@ class Bus:
     def _after_wrap_call(self, implementation: Implementation) -> Implementation:
         for wrapper in self._call_wrappers if implementation.hook != "wrap_call" else ():
             offered = attrs.asdict(implementation, recurse=False)
-            offered |= {"trainer": self._get_trainer(), "model": self._place.model}
+            offered |= {"trainer": self.get_trainer(), "model": self._place.model}
             if function := wrapper.function(*(offered[name] for name in wrapper.arguments)):
                 implementation = attrs.evolve(implementation, function=function)
         return implementation
 
     def _caller(self, spec: Spec) -> Any:
         """Return the function that emits a hook. Most are generated, and bypass pluggy's caller."""
-        ambient = self._place, self._get_trainer
+        ambient = self._place, self.get_trainer
         if spec.kind == "chain":
             return dispatch.forward(spec, functools.partial(self._pass_along, spec), *ambient)
         if self._trace or spec.name == "teardown":

@@ -94,7 +94,8 @@ def read_specs(namespace: Any, manager: pluggy.PluginManager) -> list[Spec]:
         kind: Kind = getattr(function, KIND, "event")
         if kind == "chain" and not own:
             raise ConfigurationError(f"The chain `{name}` needs an argument to pass along.")
-        names, tier = tuple(p.name for p in own), getattr(function, TIER, "advanced")
+        tier: Tier = getattr(function, TIER, "advanced")
+        names = tuple(p.name for p in own)
         specs.append(Spec(name, kind, names, defaults, options["firstresult"], tier))
     if not specs:
         raise ConfigurationError(

@@ -74,7 +74,7 @@ class Handle:
 def make_handle(index: int, state: RunState, hook: Hooks, updates: Updates) -> Any:
     """Return a handle that is an instance of the optimizer's own class."""
     kind = type(state.optimizers[index])
-    handle = object.__new__(type(f"{kind.__name__}Handle", (Handle, kind), {}))
+    handle: Any = object.__new__(type(f"{kind.__name__}Handle", (Handle, kind), {}))
     Handle.__init__(handle, index, state, hook, updates)
     return handle
 

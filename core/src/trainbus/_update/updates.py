@@ -70,7 +70,10 @@ class Updates:
                 active.before_zero_grad(optimizer, optimizer_idx, batch_idx)
             except SkipUpdate as request:
                 self.skip(request)
-        self._hook.optimizer_zero_grad(optimizer, optimizer_idx, batch_idx, options)
+        if active.optimizer_zero_grad:
+            active.optimizer_zero_grad(optimizer, optimizer_idx, batch_idx, options)
+        else:
+            optimizer.zero_grad(**options)
 
     def backward(
         self,
@@ -90,7 +93,10 @@ class Updates:
             scaled = loss if divisor == 1 else loss / divisor
             if active.scale_loss:
                 scaled = active.scale_loss(scaled)
-            self._hook.backward(scaled, optimizer_idx, batch_idx, options)
+            if active.backward:
+                active.backward(scaled, optimizer_idx, batch_idx, options)
+            else:
+                scaled.backward(**options)
             if active.after_backward:
                 active.after_backward(loss, optimizer_idx, batch_idx)
         except SkipUpdate as request:

@@ -21,7 +21,7 @@ from trainbus_optim._modes import evaluating, with_modes
 from trainbus_optim._schedulers import Stepper, check_horizons
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)  # A step sets fields, and checks are slow.
 class Optimization:
     """Runs automatic optimization, steps schedulers, and fails a run whose loss is not finite.
 
