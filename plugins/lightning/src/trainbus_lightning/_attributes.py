@@ -1,34 +1,28 @@
-"""What modules and callbacks read on the trainer."""
+"""The trainer's read-only attributes, which modules and callbacks use."""
 
 import math
-import os
 from typing import Any
 
 from trainbus_lightning._callbacks import of_kind
-from trainbus_lightning._data import Count
+from trainbus_lightning._flags import Flags
 from trainbus_lightning._library import is_a
-from trainbus_lightning._partial import Partial
+from trainbus_lightning._loading import load_training
+from trainbus_lightning._log import Results
 from trainbus_lightning._session import Session
+from trainbus_lightning._source import Count
 
 
-class Attributes(Partial, path="trainer"):
-    """The trainer's properties, each with Lightning's meaning."""
+class Attributes(Flags):
+    """Each property has the meaning that it has on Lightning's trainer."""
 
     _session: Session
-    callbacks: list[Any]
-    loggers: list[Any]
     default_root_dir: str
-    max_epochs: int | None
-    max_steps: int
-    accumulate_grad_batches: int
-    limit_val_batches: int | float
-    num_sanity_val_steps: Count
 
     # Counters
 
     @property
     def global_step(self) -> int:
-        """The optimizer steps so far, skipped ones too, summed over the optimizers."""
+        """This counts the steps of all optimizers so far, including skipped steps."""
         return self._session.counters.global_step
 
     @property
@@ -41,7 +35,7 @@ class Attributes(Partial, path="trainer"):
 
     @property
     def estimated_stepping_batches(self) -> Count:
-        """The optimizer steps of the whole fit. Reading it loads the training data."""
+        """This counts the optimizer steps of the whole fit. Reading it loads the training data."""
         session = self._session
         if self.max_epochs == -1:
             return math.inf if self.max_steps == -1 else self.max_steps
@@ -50,10 +44,10 @@ class Attributes(Partial, path="trainer"):
                 "`estimated_stepping_batches` depends on the training data. Read it in "
                 "`configure_optimizers` or a later hook."
             )
-        if not session.trainer.limit_train_batches:
+        if not self.limit_train_batches:
             return 0
         if self.train_dataloader is None:
-            session.load_training()
+            load_training(session)
         if (batches := self.num_training_batches) == math.inf:
             return self.max_steps
         provider, epochs = session.engine.provider("window_size"), range(max(self.max_epochs, 1))
@@ -71,27 +65,27 @@ class Attributes(Partial, path="trainer"):
 
     @property
     def training(self) -> bool:
-        return self._is_in("train")
+        return self._session.is_in("train")
 
     @property
     def sanity_checking(self) -> bool:
-        return self._is_in("sanity_check")
+        return self._session.is_in("sanity_check")
 
     @property
     def validating(self) -> bool:
-        return self._is_in("validate")
+        return self._session.is_in("validate")
 
     @property
     def testing(self) -> bool:
-        return self._is_in("test")
+        return self._session.is_in("test")
 
     @property
     def predicting(self) -> bool:
-        return self._is_in("predict")
+        return self._session.is_in("predict")
 
     @property
     def evaluating(self) -> bool:
-        return self._is_in("sanity_check", "validate", "test")
+        return self._session.is_in("sanity_check", "validate", "test")
 
     @property
     def interrupted(self) -> bool:
@@ -99,15 +93,11 @@ class Attributes(Partial, path="trainer"):
 
     @property
     def received_sigterm(self) -> bool:
-        return self._session.termination.received
+        return self._session.sigterm.received
 
     @property
     def enable_validation(self) -> bool:
-        return self._session.validates and self.limit_val_batches > 0
-
-    def _is_in(self, *stages: str) -> bool:
-        stage = self._session.state.stage
-        return stage is not None and stage.value in stages
+        return self._session.validation_enabled
 
     # The model and its optimizers
 
@@ -115,10 +105,7 @@ class Attributes(Partial, path="trainer"):
     def lightning_module(self) -> Any:
         return self._session.module
 
-    @property
-    def model(self) -> Any:
-        """The module itself, with several ranks too."""
-        return self._session.module
+    model = lightning_module  # It is never a DDP wrapper.
 
     @property
     def optimizers(self) -> list[Any]:
@@ -144,19 +131,19 @@ class Attributes(Partial, path="trainer"):
 
     @property
     def train_dataloader(self) -> Any:
-        return self._session.sources["train"].shown
+        return self._session.sources["train"].collection
 
     @property
     def val_dataloaders(self) -> Any:
-        return self._session.sources["val"].shown
+        return self._session.sources["val"].collection
 
     @property
     def test_dataloaders(self) -> Any:
-        return self._session.sources["test"].shown
+        return self._session.sources["test"].collection
 
     @property
     def predict_dataloaders(self) -> Any:
-        return self._session.sources["predict"].shown
+        return self._session.sources["predict"].collection
 
     @property
     def num_training_batches(self) -> Count:
@@ -182,20 +169,19 @@ class Attributes(Partial, path="trainer"):
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
-        return self._session.logbook.read().callback
+        return self._session.metrics.read().callback
 
     @property
     def logged_metrics(self) -> dict[str, Any]:
-        return self._session.logbook.read().logged
+        return self._session.metrics.read().logged
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        return self._session.logbook.read().bar
+        return self._session.metrics.read().bar
 
     @property
     def _results(self) -> Any:
-        session = self._session
-        return None if session.state.stage is None else session.results
+        return None if self.state.stage is None else Results(self._session)
 
     @property
     def logger(self) -> Any:
@@ -207,7 +193,7 @@ class Attributes(Partial, path="trainer"):
 
     @property
     def log_dir(self) -> str | None:
-        """The first logger's folder. Every rank must read it together."""
+        """This is the first logger's folder. Every rank must read it together."""
         logger, folder = self.logger, self.default_root_dir
         if logger is not None:
             versioned = is_a(logger, "TensorBoardLogger", "CSVLogger")
@@ -233,29 +219,26 @@ class Attributes(Partial, path="trainer"):
 
     @property
     def progress_bar_callback(self) -> Any:
-        """One that was passed in `callbacks`. The default bar is trainbus's, and no callback."""
+        """This is None unless `callbacks` holds a bar, because the default bar is trainbus's."""
         return next(iter(of_kind(self.callbacks, "ProgressBar")), None)
 
-    # Ranks. Until they join, the environment tells.
+    # Ranks
 
     @property
     def world_size(self) -> int:
-        return max(self._session.engine.world_size, self._session.hardware.world_size)
+        return self._session.world_size
 
     @property
     def global_rank(self) -> int:
-        engine = self._session.engine
-        if engine.world_size == self.world_size:
-            return engine.rank
-        return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+        return self._session.global_rank
 
     @property
     def local_rank(self) -> int:
-        return self.global_rank % self._ranks_per_node()
+        return self.global_rank % self._session.ranks_per_node
 
     @property
     def node_rank(self) -> int:
-        return self.global_rank // self._ranks_per_node()
+        return self.global_rank // self._session.ranks_per_node
 
     @property
     def is_global_zero(self) -> bool:
@@ -272,8 +255,3 @@ class Attributes(Partial, path="trainer"):
     @property
     def num_devices(self) -> int:
         return len(self._session.hardware.device_ids)
-
-    def _ranks_per_node(self) -> int:
-        if self._session.hardware.ddp is not None:
-            return self.num_devices
-        return int(os.environ.get("LOCAL_WORLD_SIZE") or self.world_size)

@@ -1,4 +1,4 @@
-"""The list of callbacks: its defaults, its order, and those that cannot run here."""
+"""The list of callbacks: its order, and the checks of what it holds."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,9 +13,7 @@ import trainbus as tb
 from trainbus_lightning import _counters
 from trainbus_lightning._callbacks import of_kind
 from trainbus_lightning._library import unsupported
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._session import Session
 
 Checkpoint = dict[str, Any]
 
@@ -23,8 +21,8 @@ _SCALER = "MixedPrecision"
 _PLUGINS = "trainbus_plugins"
 
 
-def dump(session: "Session", weights_only: bool) -> Checkpoint:
-    module, datamodule, counters = session.module, session.datamodule, session.counters
+def dump(session: Session, weights_only: bool) -> Checkpoint:
+    module, datamodule, counters = session.module, session.trainer.datamodule, session.counters
     loaders = [loader.state_dict() for loader in session.sources["train"].stateful()]
     checkpoint: Checkpoint = {
         "epoch": counters.epoch,
@@ -34,10 +32,8 @@ def dump(session: "Session", weights_only: bool) -> Checkpoint:
         "loops": _counters.as_loops(counters, module.automatic_optimization, loaders),
     }
     if not weights_only:
-        states = {
-            c.state_key: state for c in session.trainer.callbacks if (state := c.state_dict())
-        }
-        checkpoint["callbacks"] = states
+        states = ((c.state_key, c.state_dict()) for c in session.trainer.callbacks)
+        checkpoint["callbacks"] = {key: state for key, state in states if state}
         checkpoint["optimizer_states"] = [o.state_dict() for o in session.optimizers.raw]
         checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in session.optimizers.configs]
         if (mixed := session.precision.plugin) is not None and (scaler := mixed.state_dict()):
@@ -65,28 +61,28 @@ def _hyperparameters(owner: Any) -> Checkpoint:
     return found
 
 
-def _stateful_plugins(session: "Session") -> dict[str, Any]:
-    """Return the user's trainbus plugins that training depends on. A log is not one."""
+def _stateful_plugins(session: Session) -> dict[str, Any]:
+    """Return the user's trainbus plugins that training depends on. A logger is not one."""
     return {
         name: plugin
         for name, plugin in session.engine.plugins.items()
         if any(given is plugin or given == name for given in session.plugins)
         and hasattr(plugin, "state_dict")
-        and not getattr(plugin, "state_optional", False)
+        and not tb.Traits.of(plugin).state_optional
     }
 
 
-def _files(session: "Session") -> Any:
+def _checkpoint_io(session: Session) -> Any:
     return session.library.get("plugins.io.TorchCheckpointIO")()
 
 
-def save(session: "Session", path: Any, weights_only: bool) -> None:
+def save(session: Session, path: Any, weights_only: bool) -> None:
     checkpoint = dump(session, weights_only)
     if session.engine.rank == 0 and "://" in str(path):
-        _files(session).save_checkpoint(checkpoint, path)
+        _checkpoint_io(session).save_checkpoint(checkpoint, path)
     elif session.engine.rank == 0:
         _write(checkpoint, Path(path).expanduser())
-    session.strategy.barrier()
+    session.barrier()
 
 
 def _write(checkpoint: Checkpoint, path: Path) -> None:
@@ -103,16 +99,17 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def remove(session: "Session", path: Any) -> None:
+def remove(session: Session, path: Any) -> None:
     if session.engine.rank == 0:
-        _files(session).remove_checkpoint(path)
+        _checkpoint_io(session).remove_checkpoint(path)
 
 
-def locate(session: "Session", wanted: Any) -> Any:
+def locate(session: Session, wanted: Any) -> Any:
     """Return the path that `ckpt_path` stands for, if there is one."""
     trainer = session.trainer
     if wanted == "best":
-        if path := getattr(trainer.checkpoint_callback, "best_model_path", None):
+        savers = of_kind(trainer.callbacks, "Checkpoint")
+        if savers and (path := getattr(savers[0], "best_model_path", None)):
             return path
         raise tb.ConfigurationError(
             'ckpt_path="best" needs a ModelCheckpoint that has saved a file, and there is none. '
@@ -136,24 +133,24 @@ def locate(session: "Session", wanted: Any) -> Any:
     return wanted
 
 
-def read(session: "Session", path: Any, weights_only: bool | None) -> Checkpoint:
+def read(session: Session, path: Any, weights_only: bool | None) -> Checkpoint:
     options = {} if weights_only is None else {"weights_only": weights_only}
     with session.library.get("utilities.migration.pl_legacy_patch")():
-        checkpoint = _files(session).load_checkpoint(path, **options)
+        checkpoint = _checkpoint_io(session).load_checkpoint(path, **options)
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise tb.ConfigurationError(
             f'{path} is not a Lightning checkpoint: it has no "state_dict". To load plain weights, '
             "call `model.load_state_dict`."
         )
-    migrated: Checkpoint = session.library.get("utilities.migration.migrate_checkpoint")(
-        checkpoint
-    )[0]
+    migrate = session.library.get("utilities.migration.migrate_checkpoint")
+    migrated: Checkpoint = migrate(checkpoint)[0]
     return migrated
 
 
-def restore_objects(session: "Session", checkpoint: Checkpoint) -> None:
+def restore_objects(session: Session, checkpoint: Checkpoint) -> None:
     """Load the module, the data module and the callbacks."""
-    module, datamodule, callbacks = session.module, session.datamodule, session.trainer.callbacks
+    module, trainer = session.module, session.trainer
+    datamodule, callbacks = trainer.datamodule, trainer.callbacks
     session.calls.emit("on_load_checkpoint", checkpoint, to="module")
     module.load_state_dict(checkpoint["state_dict"], strict=getattr(module, "strict_loading", True))
     if datamodule is not None and (key := type(datamodule).__qualname__) in checkpoint:
@@ -173,7 +170,7 @@ def restore_objects(session: "Session", checkpoint: Checkpoint) -> None:
             callback.load_state_dict(copy.deepcopy(state))
 
 
-def restore_plugins(session: "Session") -> None:
+def restore_plugins(session: Session) -> None:
     """Load the user's trainbus plugins, once the run has set them up."""
     states, session.plugin_states = session.plugin_states, {}
     plugins = _stateful_plugins(session) if states else {}
@@ -188,7 +185,7 @@ def restore_plugins(session: "Session") -> None:
             )
 
 
-def restore_training(session: "Session", checkpoint: Checkpoint) -> None:
+def restore_training(session: Session, checkpoint: Checkpoint) -> None:
     """Load the optimizers, the schedulers and the counters."""
     trainer, optimizers = session.trainer, session.optimizers
     if "optimizer_states" not in checkpoint:

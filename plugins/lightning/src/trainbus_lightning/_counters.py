@@ -15,9 +15,9 @@ _MANUAL = "epoch_loop.manual_optimization.optim_step_progress"
 
 @attrs.define
 class Counters:
-    """They differ from `progress`: skipped updates count, and so does each of several optimizers.
+    """Unlike trainbus's `progress`, these count skipped updates, and each optimizer's steps.
 
-    The phases are those that the latest epoch and the latest batch have reached.
+    The phases are those of the latest epoch and batch. Checkpoints store the fields by name.
     """
 
     epoch: int = 0
@@ -28,14 +28,14 @@ class Counters:
     batches: int = 0
     global_step: int = 0
     windows: int = 0
-    """The step at which loggers get a value."""
+    """This counts accumulation windows, and is the step that loggers are given."""
     first_batch_idx: int = 0
-    """Above 0 in an epoch that was resumed, whose earlier batches the loop does not see."""
+    """This is above 0 in an epoch that was resumed, whose earlier batches the loop does not see."""
     validated: bool = False
 
     @property
     def is_ending(self) -> bool:
-        """Whether the epoch has had all its batches, but not its end."""
+        """This is true after the epoch's last batch, until the hooks of its end are called."""
         return self.epoch_phase == STARTED and self.is_last_batch
 
 
@@ -67,7 +67,7 @@ def as_loops(counters: Counters, automatic: bool, loaders: list[Any]) -> dict[st
 
 
 def from_checkpoint(checkpoint: Mapping[str, Any], by_steps: bool) -> Counters:
-    """Return the counters to carry on from. `by_steps`: this fit has a `max_steps`."""
+    """Return the counters to carry on from. `by_steps` says that this fit has a `max_steps`."""
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
     step = checkpoint["global_step"]
     if _BATCHES not in loop:
@@ -82,9 +82,9 @@ def from_checkpoint(checkpoint: Mapping[str, Any], by_steps: bool) -> Counters:
         windows=loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped", step),
     )
     if unfinished and done and done == batches["current"]["ready"]:
-        counters.windows += 1  # it was saved after a window's update, and before its count
+        counters.windows += 1  # It was saved after a window's update, before that was counted.
     if done and batches["is_last_batch"] and done == batches["current"]["ready"]:
-        if unfinished and batches["current"]["completed"] == done:  # saved by its validation
+        if unfinished and batches["current"]["completed"] == done:  # Its validation saved it.
             counters.epoch_phase, counters.is_last_batch = STARTED, True
             counters.batch_idx = done - 1
         else:

@@ -1,19 +1,49 @@
-"""Checks of the trainer's arguments."""
+"""The trainer's flags, and the checks of their values."""
 
+import os
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
 import trainbus as tb
+from trainbus import options
 from trainbus_lightning._library import unsupported
+from trainbus_lightning._partial_api import PartialAPI
 
-# Each with the value at which Lightning does nothing, and the way out.
+# Each flag has the value at which Lightning does nothing, and the advice for any other value.
 _UNSUPPORTED: dict[str, tuple[object, str]] = {
     "overfit_batches": (0, "Use `limit_train_batches` on a loader that does not shuffle."),
     "profiler": (None, "Pass `trainbus_speed.Profile()` in `plugins=`."),
     "barebones": (False, "Pass logger=False, and switch off the `enable_*` flags."),
     "model_registry": (None, "Upload the checkpoint from a callback."),
 }
+
+
+class Flags(PartialAPI, path="trainer"):
+    """The trainer's base class declares what a run reads or sets. Users may set these too."""
+
+    callbacks: list[Any]
+    loggers: list[Any]
+    max_epochs: int | None
+    min_epochs: int | None
+    max_steps: int
+    min_steps: int | None
+    limit_train_batches: int | float
+    limit_val_batches: int | float
+    check_val_every_n_epoch: int | None
+    val_check_interval: int | float
+    val_check_batch: int | float
+    num_sanity_val_steps: int | float
+    log_every_n_steps: int
+    accumulate_grad_batches: int
+    gradient_clip_val: int | float | None
+    gradient_clip_algorithm: Any
+    reload_dataloaders_every_n_epochs: int
+    enable_autolog_hparams: bool
+    fast_dev_run: int | bool
+    should_stop: bool
+    datamodule: Any
+    ckpt_path: str | os.PathLike[str] | None
 
 
 def refuse_others(flags: Mapping[str, Any]) -> None:
@@ -26,17 +56,15 @@ def refuse_others(flags: Mapping[str, Any]) -> None:
 
 
 def count(name: str, value: Any, least: int, default: int | None = None) -> Any:
-    """Return a whole number, or `default` for None."""
+    """Return a whole number, or `default` for None. As in Lightning, `1e4` is a whole number."""
     if value is None:
         return default
-    if isinstance(value, bool) or not isinstance(value, Real) or value % 1 or value < least:
-        raise tb.ConfigurationError(
-            f"{name}={value!r} is not allowed. Give a whole number, {least} or more."
-        )
-    return int(float(value))
+    if isinstance(value, Real) and not isinstance(value, Integral) and not value % 1:
+        value = int(float(value))
+    return int(options.count(least=least).check(value, name))
 
 
-def share(name: str, value: Any) -> int | float:
+def count_or_fraction(name: str, value: Any) -> int | float:
     """Return a number of batches as an int, or a fraction of them as a float."""
     if value is None:
         return 1.0
@@ -59,16 +87,12 @@ def validation_interval(interval: Any, every_n_epoch: int | None) -> int | float
             f"val_check_interval={interval} is a fraction of an epoch, but with "
             "check_val_every_n_epoch=None it counts batches across epochs. Give a whole number."
         )
-    checked = share("val_check_interval", interval)
+    checked = count_or_fraction("val_check_interval", interval)
     return count("val_check_interval", checked, 1) if isinstance(checked, int) else checked
 
 
-def clipping(value: Any, algorithm: Any) -> None:
-    if value is not None and not (isinstance(value, (int, float)) and value >= 0):
-        raise tb.ConfigurationError(f"gradient_clip_val={value!r} must be a number, 0 or more.")
-    if algorithm is not None and not (
-        isinstance(algorithm, str) and algorithm.lower() in ("norm", "value")
-    ):
-        raise tb.ConfigurationError(
-            f'gradient_clip_algorithm={algorithm!r} is unknown. Use "norm" or "value".'
-        )
+def check_clipping(value: Any, algorithm: Any) -> None:
+    amount = int(value) if isinstance(value, bool) else value  # Lightning takes False for 0.
+    options.number(least=0, optional=True).check(amount, "gradient_clip_val")
+    name = algorithm.lower() if isinstance(algorithm, str) else algorithm
+    options.choice("norm", "value", None).check(name, "gradient_clip_algorithm")

@@ -1,4 +1,4 @@
-"""From `accelerator`, `devices` and `strategy` to a device and the `ddp` plugin's options."""
+"""Turning `accelerator`, `devices` and `strategy` into a device and options for `ddp`."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ import attrs
 import torch
 
 import trainbus as tb
+from trainbus.options import choice
 from trainbus_lightning._library import is_a, plugin_named, unsupported
 
 _DDP = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
@@ -110,8 +111,7 @@ def _ddp_options(strategy: Any) -> dict[str, Any] | None:
 
 
 def set_determinism(deterministic: bool | str | None, benchmark: bool | None) -> None:
-    if deterministic not in (None, True, False, "warn"):
-        raise tb.ConfigurationError(f'deterministic={deterministic!r}: give True, False or "warn".')
+    choice(None, True, False, "warn").check(deterministic, "deterministic")
     if deterministic is not None:
         torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")
     if deterministic:

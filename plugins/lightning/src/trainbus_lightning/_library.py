@@ -10,9 +10,9 @@ import attrs
 import trainbus as tb
 
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_HOMES = tuple(f"{package}." for package in _FABRICS)
+_PREFIXES = tuple(f"{package}." for package in _FABRICS)
 _BASES = ("core.hooks", "core.module", "core.datamodule", "callbacks.callback")
-_BASE_MODULES = frozenset(home + base for home in _HOMES for base in _BASES)
+_BASE_MODULES = frozenset(prefix + base for prefix in _PREFIXES for base in _BASES)
 
 # Each look-up reads every installed package's entry points, and each run builds a trainer.
 plugin_named = functools.cache(tb.load_plugin)
@@ -20,7 +20,7 @@ plugin_named = functools.cache(tb.load_plugin)
 
 @attrs.frozen
 class Library:
-    """One of the two packages. Their classes are alike but distinct."""
+    """Gives access to one of the two packages. Their classes are alike but distinct."""
 
     package: str
 
@@ -60,22 +60,24 @@ def find_library(*users: object) -> Library:
 
 
 def is_a(thing: object, *names: str) -> bool:
-    """Whether `thing` is an instance of one of the Lightning classes with these names."""
-    return any(k.__name__ in names and k.__module__.startswith(_HOMES) for k in type(thing).__mro__)
+    """Return whether `thing` is an instance of one of the Lightning classes with these names."""
+    return any(
+        k.__name__ in names and k.__module__.startswith(_PREFIXES) for k in type(thing).__mro__
+    )
 
 
 def overrides(owner: object, hook: str) -> bool:
-    """Whether `owner` has a `hook` other than the one of Lightning's base class."""
+    """Return whether `owner` has a `hook` other than the one of Lightning's base class."""
     method = getattr(owner, hook, None)
     if not callable(method):
         return False
-    home = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), None)
-    if home is None or home.__module__ not in _BASE_MODULES:
+    definer = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), None)
+    if definer is None or definer.__module__ not in _BASE_MODULES:
         return True
     # It may be set on the instance, and `torch.compile` sets a wrapper of the base's own there.
     while hasattr(method, "_torchdynamo_orig_callable"):
         method = method._torchdynamo_orig_callable  # noqa: SLF001
-    return getattr(method, "__func__", method) is not vars(home)[hook]
+    return getattr(method, "__func__", method) is not vars(definer)[hook]
 
 
 def unsupported(what: str, advice: str) -> tb.ConfigurationError:

@@ -1,21 +1,19 @@
-"""`self.log`. Lightning's own checks a call the first time; later ones take a short way."""
+"""`self.log` and the loggers. Lightning's `log` checks a call once, and repeats bypass it."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_lightning._calls import CURRENT
+from trainbus_lightning._hook_caller import RUNNING_HOOK
 from trainbus_lightning._library import overrides, unsupported
-from trainbus_lightning._logbook import Label, Series
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._metric_store import Label, Series
+from trainbus_lightning._session import Session
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
 
@@ -24,31 +22,47 @@ def loader_name(index: int) -> str:
     return f"dataloader_idx_{index}"
 
 
-class Results:
-    """`trainer._results`: where `LightningModule.log` leaves a value that it has checked."""
+def write_to_loggers(
+    session: Session, metrics: Mapping[str, Any] | None = None, step: int | None = None
+) -> None:
+    """Hand `metrics`, by default the present values, to the loggers."""
+    loggers, counters = session.trainer.loggers, session.counters
+    if not loggers or not (row := session.metrics.row() if metrics is None else dict(metrics)):
+        return
+    if step is None and "step" in row:
+        step = int(row.pop("step"))
+    elif step is None:
+        step = counters.windows
+        row.setdefault("epoch", counters.epoch)
+    for logger in loggers:
+        logger.log_metrics(metrics=row, step=step)
+        logger.save()
 
-    def __init__(self, session: "Session") -> None:
-        self.last: Series | None = None
-        self._session = session
+
+@attrs.define(eq=False)
+class Results:
+    """This is `trainer._results`, where `LightningModule.log` puts a value that it has checked."""
+
+    _session: Session
 
     def log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         for option in ("enable_graph", "sync_dist_group"):
             if options[option]:
                 raise unsupported(f"`self.log({name!r}, {option}=...)`", "Leave it out.")
-        logbook = self._session.logbook
-        assert logbook.scope is not None
+        metrics = self._session.metrics
+        assert metrics.scope is not None
         wanted = self._describe(hook, name, value, options)
-        index = logbook.loader if options["add_dataloader_idx"] else None
-        series = logbook.scope.series.setdefault((hook, name, index), wanted)
+        index = metrics.loader if options["add_dataloader_idx"] else None
+        series = metrics.scope.series.setdefault((hook, name, index), wanted)
         if _options(series) != _options(wanted):
             raise tb.ConfigurationError(
                 f"`{hook}` logs {name!r} twice with different options, or for several loaders "
                 "with add_dataloader_idx=False. Use two names."
             )
         if series.epoch is not None:
-            prefix = "" if logbook.loader is None else f"{loader_name(logbook.loader)}/"
-            logbook.scope.labels[prefix + _epoch_name(series)] = series.epoch
-        self.last, series.metric = series, wanted.metric
+            prefix = "" if metrics.loader is None else f"{loader_name(metrics.loader)}/"
+            metrics.scope.labels[prefix + _epoch_name(series)] = series.epoch
+        metrics.last_checked, series.metric = series, wanted.metric
         if series.metric is None:
             self.add(series, _number(value), options["batch_size"])
         else:
@@ -56,11 +70,13 @@ class Results:
 
     def add(self, series: Series, value: float | Tensor, batch_size: int | None) -> None:
         session = self._session
-        logbook = session.logbook
-        if series.weighs and batch_size is None:
-            batch_size = logbook.batch_size or self._batch_size()
-        series.latest = self._synced(series, value) if series.sync else value
-        series.unreduced = logbook.batch is None
+        metrics = session.metrics
+        if series.needs_batch_size and batch_size is None:
+            batch_size = metrics.batch_size or self._batch_size()
+        series.latest = value
+        if series.sync and session.ranks_in_step:
+            series.latest = float(session.engine.reduce(float(value), series.reduce_fx))
+        series.unreduced = metrics.batch is None
         session.engine.hook.log_value(
             series.name,
             value,
@@ -75,7 +91,7 @@ class Results:
     def add_metric(self, series: Series) -> None:
         emit, metric = self._session.engine.hook.log_value, series.metric
         rest = "mean", None, series.prog_bar, series.hook
-        series.unreduced = self._session.logbook.batch is None
+        series.unreduced = self._session.metrics.batch is None
         if series.epoch is not None:
             emit(_epoch_name(series), metric, False, True, *rest)
         # A metric that was only updated has no value for the step, and Lightning allows that.
@@ -96,7 +112,7 @@ class Results:
             raise unsupported(
                 f"`self.log({name!r}, reduce_fx={given!r})`", "Use mean, sum, min or max."
             )
-        loader = self._session.logbook.loader
+        loader = self._session.metrics.loader
         suffix = "" if loader is None else f"/{loader_name(loader)}" * options["add_dataloader_idx"]
         plain = isinstance(value, Tensor)
         wide = plain and value.dtype == torch.float64
@@ -115,29 +131,24 @@ class Results:
             bool(options["prog_bar"]),
             sync=bool(on_step and options["sync_dist"] and not options["rank_zero_only"]),
             metric=None if plain else value,
-            weighs=plain and on_epoch and reduce_fx == "mean",
+            needs_batch_size=plain and on_epoch and reduce_fx == "mean",
         )
 
     def _batch_size(self) -> int:
-        logbook = self._session.logbook
-        if (batch := logbook.batch) is None:
+        metrics = self._session.metrics
+        if (batch := metrics.batch) is None:
             return 1
         tensors = type(batch) in (list, tuple) and all(type(t) is Tensor and t.ndim for t in batch)
         if tensors and len(sizes := {tensor.shape[0] for tensor in batch}) == 1:
             size: int = sizes.pop()
         else:
             size = self._session.library.get("utilities.data.extract_batch_size")(batch)
-        logbook.batch_size = size
+        metrics.batch_size = size
         return size
-
-    def _synced(self, series: Series, value: float | Tensor) -> float | Tensor:
-        if not self._session.ranks_in_step:
-            return value
-        return float(self._session.engine.reduce(float(value), series.reduce_fx))
 
 
 def _number(value: Tensor) -> float | Tensor:
-    """Return what no later change to `value` reaches, without waiting for a device."""
+    """Return a copy of the value, without waiting for an accelerator."""
     return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
 
 
@@ -150,12 +161,12 @@ def _options(series: Series) -> tuple[object, ...]:
     return *labels, series.reduce_fx, series.sync, series.metric is None
 
 
-class _Log:
+class _CachedLog:
     """Shadows the module's `log` during a run."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session, self._module, self._state = session, session.module, vars(session.module)
-        self._results = session.results
+        self._results = Results(session)
 
     def __call__(
         self,
@@ -175,11 +186,11 @@ class _Log:
         rank_zero_only: bool = False,
     ) -> None:
         call = (
-            self._state[CURRENT], name, prog_bar, logger, on_step, on_epoch, reduce_fx,
+            self._state[RUNNING_HOOK], name, prog_bar, logger, on_step, on_epoch, reduce_fx,
             enable_graph, sync_dist, sync_dist_group, add_dataloader_idx, rank_zero_only,
         )  # fmt: skip
-        known, results = self._session.logbook.known, self._results
-        if (series := known.get(call)) is not None:
+        metrics, results = self._session.metrics, self._results
+        if (series := metrics.checked_calls.get(call)) is not None:
             if series.metric is not None:
                 if value is series.metric:
                     return results.add_metric(series)
@@ -187,11 +198,11 @@ class _Log:
                 return results.add(series, _number(value), batch_size)
             elif type(value) is float or type(value) is int:
                 return results.add(series, float(value), batch_size)
-        results.last = None
+        metrics.last_checked = None
         checked = (*call[2:-1], batch_size, metric_attribute, rank_zero_only)
         type(self._module).log(self._module, name, value, *checked)
-        if results.last is not None:
-            known[call] = results.last
+        if metrics.last_checked is not None:
+            metrics.checked_calls[call] = metrics.last_checked
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -199,10 +210,10 @@ class _Log:
         return functools.partial, (type(self._module).log, self._module)
 
 
-class _CompiledLog(_Log):
+class _CompiledLog(_CachedLog):
     """Keeps the bookkeeping out of a compiled step, at a small cost to each call."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._held: list[tuple[Any, ...]] | None = None
         self._untraced = torch.compiler.disable(self._log_now)
@@ -217,16 +228,16 @@ class _CompiledLog(_Log):
             self._untraced(name, value, arguments, options)
 
     def holding(self, hook: str, step: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a step whose calls are only listed, which torch can trace, and log them after it."""
-        self._held, outer = [], self._state[CURRENT]
+        """Run a step while `log` only lists its calls, which torch can trace. Then log them."""
+        self._held, outer = [], self._state[RUNNING_HOOK]
         try:
             result = step(*arguments)
-            self._state[CURRENT] = hook
+            self._state[RUNNING_HOOK] = hook
             with self._session.precision.tensor_init_context():
                 self._release()
             return result
         finally:
-            self._held, self._state[CURRENT] = None, outer
+            self._held, self._state[RUNNING_HOOK] = None, outer
 
     def _log_now(self, name: str, value: Any, arguments: Any, options: Any) -> None:
         self._release()
@@ -239,7 +250,7 @@ class _CompiledLog(_Log):
 
 
 class HeldLogs:
-    """The plugin that keeps `self.log` from breaking the graph of `compile`."""
+    """This plugin keeps `self.log` from breaking the graph of `compile`."""
 
     name = "lightning-held-logs"
     after = ("compile",)
@@ -250,15 +261,15 @@ class HeldLogs:
 
 
 @contextlib.contextmanager
-def quick_log(session: "Session", *, compiled: bool) -> Iterator[None]:
+def cached_log(session: Session, *, compiled: bool) -> Iterator[None]:
     module, state = session.module, vars(session.module)
     shadow = state.get("log")
     if isinstance(shadow, functools.partial) and shadow.func is type(module).log:
         del state["log"]
-    # The user's own `log` goes the long way, through Lightning's.
+    # A `log` that the user overrides is not shadowed, so Lightning checks each of its calls.
     own = overrides(module, "log")
     if not own:
-        state["log"] = (_CompiledLog if compiled else _Log)(session)
+        state["log"] = (_CompiledLog if compiled else _CachedLog)(session)
     try:
         yield
     finally:

@@ -1,37 +1,20 @@
-"""What `configure_optimizers` returned, and stepping its schedulers as Lightning does."""
+"""Checking what `configure_optimizers` returns, and stepping schedulers as Lightning does."""
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import attrs
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 import trainbus as tb
 from trainbus_lightning._library import overrides
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._session import Optimizers, Session
 
 _OPTIMIZER_KEYS = ("optimizer", "lr_scheduler", "monitor")
 _SCHEDULER_KEYS = (
     "scheduler", "name", "interval", "frequency", "reduce_on_plateau", "monitor", "strict",
 )  # fmt: skip
-
-
-@attrs.define(eq=False)
-class Optimizers:
-    """`wrapped` holds a LightningOptimizer for each, and `configs` the LRSchedulerConfigs."""
-
-    raw: list[Any] = attrs.Factory(list)
-    wrapped: list[Any] = attrs.Factory(list)
-    configs: list[Any] = attrs.Factory(list)
-
-    def for_trainbus(self) -> object:
-        # trainbus is shown the schedulers so that its checkpoints hold them. It steps none.
-        schedules = [{"scheduler": c.scheduler, "monitor": c.monitor or ""} for c in self.configs]
-        return self.raw, schedules
 
 
 class _NoOptimizer(torch.optim.Optimizer):
@@ -44,7 +27,7 @@ class _NoOptimizer(torch.optim.Optimizer):
         return closure and closure()
 
 
-def configure(session: "Session") -> Optimizers:
+def configure(session: Session) -> None:
     module = session.module
     given = session.calls.module("configure_optimizers")
     raw, entries = _split(_NoOptimizer() if given is None else given)
@@ -55,7 +38,7 @@ def configure(session: "Session") -> Optimizers:
         )
     config = session.library.get("utilities.types.LRSchedulerConfig")
     wrap = session.library.get("core.optimizer.LightningOptimizer")._to_lightning_optimizer  # noqa: SLF001
-    return Optimizers(
+    session.optimizers = Optimizers(
         raw,
         [wrap(optimizer, session.strategy) for optimizer in raw],
         [config(**_checked(entry, module, raw)) for entry in entries],
@@ -134,15 +117,17 @@ def _checked(entry: dict[str, Any], module: Any, optimizers: Sequence[Any]) -> d
     return entry
 
 
-def step_schedulers(session: "Session", interval: str, *, plateau: bool) -> None:
-    """Step those that are due. The ones that watch a metric have their turn after validation."""
+def step_schedulers(session: Session, interval: str, *, plateau: bool) -> None:
+    """Step the due schedulers: those that watch a metric if `plateau`, or else the others."""
+    if not session.steps_schedulers:
+        return
     counters = session.counters
     count = (counters.batch_idx if interval == "step" else counters.epoch) + 1
     for config in session.optimizers.configs:
         due = config.interval == interval and not count % config.frequency
         if not due or bool(config.reduce_on_plateau) != plateau:
             continue
-        metrics = session.logbook.read().callback if plateau else {}
+        metrics = session.metrics.read().callback if plateau else {}
         if plateau and config.monitor not in metrics:
             found = (
                 f"{type(config.scheduler).__name__} monitors {config.monitor!r}, which has not "

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from trainbus_lightning._library import plugin_named, unsupported
-from trainbus_lightning._partial import Partial
+from trainbus_lightning._partial_api import PartialAPI
 
 _SHORT = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _MIXED = {"16-mixed": "fp16", "bf16-mixed": "bf16"}
@@ -21,7 +21,7 @@ _TRUE = {
 }
 
 
-class Precision(Partial, path="trainer.precision_plugin"):
+class Precision(PartialAPI, path="trainer.precision_plugin"):
     """`dtype` is what the model and its inputs are cast to, if anything."""
 
     def __init__(self, flag: object, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class Precision(Partial, path="trainer.precision_plugin"):
             torch.set_default_dtype(before)
 
     def forward_context(self) -> contextlib.AbstractContextManager[object]:
-        """Return what a step runs in."""
+        """Return the context in which a step runs."""
         if self.plugin is None:
             return self.tensor_init_context()
         # With cached casts, a weight that is used twice would sum its gradients in 16 bits.
@@ -59,7 +59,7 @@ class Precision(Partial, path="trainer.precision_plugin"):
     def clip_gradients(
         self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
     ) -> None:
-        """What `LightningModule.clip_gradients` ends in."""
+        """Clip the gradients. `LightningModule.clip_gradients` calls this."""
         if clip_val > 0:
             tools = torch.nn.utils
             by_value = gradient_clip_algorithm == "value"

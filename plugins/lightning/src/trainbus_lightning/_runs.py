@@ -1,4 +1,4 @@
-"""A run from its first hook to its last. Between them, trainbus's loop does the work."""
+"""Setting a run up, handing it to trainbus's loop, and tearing it down."""
 
 import contextlib
 import logging
@@ -13,23 +13,25 @@ import torch
 import torch.distributed as dist
 
 import trainbus as tb
+from trainbus.inspection import is_automatic, uncompiled
 from trainbus_lightning import _callbacks, _checkpoints, _counters, _engine, _optimizers, _sweep
-from trainbus_lightning._calls import CURRENT, Calls
-from trainbus_lightning._data import Source, TrainingPass
-from trainbus_lightning._evaluation import Predictions, passes
-from trainbus_lightning._library import is_a, overrides
-from trainbus_lightning._log import quick_log
-from trainbus_lightning._session import PREFIXES, Session
-from trainbus_lightning._signatures import check_module
+from trainbus_lightning._evaluation import evaluation_data
+from trainbus_lightning._hook_caller import RUNNING_HOOK, HookCaller
+from trainbus_lightning._library import find_library, is_a, overrides
+from trainbus_lightning._loading import TrainingView, load_training
+from trainbus_lightning._log import cached_log
+from trainbus_lightning._metric_store import MetricStore
+from trainbus_lightning._module_checks import check_module
+from trainbus_lightning._session import Predictions, Session
+from trainbus_lightning._source import PREFIXES, Source
 from trainbus_lightning._training import accumulation_schedule
 
-_PREFIXES = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
-_ENDLESS_EPOCHS = 1000
+_DEFAULT_EPOCHS = 1000
 
 
 @attrs.frozen
 class Request:
-    """The arguments of `fit`, `validate`, `test` or `predict`. `loaders` go by their prefix."""
+    """Holds the arguments of `fit`, `validate`, `test` or `predict`, with `loaders` by prefix."""
 
     fn: str
     model: Any
@@ -45,13 +47,13 @@ def fit(session: Session, request: Request) -> None:
         if trainer.max_epochs is None:
             trainer.max_epochs = _default_epochs(session)
         session.accumulation = accumulation_schedule(session)
-        session.optimizers = _optimizers.configure(session)
+        _optimizers.configure(session)
         if not _sweep.run_finders(session):
             return
         session.calls.emit("on_fit_start")
         _log_hyperparameters(session)
         if checkpoint is None:
-            _start_afresh(session)
+            _start_without_checkpoint(session)
         else:
             _resume(session, checkpoint)
         del checkpoint
@@ -62,14 +64,13 @@ def fit(session: Session, request: Request) -> None:
 
 def evaluate(session: Session, request: Request, *, keep: bool = False) -> bool:
     """Run `request`, and return whether there was a batch to run."""
-    prefix = _PREFIXES[request.fn]
+    prefix = PREFIXES[request.fn]
     with _running(session, request):
         _log_hyperparameters(session)
         session.module.zero_grad()
-        source, data, session.outcome = session.sources[prefix], None, []
+        source, data, session.eval_results = session.sources[prefix], None, []
         if getattr(session.trainer, f"limit_{prefix}_batches"):
-            source.load()
-            data = passes(session, source)
+            data = evaluation_data(session, source)
         writers = _callbacks.of_kind(session.trainer.callbacks, "BasePredictionWriter")
         session.predictions = Predictions(
             keep or any(writer.interval.on_epoch for writer in writers),
@@ -77,7 +78,7 @@ def evaluate(session: Session, request: Request, *, keep: bool = False) -> bool:
             [[] for _ in source.loaders],
         )
         if data is not None:
-            with session.termination.awaited():
+            with session.sigterm.installed():
                 getattr(session.engine, request.fn)(session.module, data)
         session.module.cpu()
     return data is not None
@@ -98,14 +99,14 @@ def _running(session: Session, request: Request) -> Iterator[_checkpoints.Checkp
     session.set_stage("train" if session.fitting else request.fn)
     compiled = session.module is not request.model and request.model is not None
     try:
-        with quick_log(session, compiled=compiled or "compile" in session.engine.plugins):
+        with cached_log(session, compiled=compiled or "compile" in session.engine.plugins):
             yield _set_up(session, request)
             _emit_for_stage(session, "teardown")
     except BaseException as error:
         state.status = status.INTERRUPTED
         session.calls.emit("on_exception", error, to="callbacks")
-        if overrides(session.datamodule, "on_exception"):
-            session.datamodule.on_exception(error)
+        if overrides(trainer.datamodule, "on_exception"):
+            trainer.datamodule.on_exception(error)
         raise
     else:
         state.status = status.FINISHED
@@ -118,7 +119,7 @@ def _running(session: Session, request: Request) -> Iterator[_checkpoints.Checkp
 
 def _attach(session: Session, request: Request) -> None:
     module = session.module if request.model is None else request.model
-    if is_a(getattr(module, "_orig_mod", None), "LightningModule"):
+    if uncompiled(module) is not module and is_a(uncompiled(module), "LightningModule"):
         module = session.library.get("utilities.compile.from_compiled")(module)
     if not is_a(module, "LightningModule"):
         raise tb.ConfigurationError(
@@ -126,22 +127,44 @@ def _attach(session: Session, request: Request) -> None:
             "use `trainbus.Trainer`."
         )
     loaders, datamodule = dict(request.loaders), request.datamodule
-    if is_a(loaders[prefix := _PREFIXES[request.fn]], "LightningDataModule") and datamodule is None:
+    if is_a(loaders[prefix := PREFIXES[request.fn]], "LightningDataModule") and datamodule is None:
         datamodule = loaders.pop(prefix)
     if datamodule is not None and not is_a(datamodule, "LightningDataModule"):
         raise tb.ConfigurationError(f"datamodule={datamodule!r:.80} is no LightningDataModule.")
     if datamodule is not None and any(data is not None for data in loaders.values()):
         raise tb.ConfigurationError(f"`{request.fn}` got both loaders and a data module. Give one.")
     trainer, another = session.trainer, session.module not in (None, module)
-    trainer._follow(module)  # noqa: SLF001
-    session.module, session.supplier, module.trainer = module, datamodule, trainer
+    _use_library_of(session, module)
+    session.module, session.run_datamodule, module.trainer = module, datamodule, trainer
     if datamodule is not None:
         trainer.datamodule, datamodule.trainer = datamodule, trainer
-    session.calls, session.fitting = Calls(trainer, module), request.fn == "fit"
-    session.sources = {each: Source(session, each, loaders.get(each)) for each in PREFIXES}
-    session.study_module()
+    session.calls = HookCaller(trainer, module, session.precision)
+    session.fitting = request.fn == "fit"
+    owner = module if datamodule is None else datamodule
+    session.sources = {p: Source(p, loaders.get(p), owner) for p in PREFIXES.values()}
+    _inspect_module(session)
     if another:
         session.engine.hook.start_over()
+
+
+def _use_library_of(session: Session, module: Any) -> None:
+    """Switch to the module's Lightning package, if the trainer had guessed the other one."""
+    library = find_library(module)
+    defaults, session.defaults = session.defaults, []
+    if library != session.library:
+        session.library = library
+        for default in defaults:  # The user may hold these already, so they are changed in place.
+            family = "callbacks" if is_a(default, "Callback") else "loggers"
+            default.__class__ = library.get(f"{family}.{type(default).__name__}")
+
+
+def _inspect_module(session: Session) -> None:
+    """Record what the module does itself, so that no step has to look it up."""
+    module, clipping = session.module, ("configure_gradient_clipping", "clip_gradients")
+    session.automatic = session.steps_schedulers = is_automatic(module)
+    session.steps_itself = session.automatic and overrides(module, "optimizer_step")
+    session.clips_itself = any(overrides(module, hook) for hook in clipping)
+    session.validates = session.sources["val"].defined and overrides(module, "validation_step")
 
 
 def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | None:
@@ -151,16 +174,16 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
     trainer.callbacks = _callbacks.merged(trainer.callbacks, own)
     for callback in trainer.callbacks:
         callback.log, callback.log_dict = module.log, module.log_dict
-    check_module(session, _PREFIXES[request.fn])
-    _join(session)
+    check_module(session, PREFIXES[request.fn])
+    _build_and_join(session)
     trainer.ckpt_path = _checkpoints.locate(session, _wanted_checkpoint(session, request))
     session.loaded_path = trainer.ckpt_path
     _prepare_data(session)
     for part in module.modules():
         if is_a(part, "LightningModule"):
-            vars(part)["_device"] = session.engine.device  # for `self.device` in `setup`
+            vars(part)["_device"] = session.engine.device  # `setup` may read `self.device`.
     for logger in trainer.loggers:
-        getattr(logger, "experiment", None)  # which settles the version, and so the folder
+        getattr(logger, "experiment", None)  # This fixes the logger's version and folder.
     _emit_for_stage(session, "setup")
     with session.precision.tensor_init_context():
         calls.emit("configure_model", to="module")
@@ -168,21 +191,21 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
     if trainer.ckpt_path is not None:
         checkpoint = _checkpoints.read(session, trainer.ckpt_path, request.weights_only)
         _checkpoints.restore_objects(session, checkpoint)
-    calls.forget()
-    if module.automatic_optimization != session.automatic:
-        session.study_module()
-        check_module(session, _PREFIXES[request.fn])
-        _join(session)
-    session.logbook.clear()
+    calls.clear_cache()
+    if is_automatic(module) != session.automatic:  # `setup` has changed it.
+        _inspect_module(session)
+        check_module(session, PREFIXES[request.fn])
+        _build_and_join(session)
+    session.metrics = MetricStore(session.engine.device)
     module.to(session.engine.device, session.precision.dtype)
     if session.engine.world_size > 1 and session.fitting:
-        for parameter in module.parameters():  # before `on_fit_start` can take a copy
+        for parameter in module.parameters():  # `on_fit_start` may copy the weights.
             if not torch.nn.parameter.is_lazy(parameter):
                 dist.broadcast(parameter.data, 0)
     return checkpoint
 
 
-def _join(session: Session) -> None:
+def _build_and_join(session: Session) -> None:
     session.engine = engine = _engine.build(session)
     engine.hook.join_ranks()
     if engine.world_size > 1:
@@ -198,7 +221,7 @@ def _join(session: Session) -> None:
 def _wanted_checkpoint(session: Session, request: Request) -> Any:
     if request.ckpt_path is not None:
         return request.ckpt_path
-    if session.trainer.ckpt_path not in (None, session.loaded_path):  # the script has assigned it
+    if session.trainer.ckpt_path not in (None, session.loaded_path):  # The script assigned it.
         return session.trainer.ckpt_path
     if session.fitting and _callbacks.of_kind(session.trainer.callbacks, "OnExceptionCheckpoint"):
         return "last"
@@ -213,35 +236,36 @@ def _wanted_checkpoint(session: Session, request: Request) -> Any:
 
 
 def _prepare_data(session: Session) -> None:
-    trainer = session.trainer
-    for owner in (session.datamodule, session.module):
+    rank = session.global_rank
+    for owner in (session.trainer.datamodule, session.module):
         if overrides(owner, "prepare_data"):
             per_node = getattr(owner, "prepare_data_per_node", True)
-            if not (trainer.local_rank if per_node else trainer.global_rank):
+            if not (rank % session.ranks_per_node if per_node else rank):
                 owner.prepare_data()
-            session.strategy.barrier()
+            session.barrier()
 
 
 def _emit_for_stage(session: Session, hook: str) -> None:
-    if session.datamodule is not None:
-        getattr(session.datamodule, hook)(stage=session.state.fn)
-    session.calls.forget()
+    # As in Lightning, the latest data module is also called in runs that were given loaders.
+    if (datamodule := session.trainer.datamodule) is not None:
+        getattr(datamodule, hook)(stage=session.state.fn)
+    session.calls.clear_cache()
     session.calls.emit(hook, stage=session.state.fn)
 
 
 def _clean_up(session: Session) -> None:
-    session.logbook.enter(None)
-    views = session.logbook.read()
-    for view in (views.callback, views.logged):
-        view.update({name: v.cpu() for name, v in view.items() if isinstance(v, torch.Tensor)})
-    session.logbook.batch, session.plugin_states = None, {}
-    session.abandoned = session.muted = session.loaders_restored = False
+    session.metrics.enter(None)
+    dicts = session.metrics.read()
+    for each in (dicts.callback, dicts.logged):
+        each.update({name: v.cpu() for name, v in each.items() if isinstance(v, torch.Tensor)})
+    session.metrics.batch, session.plugin_states = None, {}
+    session.epoch_aborted = session.batch_skipped = session.loaders_restored = False
     counters = session.counters
     counters.epoch_phase = counters.batch_phase = _counters.COMPLETED
     counters.first_batch_idx = 0
     for source in session.sources.values():
         source.close()
-    vars(session.module).update({CURRENT: None, "_metric_attributes": None})
+    vars(session.module).update({RUNNING_HOOK: None, "_metric_attributes": None})
 
 
 def _log_hyperparameters(session: Session) -> None:
@@ -253,33 +277,32 @@ def _default_epochs(session: Session) -> int:
     if session.trainer.max_steps != -1 or _callbacks.of_kind(session.trainer.callbacks, "Timer"):
         return -1
     warnings.warn(
-        f"No limit is set, so `fit` runs {_ENDLESS_EPOCHS} epochs. For no end, pass max_epochs=-1.",
+        f"No limit is set, so `fit` runs {_DEFAULT_EPOCHS} epochs. For no end, pass max_epochs=-1.",
         stacklevel=4,
     )
-    return _ENDLESS_EPOCHS
+    return _DEFAULT_EPOCHS
 
 
 def _check_sanity(session: Session) -> None:
     trainer, source = session.trainer, session.sources["val"]
-    if not (trainer.enable_validation and trainer.num_sanity_val_steps):
+    if not (session.validation_enabled and trainer.num_sanity_val_steps):
         return
     session.set_stage("sanity_check")
     with session.engine.preserve_random():
         session.calls.emit("on_sanity_check_start", to="callbacks")
-        source.load()
-        if (data := passes(session, source, trainer.num_sanity_val_steps)) is not None:
+        if (data := evaluation_data(session, source, trainer.num_sanity_val_steps)) is not None:
             session.engine.fork().validate(session.module, data)
         session.calls.emit("on_sanity_check_end", to="callbacks")
-    session.logbook.clear()
+    session.metrics = MetricStore(session.engine.device)
     session.set_stage("train")
 
 
-def _start_afresh(session: Session) -> None:
+def _start_without_checkpoint(session: Session) -> None:
     session.module.zero_grad()
     _check_sanity(session)
-    session.load_training()
+    load_training(session)
     if session.counters.epoch:
-        session.sources["train"].close()  # a later fit's first epoch begins a pass of its own
+        session.sources["train"].close()  # A later fit's first epoch begins a pass of its own.
 
 
 def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
@@ -291,12 +314,12 @@ def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
     by_steps = session.trainer.max_steps != -1
     if not (by_steps or counters.first_batch_idx or counters.is_ending):
         _check_sanity(session)
-    session.load_training()
+    load_training(session)
     counters.epoch = coming
     states = _counters.loader_states(checkpoint) if counters.first_batch_idx else []
     if counters.is_ending or (by_steps and coming > checkpoint["epoch"]):
-        source.close()  # Lightning spends that pass on the epoch that has no batch left
-    elif counters.first_batch_idx >= sum(source.counts) > 0:  # the epoch has become shorter
+        source.close()  # Lightning spends that pass on the epoch that has no batch left.
+    elif counters.first_batch_idx >= sum(source.counts) > 0:  # The epoch has become shorter.
         counters.epoch, counters.first_batch_idx = coming + 1, 0
     elif states and len(states) == len(source.stateful()) == len(source.parts):
         for loader, state in zip(source.stateful(), states, strict=True):
@@ -318,14 +341,13 @@ def _train(session: Session) -> None:
         logging.getLogger(session.library.package).info("`fit` has nothing to do: %s.", reason)
         return
     val = None
-    if trainer.enable_validation:
+    if session.validation_enabled:
         session.set_stage("validate")
-        session.sources["val"].load()
+        val = evaluation_data(session, session.sources["val"])
         session.set_stage("train")
-        val = passes(session, session.sources["val"])
     engine.max_epochs = int(min(epochs, sys.maxsize))
     engine.max_steps = None if trainer.max_steps == -1 else trainer.max_steps
     session.first_step = counters.global_step
     detects = session.detect_anomaly or torch.is_anomaly_enabled()
-    with session.termination.awaited(), torch.autograd.set_detect_anomaly(detects):
-        engine.fit(session.module, TrainingPass(session), val)
+    with session.sigterm.installed(), torch.autograd.set_detect_anomaly(detects):
+        engine.fit(session.module, TrainingView(session, session.sources["train"]), val)

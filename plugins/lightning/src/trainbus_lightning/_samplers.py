@@ -28,20 +28,20 @@ def _samplers_of(loader: object) -> list[Any]:
     return list({id(sampler): sampler for sampler in found}.values())
 
 
-def set_epoch(loader: object, epoch: int) -> None:
-    for sampler in _samplers_of(loader):
+def set_epoch(loaders: list[Any], epoch: int) -> None:
+    for sampler in itertools.chain.from_iterable(map(_samplers_of, loaders)):
         if callable(getattr(sampler, "set_epoch", None)):
             sampler.set_epoch(epoch)
 
 
 def orders_ahead(loader: object) -> bool:
-    """Whether `set_epoch` matters to the loader, and comes too late once a pass has begun."""
+    """Return whether the loader's workers fix an epoch's order as soon as a pass begins."""
     listens = any(hasattr(sampler, "set_epoch") for sampler in _samplers_of(loader))
     return listens and getattr(loader, "num_workers", 0) > 0
 
 
-def sharded(library: Library, loader: Any, rank: int, ranks: int, *, training: bool) -> Any:
-    """Deal the samples out as Lightning does, but without padding an evaluation."""
+def sharded(library: Library, loader: Any, engine: tb.Trainer, *, training: bool) -> Any:
+    """Share the samples among the ranks as Lightning does, but do not pad an evaluation."""
     knows_ranks = any(hasattr(sampler, "num_replicas") for sampler in _samplers_of(loader))
     if knows_ranks or not _is_indexed(loader):
         return loader
@@ -54,12 +54,12 @@ def sharded(library: Library, loader: Any, rank: int, ranks: int, *, training: b
     source = loader.sampler if batches is None else batches.sampler
     seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
     shuffle = training or isinstance(source, RandomSampler)
-    options: Any = {"num_replicas": ranks, "rank": rank, "seed": seed, "shuffle": shuffle}
+    options = (engine.world_size, engine.rank, shuffle, seed)
     if isinstance(source, (RandomSampler, SequentialSampler)):
-        sampler: Any = DistributedSampler(loader.dataset, **options)
+        sampler: Any = DistributedSampler(loader.dataset, *options)
     else:
         wrapper = library.fabric("utilities.distributed.DistributedSamplerWrapper")
-        sampler = wrapper(source, **options)
+        sampler = wrapper(source, *options)
     sampler = sampler if training else _Unpadded(sampler)
     if batches is not None:
         batches = copy.copy(batches)
@@ -76,12 +76,12 @@ def recording(loader: Any) -> Any:
 
 def _changed(loader: Any, **parts: Any) -> Any:
     clone = copy.copy(loader)
-    vars(clone).update(parts, _iterator=None)  # a DataLoader forbids setting them
+    vars(clone).update(parts, _iterator=None)  # A DataLoader forbids assigning these.
     return clone
 
 
 class _Unpadded:
-    """A distributed sampler without the repeated samples at its end."""
+    """Wraps a distributed sampler, and drops the repeated samples at its end."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
@@ -96,7 +96,7 @@ class _Unpadded:
 
 
 class Recorder:
-    """A batch sampler that keeps the indices it has given, for a prediction writer."""
+    """Wraps a batch sampler, and keeps the indices that it has given for a prediction writer."""
 
     def __init__(self, batches: Any) -> None:
         self._batches = batches

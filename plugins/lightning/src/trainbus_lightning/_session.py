@@ -1,130 +1,143 @@
-"""All that the trainer, its plugins and the stand-ins for Lightning's objects share."""
+"""The state that the trainer, its plugins and the stand-ins for Lightning's objects share."""
 
-import contextlib
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any
+
+import attrs
 
 import trainbus as tb
-from trainbus_lightning._calls import Calls
 from trainbus_lightning._counters import Counters
-from trainbus_lightning._data import Count, Source
-from trainbus_lightning._evaluation import Predictions
+from trainbus_lightning._flags import Flags
 from trainbus_lightning._hardware import Hardware
+from trainbus_lightning._hook_caller import HookCaller
 from trainbus_lightning._library import Library, overrides
-from trainbus_lightning._log import Results
-from trainbus_lightning._logbook import Logbook
-from trainbus_lightning._optimizers import Optimizers
+from trainbus_lightning._metric_store import MetricStore
 from trainbus_lightning._precision import Precision
-from trainbus_lightning._signals import Termination
-from trainbus_lightning._strategy import Strategy
-from trainbus_lightning._updates import Updates
-
-if TYPE_CHECKING:
-    from trainbus_lightning._trainer import Trainer
-
-PREFIXES = ("train", "val", "test", "predict")
+from trainbus_lightning._signals import SigtermHandler
+from trainbus_lightning._source import PREFIXES, Count, Source
 
 
-class Session:
-    """It lasts as long as its trainer. Each run has a trainbus trainer of its own, `engine`."""
+@attrs.define(eq=False)
+class Optimizers:
+    """`wrapped` holds a LightningOptimizer for each of `raw`; `configs` has LRSchedulerConfigs."""
 
-    engine: tb.Trainer
-    calls: Calls
-    counters: Counters
-    trainer: "Trainer"
+    raw: list[Any] = attrs.Factory(list)
+    wrapped: list[Any] = attrs.Factory(list)
+    configs: list[Any] = attrs.Factory(list)
 
-    def __init__(
-        self, trainer: "Trainer", library: Library, hardware: Hardware, precision: Precision
-    ) -> None:
-        self.trainer, self.library = trainer, library
-        self.hardware, self.precision = hardware, precision
-        self.plugins: list[Any] = []
-        self.progress_bar = self.inference_mode = self.use_distributed_sampler = True
-        self.detect_anomaly = False
-        self.state = library.get("trainer.states.TrainerState")()
-        self.termination = Termination()
-        self.strategy, self.updates = Strategy(self), Updates(self)
-        self.logbook, self.results = Logbook(self), Results(self)
-        self.counters, self.optimizers = Counters(), Optimizers()
 
-        # The run
-        self.module: Any = None
-        self.supplier: Any = None
-        """The data module that this run was given."""
-        self.sources = {prefix: Source(self, prefix, None) for prefix in PREFIXES}
-        self.fitting = self.sweeping = self.automatic = self.schedules = False
-        self.clips_itself = self.steps_itself = self.validates = False
-        self.accumulation: Any = None
-        self.first_step = 0
-        self.training_batches: Count = math.inf
-        self.loaded_path: Any = None
-        self.plugin_states: dict[str, Any] = {}
-        self.outcome: list[dict[str, float]] = []
-        self.predictions = Predictions()
+@attrs.define(eq=False)
+class Predictions:
+    """Holds this rank's outputs and sample indices, for each loader."""
 
-        # The place in it
-        self.epoch_length: Count = math.inf
-        self.loaders_restored = False
-        """Whether the training loaders know the place in a resumed epoch themselves."""
-        self.abandoned = False
-        """Whether the rest of the epoch is left out."""
-        self.muted = False
-        """Whether the running batch is left out, so that no hook hears of its update."""
-        self.loader_idx = self.eval_batch_idx = 0
-        self.ranks_in_step = True
-        """False inside the batches of an evaluation, if ranks have different numbers of them."""
+    keep: bool = False
+    by_loader: list[list[Any]] = attrs.Factory(list)
+    indices: list[list[list[int]]] = attrs.Factory(list)
+    current_indices: list[int] = attrs.Factory(list)
 
     @property
-    def datamodule(self) -> Any:
-        """The latest data module. As in Lightning, it hears of runs that were given loaders too."""
-        return self.trainer.datamodule
+    def outputs(self) -> list[Any]:
+        return self.by_loader[0] if len(self.by_loader) == 1 else self.by_loader
 
-    def study_module(self) -> None:
-        """Note what the steps depend on. `setup` may still have changed it."""
-        module = self.module
-        self.automatic = self.schedules = module.automatic_optimization
-        self.steps_itself = self.automatic and overrides(module, "optimizer_step")
-        self.clips_itself = any(
-            overrides(module, hook) for hook in ("configure_gradient_clipping", "clip_gradients")
-        )
-        self.validates = self.sources["val"].defined and overrides(module, "validation_step")
+
+@attrs.define(eq=False, repr=False, slots=False, kw_only=True)
+class Session:
+    """A record that lasts as long as its trainer. It imports none of the code that works on it."""
+
+    trainer: Flags
+    library: Library
+    hardware: Hardware
+    precision: Precision
+    plugins: list[Any]
+    progress_bar: bool
+    inference_mode: bool
+    use_distributed_sampler: bool
+    detect_anomaly: bool
+    state: Any
+    metrics: MetricStore
+    strategy: object = attrs.field(init=False)
+    """This is `trainer.strategy`, which only Lightning's and the user's code call."""
+    defaults: list[Any] = attrs.Factory(list)
+    """The trainer made these loggers and callbacks itself."""
+    sigterm: SigtermHandler = attrs.Factory(SigtermHandler)
+    counters: Counters = attrs.Factory(Counters)
+    optimizers: Optimizers = attrs.Factory(Optimizers)
+
+    # These fields describe the latest run. Each run has a trainbus trainer of its own, `engine`.
+    engine: tb.Trainer = attrs.field(init=False)
+    calls: HookCaller = attrs.field(init=False)
+    module: Any = None
+    run_datamodule: Any = None
+    """Unlike `trainer.datamodule`, this is None in a run that was given loaders."""
+    sources: dict[str, Source] = attrs.Factory(lambda: {p: Source(p) for p in PREFIXES.values()})
+    fitting: bool = False
+    sweeping: bool = False
+    automatic: bool = False
+    steps_schedulers: bool = False
+    clips_itself: bool = False
+    steps_itself: bool = False
+    validates: bool = False
+    accumulation: Any = None
+    first_step: int = 0
+    training_batches: Count = math.inf
+    loaded_path: Any = None
+    plugin_states: dict[str, Any] = attrs.Factory(dict)
+    eval_results: list[dict[str, float]] = attrs.Factory(list)
+    predictions: Predictions = attrs.Factory(Predictions)
+
+    # These fields say where in the run the loop is.
+    epoch_length: Count = math.inf
+    loaders_restored: bool = False
+    """If true, the training loaders know their place in a resumed epoch themselves."""
+    epoch_aborted: bool = False
+    batch_skipped: bool = False
+    """If true, no hook of Lightning's is called for the running batch's update."""
+    loader_idx: int = 0
+    eval_batch_idx: int = 0
+    ranks_in_step: bool = True
+    """This is false during an evaluation's batches, if the ranks have different numbers of them."""
+    backward_arguments: tuple[Any, ...] = ()
+    """`manual_backward` got these by position."""
+    gradients_shown: bool = False
+    """If true, `on_before_optimizer_step` has been called for this update."""
+    in_own_step: bool = False
+    """If true, the module's own `optimizer_step` is running."""
+    skip_request: tb.SkipUpdate | None = None
+
+    @property
+    def validation_enabled(self) -> bool:
+        return self.validates and self.trainer.limit_val_batches > 0
+
+    @property
+    def world_size(self) -> int:
+        return max(self.engine.world_size, self.hardware.world_size)
+
+    @property
+    def global_rank(self) -> int:
+        """Until the ranks have joined, the rank comes from the environment."""
+        if self.engine.world_size == self.world_size:
+            return self.engine.rank
+        return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+
+    @property
+    def ranks_per_node(self) -> int:
+        if self.hardware.ddp is not None:
+            return len(self.hardware.device_ids)
+        return int(os.environ.get("LOCAL_WORLD_SIZE") or self.world_size)
+
+    def barrier(self) -> None:
+        if self.engine.world_size > 1:  # A barrier would start ranks that have not joined yet.
+            self.engine.barrier()
 
     def set_stage(self, stage: str) -> None:
         self.state.stage = self.library.get("trainer.states.RunningStage")(stage)
 
-    def step(self, hook: str, *arguments: Any) -> Any:
-        if self.precision.precision == "32-true":
-            return self.calls.module(hook, *arguments)
-        with self.precision.forward_context():
-            return self.calls.module(hook, *arguments)
+    def is_in(self, *stages: str) -> bool:
+        return self.state.stage is not None and self.state.stage.value in stages
 
-    def load_training(self, *, reopen: bool = False) -> None:
-        """Have the training loaders, and know from their length when to validate."""
-        trainer, source = self.trainer, self.sources["train"]
-        if not (trainer.limit_train_batches and source.load()):
-            return
-        count, interval = source.counts[0], trainer.val_check_interval
-        self.training_batches = count
-        if isinstance(interval, int):
-            if interval > count and trainer.check_val_every_n_epoch and trainer.enable_validation:
-                raise tb.ConfigurationError(
-                    f"val_check_interval={interval}, but an epoch has {count} batches. Lower it, "
-                    "or count across epochs with check_val_every_n_epoch=None."
-                )
-            trainer.val_check_batch = interval
-        elif count == math.inf and interval != 1:
-            raise tb.ConfigurationError(
-                f"val_check_interval={interval} is a fraction, but the training data has no "
-                "length. Give a number of batches."
-            )
-        else:
-            trainer.val_check_batch = count if interval == 1 else int(count * interval)
-            trainer.val_check_batch = max(1, trainer.val_check_batch)
-        # Lightning begins a pass here, and so draws a seed, even if the epoch begins another.
-        source.open()
-        if reopen:
-            source.close()
+    def batch_hook_owner(self, hook: str) -> Any:
+        return self.run_datamodule if overrides(self.run_datamodule, hook) else self.module
 
     def closes_window(self) -> bool:
         window = self.engine.window
@@ -132,10 +145,10 @@ class Session:
 
     def validates_this_epoch(self) -> bool:
         every = self.trainer.check_val_every_n_epoch
-        return self.trainer.enable_validation and not (every and (self.counters.epoch + 1) % every)
+        return self.validation_enabled and not (every and (self.counters.epoch + 1) % every)
 
     def logs_this_step(self) -> bool:
-        trainer, scope = self.trainer, self.logbook.scope
+        trainer, scope = self.trainer, self.metrics.scope
         step = self.counters.windows if scope is None or scope.training else self.eval_batch_idx
         every = trainer.log_every_n_steps
         return bool(every and (not (step + 1) % every or trainer.should_stop))
@@ -149,23 +162,3 @@ class Session:
 
     def out_of_steps(self) -> bool:
         return not self.sweeping and 0 <= self.trainer.max_steps <= self.counters.global_step
-
-    @contextlib.contextmanager
-    def scratch(self) -> Iterator[None]:
-        """Train without callbacks, loggers, schedulers or limits, and leave no count behind."""
-        trainer = self.trainer
-        dummies = [self.library.get("loggers.logger.DummyLogger")()] if trainer.loggers else []
-        changes: list[tuple[object, dict[str, Any]]] = [
-            (trainer, {"callbacks": [], "loggers": dummies, "should_stop": False}),
-            (self, {"counters": Counters(), "logbook": Logbook(self), "schedules": False}),
-            (self, {"optimizers": self.optimizers, "abandoned": False, "sweeping": True}),
-            (trainer, {"accumulate_grad_batches": trainer.accumulate_grad_batches}),
-        ]
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.calls.forget)
-            for owner, values in changes:
-                undo.callback(vars(owner).update, {name: vars(owner)[name] for name in values})
-                vars(owner).update(values)
-            self.sources["train"].close()
-            self.calls.forget()
-            yield

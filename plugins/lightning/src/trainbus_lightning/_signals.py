@@ -6,23 +6,23 @@ import threading
 from collections.abc import Iterator
 
 
-class Termination:
+class SigtermHandler:
     def __init__(self) -> None:
         self.received = False
 
     @contextlib.contextmanager
-    def awaited(self) -> Iterator[None]:
-        """Note the signal in the block, unless it has a handler already."""
+    def installed(self) -> Iterator[None]:
+        """Record SIGTERM during the block, unless the signal has a handler already."""
         main = threading.current_thread() is threading.main_thread()
         if not main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             yield
             return
         self.received = False
-        signal.signal(signal.SIGTERM, self._note)
+        signal.signal(signal.SIGTERM, self._record)
         try:
             yield
         finally:
-            if signal.getsignal(signal.SIGTERM) == self._note:
+            if signal.getsignal(signal.SIGTERM) == self._record:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self.check()
 
@@ -30,5 +30,5 @@ class Termination:
         if self.received:
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _note(self, *_: object) -> None:
+    def _record(self, *_: object) -> None:
         self.received = True

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,35 +10,36 @@ from torch import Tensor
 
 import trainbus as tb
 from trainbus_lightning import _checkpoints
-from trainbus_lightning._library import unsupported
-from trainbus_lightning._partial import Partial
+from trainbus_lightning._hook_caller import RUNNING_HOOK
+from trainbus_lightning._library import overrides, unsupported
+from trainbus_lightning._partial_api import PartialAPI
+from trainbus_lightning._session import Session
+from trainbus_lightning._updates import show_and_clip_gradients
 
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
-
-_SHARED = frozenset({
+_FROM_TRAINER = frozenset({
     "global_rank", "local_rank", "node_rank", "world_size", "num_nodes", "is_global_zero",
     "lightning_module", "model", "optimizers", "lr_scheduler_configs", "precision_plugin",
 })  # fmt: skip
-_PAD = (
+_BACKWARD_ARGUMENTS = ("gradient", "retain_graph", "create_graph", "inputs")
+_PADDING_ADVICE = (
     "Evaluation data is not padded here. Log a torchmetrics object in its place, or give the "
     "loader a DistributedSampler of your own, which pads."
 )
 
 
-class Strategy(Partial, path="trainer.strategy"):
+class Strategy(PartialAPI, path="trainer.strategy"):
     """Hands each call to the running trainbus trainer."""
 
-    _session: "Session"
+    _session: Session
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         vars(self)["_session"] = session
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse(f"{name} = ...")
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._session.trainer, name) if name in _SHARED else self._refuse(name)
+        return getattr(self._session.trainer, name) if name in _FROM_TRAINER else self._refuse(name)
 
     @property
     def root_device(self) -> torch.device:
@@ -49,19 +50,48 @@ class Strategy(Partial, path="trainer.strategy"):
         return self._session.optimizers.wrapped
 
     def backward(self, loss: Tensor, _optimizer: object, *arguments: Any, **options: Any) -> None:
-        self._session.updates.manual_backward(loss, arguments, options)
+        """`manual_backward` calls this."""
+        session = self._session
+        if overrides(session.module, "backward"):
+            session.backward_arguments = arguments
+        else:
+            options = dict(zip(_BACKWARD_ARGUMENTS, arguments, strict=False)) | options
+        try:
+            session.engine.updates.backward(loss, options=options)
+        finally:
+            session.backward_arguments = ()
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **options: Any) -> Any:
-        return self._session.updates.step(optimizer, closure, options)
+        """`LightningOptimizer.step` calls this."""
+        session = self._session
+
+        def closure_with_hooks() -> Any:
+            loss = closure()
+            show_and_clip_gradients(session, optimizer)
+            if session.skip_request is not None:
+                raise session.skip_request
+            return loss
+
+        if session.in_own_step:
+            try:
+                return optimizer.step(closure=closure_with_hooks, **options)
+            except tb.SkipUpdate:
+                return None  # The rest of the module's `optimizer_step` still runs.
+        if session.engine.stage is None:
+            return optimizer.step(closure, **options)
+        no_closure = getattr(closure, "__name__", "") == "do_nothing_closure"
+        handle = next(h for h in session.engine.updates.handles if h.raw is optimizer)
+        result = handle.step(None if no_closure else closure, **options)
+        session.counters.global_step += vars(session.module)[RUNNING_HOOK] == "training_step"
+        return result
 
     def remove_checkpoint(self, filepath: Any) -> None:
         _checkpoints.remove(self._session, filepath)
 
-    # Until the ranks have joined, each is alone: a collective would start them.
+    # A collective would start ranks that have not joined yet, so each checks the world size.
 
-    def barrier(self, name: str | None = None) -> None:  # noqa: ARG002 (a label for people)
-        if self._session.engine.world_size > 1:
-            self._session.engine.barrier()
+    def barrier(self, name: str | None = None) -> None:  # noqa: ARG002 (the name is a label)
+        self._session.barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         engine = self._session.engine
@@ -85,11 +115,11 @@ class Strategy(Partial, path="trainer.strategy"):
         shapes = self._session.engine.all_gather(tuple(tensor.shape))
         if len(set(shapes)) > 1:
             raise tb.ConfigurationError(
-                f"`all_gather` needs one shape on all ranks, but they have {shapes}. {_PAD}"
+                f"`all_gather` needs one shape on all ranks, but they have {shapes}. {_PADDING_ADVICE}"
             )
         gather = self._session.library.fabric("utilities.distributed._all_gather_ddp_if_available")
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # of torch, about Lightning's call
+            warnings.simplefilter("ignore", FutureWarning)  # torch warns about Lightning's call.
             gathered: Tensor = gather(tensor, sync_grads=sync_grads)
         return gathered
 
@@ -101,6 +131,6 @@ class Strategy(Partial, path="trainer.strategy"):
         if not self._session.ranks_in_step:
             raise tb.ConfigurationError(
                 f"`{what}` was called for a batch, but the ranks have different numbers of them. "
-                f"{_PAD}"
+                f"{_PADDING_ADVICE}"
             )
         return False

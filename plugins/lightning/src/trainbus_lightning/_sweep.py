@@ -2,29 +2,27 @@
 
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
 import trainbus as tb
 from trainbus_lightning import _optimizers
 from trainbus_lightning._callbacks import of_kind
-from trainbus_lightning._data import TrainingPass
 from trainbus_lightning._library import plugin_named
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._loading import TrainingView, load_training
+from trainbus_lightning._session import Session
 
 
 @attrs.frozen
 class Curve:
-    """What `lr_find` returns."""
+    """`lr_find` returns this curve of the loss against the learning rate."""
 
     _sweep: Any
 
     @property
     def results(self) -> dict[str, list[float]]:
-        """The rates under "lr", and the smoothed losses under "loss"."""
+        """The rates are under "lr", and the smoothed losses are under "loss"."""
         return {"lr": self._sweep.lrs, "loss": self._sweep.losses}
 
     def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
@@ -40,17 +38,17 @@ class Curve:
         return self._sweep.plot(suggest=suggest, show=show)
 
 
-def run_finders(session: "Session") -> bool:
-    """Sweep for each finder, and return whether the fit goes on. A Tuner's does not."""
+def run_finders(session: Session) -> bool:
+    """Sweep for each finder. Return whether to train next, which a Tuner's finder forbids."""
     trainer, goes_on = session.trainer, True
     for finder in of_kind(trainer.callbacks, "LearningRateFinder"):
         settings = vars(finder)
-        # The callback's own way is through Lightning's loops.
+        # The callback's own `on_fit_start` would sweep again, through Lightning's loops.
         settings["on_fit_start"] = _swept
         finder.optimal_lr = _sweep(session, settings)
         goes_on = goes_on and not settings["_early_exit"]
         if goes_on and settings["_update_attr"]:
-            session.optimizers = _optimizers.configure(session)
+            _optimizers.configure(session)
     return goes_on
 
 
@@ -58,7 +56,7 @@ def _swept(_trainer: object, _module: object) -> None:
     """Do nothing, because the sweep is over."""
 
 
-def _sweep(session: "Session", settings: dict[str, Any]) -> Curve | None:
+def _sweep(session: Session, settings: dict[str, Any]) -> Curve | None:
     module, parsing = session.module, "utilities.parsing.lightning_"
     has, put = (session.library.get(parsing + name) for name in ("hasattr", "setattr"))
     names = [settings["_attr_name"]] if settings["_attr_name"] else ["lr", "learning_rate"]
@@ -69,13 +67,13 @@ def _sweep(session: "Session", settings: dict[str, Any]) -> Curve | None:
             f"{' or '.join(map(repr, names))}. Give `attr_name`, or pass update_attr=False."
         )
     with session.engine.preserve_random():
-        session.load_training(reopen=True)
-        # The finder is the function beside the plugin that is built on it.
+        load_training(session, reopen=True)
+        # A plugin may not import another, so `lr_find` is taken from the package of `auto-lr`.
         package = sys.modules[plugin_named("auto-lr").__module__.partition(".")[0]]
         sweep = package.lr_find(
             session.engine,
             module,
-            TrainingPass(session),
+            TrainingView(session, session.sources["train"]),
             min_lr=settings["_min_lr"],
             max_lr=settings["_max_lr"],
             steps=settings["_num_training_steps"],

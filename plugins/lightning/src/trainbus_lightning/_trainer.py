@@ -12,14 +12,16 @@ from typing import Any
 import torch
 
 import trainbus as tb
-from trainbus_lightning import _callbacks, _checkpoints, _engine, _flags, _hardware, _runs
+from trainbus_lightning import _checkpoints, _engine, _flags, _hardware, _runs
 from trainbus_lightning._attributes import Attributes
-from trainbus_lightning._callbacks import as_list, of_kind
-from trainbus_lightning._insides import Inside
-from trainbus_lightning._library import find_library, is_a, unsupported
+from trainbus_lightning._callbacks import arranged, as_list, check_switch, of_kind
+from trainbus_lightning._library import find_library, unsupported
+from trainbus_lightning._metric_store import MetricStore
 from trainbus_lightning._precision import Precision
+from trainbus_lightning._private_attributes import PrivateObject
 from trainbus_lightning._runs import Request
-from trainbus_lightning._session import Session
+from trainbus_lightning._session import Predictions, Session
+from trainbus_lightning._strategy import Strategy
 
 _Path = str | os.PathLike[str]
 _PICKLED = (
@@ -81,66 +83,70 @@ class Trainer(Attributes):
         **others: Any,
     ) -> None:
         _flags.refuse_others(others)
-        count, share = _flags.count, _flags.share
+        count, limit = _flags.count, _flags.count_or_fraction
         self.max_epochs = count("max_epochs", max_epochs, -1)
-        self.min_epochs: int | None = count("min_epochs", min_epochs, 0)
+        self.min_epochs = count("min_epochs", min_epochs, 0)
         self.max_steps = count("max_steps", max_steps, -1, -1)
-        self.min_steps: int | None = count("min_steps", min_steps, 0)
-        self.limit_train_batches = share("limit_train_batches", limit_train_batches)
-        self.limit_val_batches = share("limit_val_batches", limit_val_batches)
-        self.limit_test_batches = share("limit_test_batches", limit_test_batches)
-        self.limit_predict_batches = share("limit_predict_batches", limit_predict_batches)
-        every: int | None = count("check_val_every_n_epoch", check_val_every_n_epoch, 1)
+        self.min_steps = count("min_steps", min_steps, 0)
+        self.limit_train_batches = limit("limit_train_batches", limit_train_batches)
+        self.limit_val_batches = limit("limit_val_batches", limit_val_batches)
+        self.limit_test_batches = limit("limit_test_batches", limit_test_batches)
+        self.limit_predict_batches = limit("limit_predict_batches", limit_predict_batches)
+        every = count("check_val_every_n_epoch", check_val_every_n_epoch, 1)
         self.check_val_every_n_epoch = every
         self.val_check_interval = _flags.validation_interval(val_check_interval, every)
-        self.val_check_batch: int | float = math.inf
+        self.val_check_batch = math.inf
         sanity = count("num_sanity_val_steps", num_sanity_val_steps, -1, 2)
         self.num_sanity_val_steps = math.inf if sanity == -1 else sanity
-        self.log_every_n_steps: int = count("log_every_n_steps", log_every_n_steps, 0, 50)
+        self.log_every_n_steps = count("log_every_n_steps", log_every_n_steps, 0, 50)
         self.accumulate_grad_batches = count(
             "accumulate_grad_batches", accumulate_grad_batches, 1, 1
         )
-        self.reload_dataloaders_every_n_epochs: int = count(
+        self.reload_dataloaders_every_n_epochs = count(
             "reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs, 0, 0
         )
         self.enable_autolog_hparams = enable_autolog_hparams
         self.default_root_dir = _folder(default_root_dir)
         self.should_stop = False
-        self.datamodule: Any = None
-        self.ckpt_path: _Path | None = None
+        self.datamodule = None
+        self.ckpt_path = None
 
         self.callbacks = as_list(callbacks)
         self.loggers = [] if isinstance(logger, bool) else as_list(logger)
         library = find_library(*self.callbacks, *self.loggers)
-        _flags.clipping(gradient_clip_val, gradient_clip_algorithm)
+        _flags.check_clipping(gradient_clip_val, gradient_clip_algorithm)
         self.gradient_clip_val = gradient_clip_val
-        self.gradient_clip_algorithm: Any = gradient_clip_algorithm and library.get(
+        self.gradient_clip_algorithm = gradient_clip_algorithm and library.get(
             "utilities.GradClipAlgorithmType"
         )(gradient_clip_algorithm.lower())
         nodes = count("num_nodes", num_nodes, 1, 1)
         hardware = _hardware.choose(accelerator, devices, strategy, nodes, sync_batchnorm)
-        session = Session(self, library, hardware, Precision(precision, hardware.device))
-        session.plugins, session.progress_bar = as_list(plugins), enable_progress_bar is not False
-        session.inference_mode, session.detect_anomaly = inference_mode, detect_anomaly
-        session.use_distributed_sampler = use_distributed_sampler
-        self._session = session
+        self._session = session = Session(
+            trainer=self,
+            library=library,
+            hardware=hardware,
+            precision=Precision(precision, hardware.device),
+            plugins=as_list(plugins),
+            progress_bar=enable_progress_bar is not False,
+            inference_mode=inference_mode,
+            use_distributed_sampler=use_distributed_sampler,
+            detect_anomaly=detect_anomaly,
+            state=library.get("trainer.states.TrainerState")(),
+            metrics=MetricStore(hardware.device),
+        )
+        session.strategy = Strategy(session)
         self.profiler = library.get("profilers.PassThroughProfiler")()
-        self.fit_loop: Any = Inside(session, "fit_loop")
-        self.predict_loop: Any = Inside(session, "predict_loop")
+        self.fit_loop: Any = PrivateObject(session, "fit_loop")
+        self.predict_loop: Any = PrivateObject(session, "predict_loop")
         for name in ("_logger_connector", "_accelerator_connector", "_data_connector"):
-            setattr(self, name, Inside(session, name))
+            setattr(self, name, PrivateObject(session, name))
 
-        _callbacks.check_switch(
-            self.callbacks, "Checkpoint", "enable_checkpointing", enable_checkpointing
-        )
-        _callbacks.check_switch(
-            self.callbacks, "ProgressBar", "enable_progress_bar", enable_progress_bar
-        )
-        self._defaults: list[Any] = []
+        check_switch(self.callbacks, "Checkpoint", "enable_checkpointing", enable_checkpointing)
+        check_switch(self.callbacks, "ProgressBar", "enable_progress_bar", enable_progress_bar)
         self._add_defaults(logger, enable_checkpointing, enable_model_summary, max_time)
         self.fast_dev_run = fast_dev_run is True or count("fast_dev_run", fast_dev_run or 0, 0)
         if self.fast_dev_run:
-            self._shorten(int(self.fast_dev_run))
+            self._limit_to(int(self.fast_dev_run))
         session.engine = _engine.build(session)
         _hardware.set_determinism(deterministic, benchmark)
 
@@ -155,9 +161,8 @@ class Trainer(Attributes):
     ) -> None:
         """Train. `ckpt_path` is a file that either trainer wrote, "best" or "last"."""
         loaders = {"train": train_dataloaders, "val": val_dataloaders}
-        _runs.fit(
-            self._session, Request("fit", model, loaders, datamodule, ckpt_path, weights_only)
-        )
+        request = Request("fit", model, loaders, datamodule, ckpt_path, weights_only)
+        _runs.fit(self._session, request)
 
     def validate(
         self,
@@ -200,7 +205,7 @@ class Trainer(Attributes):
         loaders = {"predict": dataloaders}
         request = Request("predict", model, loaders, datamodule, ckpt_path, weights_only)
         ran = _runs.evaluate(session, request, keep=keep)
-        predictions, session.predictions = session.predictions, type(session.predictions)()
+        predictions, session.predictions = session.predictions, Predictions()
         return predictions.outputs if ran and keep else None
 
     def save_checkpoint(
@@ -232,40 +237,40 @@ class Trainer(Attributes):
 
     def _evaluate(self, request: Request, verbose: bool) -> list[dict[str, float]]:
         _runs.evaluate(self._session, request)
-        outcome = self._session.outcome
+        eval_results = self._session.eval_results
         if verbose and self.is_global_zero:
-            _show(request.fn, outcome)
-        return outcome
+            _print_results(request.fn, eval_results)
+        return eval_results
 
     def _add_defaults(
         self, logger: Any, checkpoints: bool | None, summary: bool | None, max_time: Any
     ) -> None:
-        get = self._session.library.get
-        if strangers := [each for each in self.loggers if not hasattr(each, "log_metrics")]:
+        get, defaults = self._session.library.get, self._session.defaults
+        if others := [each for each in self.loggers if not hasattr(each, "log_metrics")]:
             raise tb.ConfigurationError(
-                f"`logger` holds {strangers[0]!r:.80}, which is no Lightning logger. A trainbus "
+                f"`logger` holds {others[0]!r:.80}, which is no Lightning logger. A trainbus "
                 "log goes in `plugins=`."
             )
         if logger is None or logger is True:
             boards = any(map(importlib.util.find_spec, ("tensorboard", "tensorboardX")))
             kind = "TensorBoardLogger" if boards else "CSVLogger"
             self.loggers = [get(f"loggers.{kind}")(self.default_root_dir)]
-            self._defaults += self.loggers
+            defaults += self.loggers
         wanted = (
             ("Checkpoint", "ModelCheckpoint", checkpoints),
-            ("ModelSummary",) * 2 + (summary,),
+            ("ModelSummary", "ModelSummary", summary),
         )
         for family, kind, switch in wanted:
             if switch is not False and not of_kind(self.callbacks, family):
-                self._defaults.append(get(f"callbacks.{kind}")())
-                self.callbacks.append(self._defaults[-1])
+                defaults.append(get(f"callbacks.{kind}")())
+                self.callbacks.append(defaults[-1])
         if max_time is not None:
             if of_kind(self.callbacks, "Timer"):
                 raise tb.ConfigurationError("There is both `max_time` and a Timer. Remove one.")
             self.callbacks.append(get("callbacks.Timer")(max_time))
-        self.callbacks = _callbacks.arranged(self.callbacks)
+        self.callbacks = arranged(self.callbacks)
 
-    def _shorten(self, batches: int) -> None:
+    def _limit_to(self, batches: int) -> None:
         self.limit_train_batches = self.limit_val_batches = self.max_steps = batches
         self.limit_test_batches = self.limit_predict_batches = batches
         self.max_epochs = self.check_val_every_n_epoch = 1
@@ -273,24 +278,14 @@ class Trainer(Attributes):
         dummy = self._session.library.get("loggers.logger.DummyLogger")
         self.loggers = [dummy()] if self.loggers else []
 
-    def _follow(self, module: Any) -> None:
-        """Turn to the module's package, if both are imported and the guess was the other one."""
-        session, library = self._session, find_library(module)
-        defaults, self._defaults = self._defaults, []
-        if library != session.library:
-            session.library = library
-            for default in defaults:  # their code is the same, and the user may hold them already
-                family = "callbacks" if is_a(default, "Callback") else "loggers"
-                default.__class__ = library.get(f"{family}.{type(default).__name__}")
-
 
 def _folder(given: _Path | None) -> str:
     text = os.fspath(given or Path.cwd())
     return text if "://" in text else os.path.normpath(Path(text).expanduser())
 
 
-def _show(title: str, outcome: Sequence[Mapping[str, float]]) -> None:
-    values = {name: value for loader in outcome for name, value in sorted(loader.items())}
+def _print_results(title: str, eval_results: Sequence[Mapping[str, float]]) -> None:
+    values = {name: value for loader in eval_results for name, value in sorted(loader.items())}
     if values:
         width = max(map(len, values))
         print(f"{title}:", *(f"  {n:<{width}}  {v:.6g}" for n, v in values.items()), sep="\n")

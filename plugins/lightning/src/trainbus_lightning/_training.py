@@ -4,24 +4,24 @@ import contextlib
 import math
 import operator
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_lightning import _optimizers
+from trainbus_lightning import _optimizers, _samplers
 from trainbus_lightning._callbacks import of_kind
 from trainbus_lightning._counters import COMPLETED, PROCESSED, READY, STARTED, Counters
 from trainbus_lightning._library import unsupported
-from trainbus_lightning._logbook import Scope
-from trainbus_lightning._modes import modes_of, set_modes
+from trainbus_lightning._loading import load_training
+from trainbus_lightning._log import write_to_loggers
+from trainbus_lightning._metric_store import Scope
+from trainbus_lightning._module_checks import wants_batch_idx
 from trainbus_lightning._optimizers import step_schedulers
-from trainbus_lightning._signatures import wants_batch_idx
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._session import Session
+from trainbus_lightning._train_modes import modes_of, set_modes
 
 Wrapper = Generator[None, Any, Any]
 
@@ -31,26 +31,26 @@ _limits_of = operator.attrgetter(*_LIMITS)
 
 
 class Training:
-    """Its wrappers stand outside those of `metrics`, and so see an epoch's final values."""
+    """Runs before `metrics`, so that its wrappers see an epoch's final values."""
 
     name = "lightning-training"
     before = ("metrics",)
-    state_optional = True
+    traits = tb.Traits(state_optional=True)
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._indexed = wants_batch_idx(session.module.training_step)
+        self._takes_batch_idx = wants_batch_idx(session.module.training_step)
         self._modes: dict[nn.Module, bool] = {}
-        self._built = False
+        self._configured = False
         self._limits: list[float] = []
         self._opened_from: Tensor | None = None
-        self._replayed: Any = None  # Lightning's hooks get a closure's last result, not its first
-        self._due = False  # whether a batch of this window asks for validation
-        self._seen = False  # whether validation has run since the last batch
+        self._replayed: Any = None  # Lightning's hooks get a repeated closure's last result.
+        self._validation_due = False
+        self._validated = False  # This is true if validation has run since the last batch.
 
     def state_dict(self) -> dict[str, Any]:
         """Return what trainbus's own checkpoints need of Lightning's objects."""
-        session, datamodule = self._session, self._session.datamodule
+        session, datamodule = self._session, self._session.trainer.datamodule
         return {
             "counters": attrs.asdict(session.counters),
             "opened_from": session.sources["train"].opened_from,
@@ -59,15 +59,13 @@ class Training:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        session = self._session
+        session, datamodule = self._session, self._session.trainer.datamodule
         session.counters, self._opened_from = Counters(**state["counters"]), state["opened_from"]
         for callback in session.trainer.callbacks:
             if saved := state["callbacks"].get(callback.state_key):
                 callback.load_state_dict(saved)
-        if session.datamodule is not None and state["datamodule"]:
-            session.datamodule.load_state_dict(state["datamodule"])
-
-    # Starting
+        if datamodule is not None and state["datamodule"]:
+            datamodule.load_state_dict(state["datamodule"])
 
     def setup(self, model: nn.Module) -> None:
         self._modes = modes_of(model)
@@ -75,13 +73,16 @@ class Training:
     @tb.provides
     def configure_optimizers(self, trainer: tb.Trainer) -> object:
         session = self._session
-        if self._built or trainer.is_fork:
-            session.optimizers = _optimizers.configure(session)
-        self._built |= not trainer.is_fork
-        return session.optimizers.for_trainbus()
+        if self._configured or trainer.is_fork:
+            _optimizers.configure(session)
+        self._configured |= not trainer.is_fork
+        # trainbus is given the schedulers so that its checkpoints hold them. It steps none.
+        configs = session.optimizers.configs
+        schedules = [{"scheduler": c.scheduler, "monitor": c.monitor or ""} for c in configs]
+        return session.optimizers.raw, schedules
 
     def restore(self, trainer: tb.Trainer) -> None:
-        set_modes(self._modes)  # trainbus wakes a model that is wholly in eval mode
+        set_modes(self._modes)  # trainbus calls `train()` on a model that is wholly in eval mode.
         counters = self._session.counters
         trainer.progress.epoch = counters.epoch + counters.is_ending
         trainer.progress.step = counters.global_step
@@ -94,30 +95,31 @@ class Training:
         if trainer.progress.batch_idx or trainer.progress.step != session.first_step:
             self._reopen(trainer)
         self._limits = self._read_limits()
-        result = yield from _keeping_streams(trainer)
-        session.logbook.enter(Scope(training=True))
+        # `ddp` would reseed here, but under Lightning ranks that are seeded alike draw alike.
+        with trainer.preserve_random() if trainer.world_size > 1 else contextlib.nullcontext():
+            result = yield
+        session.metrics.enter(Scope(training=True))
         session.calls.emit("on_train_start")
         if session.counters.is_ending and not trainer.progress.batch_idx:
             self.end_of_batches()
-            self._close_epoch(monitored=False)  # the metrics were not saved
-        self._pass_on_stop(trainer)
+            self._close_epoch(monitored=False)  # The checkpoint holds no metric to monitor.
+        self._stop_if_due(trainer)
         return result
 
     def _reopen(self, trainer: tb.Trainer) -> None:
-        """trainbus has resumed. It finds its place in a pass that begins as the saved one did."""
+        """After trainbus has resumed, begin the pass from the random state of the saved pass."""
         source = self._session.sources["train"]
         source.close()
         if trainer.progress.batch_idx and self._opened_from is not None:
             with trainer.preserve_random(*source.parts):
                 torch.set_rng_state(self._opened_from.cpu())
-                source.open()
+                source.open(self._session.counters.epoch)
 
     def epoch_start(self) -> None:
         session, counters = self._session, self._session.counters
-        source = session.sources["train"]
-        session.load_training(reopen=True)
-        source.set_epoch()
-        session.calls.forget()
+        load_training(session, reopen=True)
+        _samplers.set_epoch(session.sources["train"].parts, counters.epoch)
+        session.calls.clear_cache()
         if not counters.first_batch_idx:
             counters.batch_idx, counters.is_last_batch = -1, False
         if not (counters.first_batch_idx and counters.epoch_phase == STARTED):
@@ -127,7 +129,7 @@ class Training:
         if session.automatic:
             size = session.engine.hook.window_size(counters.epoch)
             session.trainer.accumulate_grad_batches = size
-        session.abandoned = session.wants_to_stop()
+        session.epoch_aborted = session.wants_to_stop()
 
     @tb.provides(default=True)
     def window_size(self, epoch: int) -> int:
@@ -136,44 +138,42 @@ class Training:
             return self._session.trainer.accumulate_grad_batches
         return int(schedule.get_accumulate_grad_batches(epoch))
 
-    # One batch
-
     def batch_start(self, batch: Any, batch_idx: int) -> None:
         session = self._session
-        counters, logbook, calls = session.counters, session.logbook, session.calls
-        if session.abandoned:
-            session.muted = True
+        counters, metrics, calls = session.counters, session.metrics, session.calls
+        if session.epoch_aborted:
+            session.batch_skipped = True
             return
         counters.batch_idx = batch_idx = batch_idx + counters.first_batch_idx
         counters.batches += 1
         counters.is_last_batch = batch_idx + 1 == session.epoch_length
-        assert logbook.scope is not None
-        logbook.scope.in_batches, logbook.batch, logbook.batch_size = True, batch, None
-        session.muted, self._seen, counters.batch_phase = batch is None, False, READY
+        assert metrics.scope is not None
+        metrics.scope.in_batches, metrics.batch, metrics.batch_size = True, batch, None
+        session.batch_skipped, self._validated, counters.batch_phase = batch is None, False, READY
         if batch is not None:
             calls.emit("on_train_batch_start", batch, batch_idx, to="callbacks")
             answer = calls.emit("on_train_batch_start", batch, batch_idx, to="module")
             if answer is not None and answer == -1:
-                session.muted = session.abandoned = counters.is_last_batch = True
+                session.batch_skipped = session.epoch_aborted = counters.is_last_batch = True
                 self._step_schedulers(True)
-        counters.batch_phase = COMPLETED if session.abandoned else STARTED
+        counters.batch_phase = COMPLETED if session.epoch_aborted else STARTED
 
     @tb.provides
     def training_step(self, batch: Any, batch_idx: int) -> object:
         session = self._session
-        if session.abandoned:
+        if session.epoch_aborted:
             raise tb.SkipUpdate("the rest of the epoch is left out")
         if batch is None:
             return None
-        index = (batch_idx + session.counters.first_batch_idx,) if self._indexed else ()
-        result = session.step("training_step", batch, *index)
+        index = (batch_idx + session.counters.first_batch_idx,) if self._takes_batch_idx else ()
+        result = session.calls.step("training_step", batch, *index)
         if session.engine.updates.replaying:
             self._replayed = result
         return result
 
     def batch_end(self, batch: Any, output: Mapping[str, Any]) -> None:
         session = self._session
-        if session.abandoned:
+        if session.epoch_aborted:
             return
         counters, trainer, closing = session.counters, session.trainer, session.closes_window()
         counters.batch_phase = PROCESSED
@@ -188,19 +188,19 @@ class Training:
             self._step_schedulers(closing)
         shown = None if batch is None else output
         session.calls.emit("on_train_batch_end", shown, batch, counters.batch_idx)
-        counters.batch_phase, session.logbook.batch = COMPLETED, None
+        counters.batch_phase, session.metrics.batch = COMPLETED, None
         if closing and (trainer.fast_dev_run or session.logs_this_step()):
-            session.logbook.write()
-        self._due = self._due or self._asks_for_validation()
+            write_to_loggers(session)
+        self._validation_due = self._validation_due or self._asks_for_validation()
 
     @tb.provides
     def step_schedulers(self) -> None:
-        """Leave them alone: Lightning steps them at other moments, and never in manual mode."""
+        """Do nothing, because Lightning steps schedulers at other moments."""
 
     def _step_schedulers(self, closing: bool) -> None:
-        if closing and self._session.schedules:
+        if closing:
             step_schedulers(self._session, "step", plateau=False)
-        if self._session.counters.is_last_batch and self._session.schedules:
+        if self._session.counters.is_last_batch:
             step_schedulers(self._session, "epoch", plateau=False)
 
     def _asks_for_validation(self) -> bool:
@@ -213,23 +213,23 @@ class Training:
 
     @tb.provides
     def should_validate(self, epoch_done: bool) -> bool:
-        session, due, self._due = self._session, self._due, False
-        if epoch_done or session.abandoned or not (due or session.wants_to_stop()):
+        session, due, self._validation_due = self._session, self._validation_due, False
+        if epoch_done or session.epoch_aborted or not (due or session.wants_to_stop()):
             return False
-        self._seen = session.validates_this_epoch()
-        return self._seen
+        self._validated = session.validates_this_epoch()
+        return self._validated
 
     def step_end(self, trainer: tb.Trainer) -> None:
         session = self._session
-        if not session.abandoned:
-            if session.optimizers.configs and session.schedules:
+        if not session.epoch_aborted:
+            if session.optimizers.configs:
                 step_schedulers(session, "step", plateau=True)
             session.counters.windows += 1
-        self._pass_on_stop(trainer)
+        self._stop_if_due(trainer)
 
-    def _pass_on_stop(self, trainer: tb.Trainer) -> None:
+    def _stop_if_due(self, trainer: tb.Trainer) -> None:
         session = self._session
-        session.termination.check()
+        session.sigterm.check()
         if (limits := self._read_limits()) != self._limits:
             for name, now, then in zip(_LIMITS, limits, self._limits, strict=True):
                 if now > then and not (name == "limit_val_batches" and then):
@@ -241,13 +241,13 @@ class Training:
     def _read_limits(self) -> list[float]:
         return [math.inf if limit == -1 else limit for limit in _limits_of(self._session.trainer)]
 
-    # Ending. Lightning ends an epoch that a stop cuts short like any other.
+    # Lightning ends an epoch that a stop cuts short like any other.
 
     @tb.hookimpl(specname="epoch_end")
     def end_of_batches(self) -> None:
         session = self._session
         if session.counters.epoch_phase == STARTED:
-            session.logbook.end_batches(seen=self._seen)
+            session.metrics.end_batches(already_read=self._validated)
             session.counters.epoch_phase = PROCESSED
             session.calls.emit("on_train_epoch_end", to="others")
             session.calls.emit("on_train_epoch_end", to="module")
@@ -260,7 +260,7 @@ class Training:
     def epoch_end(self, trainer: tb.Trainer) -> Wrapper:
         result = yield
         self._close_epoch()
-        self._pass_on_stop(trainer)
+        self._stop_if_due(trainer)
         return result
 
     @tb.hookimpl(wrapper=True)
@@ -270,31 +270,25 @@ class Training:
         if session.counters.epoch_phase == PROCESSED:
             self._close_epoch()
         session.calls.emit("on_train_end")
-        session.logbook.enter(None)
+        session.metrics.enter(None)
         return result
 
     def _close_epoch(self, *, monitored: bool = True) -> None:
         session, counters = self._session, self._session.counters
         if monitored:
             session.calls.emit("on_train_epoch_end", to="monitors")
-        if monitored and counters.is_last_batch and session.schedules:
+        if monitored and counters.is_last_batch:
             step_schedulers(session, "epoch", plateau=True)
-        counters.windows -= 1  # the epoch's values belong to its last step
-        session.logbook.write()
+        counters.windows -= 1  # The epoch's values belong to its last step.
+        write_to_loggers(session)
         counters.windows += 1
-        session.logbook.start_afresh()
+        session.metrics.restart_scope()
         counters.epoch, counters.epoch_phase = counters.epoch + 1, COMPLETED
         counters.first_batch_idx = 0
-        session.abandoned = session.muted = False
+        session.epoch_aborted = session.batch_skipped = False
 
 
-def _keeping_streams(trainer: tb.Trainer) -> Wrapper:
-    """Keep `ddp` from reseeding: under Lightning, ranks that are seeded alike draw alike."""
-    with trainer.preserve_random() if trainer.world_size > 1 else contextlib.nullcontext():
-        return (yield)
-
-
-def accumulation_schedule(session: "Session") -> Any:
+def accumulation_schedule(session: Session) -> Any:
     """Return the GradientAccumulationScheduler, and refuse it beside an accumulating plugin."""
     schedules = of_kind(session.trainer.callbacks, "GradientAccumulationScheduler")
     provider = session.engine.provider("window_size")

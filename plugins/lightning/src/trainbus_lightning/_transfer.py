@@ -1,45 +1,40 @@
-"""The plugin that moves batches, for a run with hooks or casts of its own."""
+"""The plugin that moves batches, for a run that overrides a transfer hook or casts its inputs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_lightning._insides import data_owner
 from trainbus_lightning._library import overrides
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._session import Session
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-def is_needed(session: "Session") -> bool:
-    owned = any(overrides(data_owner(session, hook), hook) for hook in _HOOKS)
+def is_needed(session: Session) -> bool:
+    owned = any(overrides(session.batch_hook_owner(hook), hook) for hook in _HOOKS)
     return owned or session.precision.dtype is not None
 
 
 class Transfer:
     name = "lightning-transfer"
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._each = session.library.get("core.module.apply_to_collection")
-        self._owners = {hook: data_owner(session, hook) for hook in _HOOKS}
+        self._map = session.library.get("core.module.apply_to_collection")
+        self._owners = {hook: session.batch_hook_owner(hook) for hook in _HOOKS}
 
     @tb.provides
     def transfer_batch(self, trainer: tb.Trainer, batch: Any) -> Any:
         session = self._session
-        if session.abandoned:
+        if session.epoch_aborted:
             return batch
         index = 0 if trainer.stage == "train" else session.loader_idx
         if (dtype := session.precision.dtype) is not None:
-            batch = self._each(batch, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t)
+            batch = self._map(batch, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t)
         batch = self._call("on_before_batch_transfer", batch, index)
         batch = self._call("transfer_batch_to_device", batch, trainer.device, index)
         return self._call("on_after_batch_transfer", batch, index)
 
     def _call(self, hook: str, *arguments: Any) -> Any:
-        if (owner := self._owners[hook]) is self._session.module:
-            return self._session.calls.module(hook, *arguments)
-        return getattr(owner, hook)(*arguments)
+        return self._session.calls.on(self._owners[hook], hook, *arguments)

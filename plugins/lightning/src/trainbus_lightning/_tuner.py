@@ -33,5 +33,5 @@ class Tuner:
         return curve
 
     def scale_batch_size(self, *_: Any, **__: Any) -> NoReturn:
-        """Raise: it is not supported."""
+        """Raise an error, because scaling the batch size is not supported."""
         raise unsupported("`scale_batch_size`", "Choose the batch size by hand.")

@@ -1,4 +1,4 @@
-"""Each submodule's train or eval mode, for where trainbus would set them and Lightning not."""
+"""Saving and restoring train or eval modes, where trainbus changes them and Lightning does not."""
 
 from collections.abc import Mapping
 

@@ -1,9 +1,9 @@
-"""Objects that have only part of what their namesakes in Lightning have."""
+"""The base of classes that have only some attributes of the Lightning class they replace."""
 
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 
-class Partial:
+class PartialAPI:
     """Names an attribute that is missing, by the `path` on which the user reached it."""
 
     _path: ClassVar[str]
@@ -18,9 +18,9 @@ class Partial:
             "docs/lightning.md, lists what is."
         )
 
-    if not TYPE_CHECKING:  # or every misspelt attribute would pass the type checker
+    if not TYPE_CHECKING:  # Otherwise the type checker would accept any misspelt attribute.
 
         def __getattr__(self, name: str) -> Any:
             if isinstance(own := getattr(type(self), name, None), property):
-                return own.fget(self)  # it failed inside, and that error is the one to see
+                return own.fget(self)  # This raises the property's own AttributeError again.
             return self._refuse(name)

@@ -1,25 +1,24 @@
-"""The parts of Lightning's loops and connectors that its own classes, and scripts, reach for."""
+"""Stand-ins for the attributes of Lightning's loops and connectors that other code reads."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trainbus_lightning._library import overrides
-from trainbus_lightning._partial import Partial
+from trainbus_lightning._loading import load_training
+from trainbus_lightning._log import write_to_loggers
+from trainbus_lightning._partial_api import PartialAPI
+from trainbus_lightning._session import Session
 
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
-
-_Get = Callable[["Session"], Any]
 _at = operator.attrgetter
 
-# By their paths from the trainer.
-_READ: Mapping[str, _Get] = {
+# Each key is an attribute's path from the trainer.
+_READ: Mapping[str, Callable[[Session], Any]] = {
     "fit_loop.batch_idx": _at("counters.batch_idx"),
     "fit_loop.total_batch_idx": lambda session: session.counters.batches - 1,
-    "fit_loop.max_batches": _at("trainer.num_training_batches"),
+    "fit_loop.max_batches": _at("training_batches"),
     "fit_loop._should_accumulate": lambda session: lambda: not session.closes_window(),
-    "fit_loop.setup_data": lambda session: session.load_training,
+    "fit_loop.setup_data": lambda session: functools.partial(load_training, session),
     "fit_loop.epoch_loop.batch_idx": _at("counters.batch_idx"),
     "fit_loop.epoch_loop.total_batch_idx": lambda session: session.counters.batches - 1,
     "fit_loop.epoch_loop.global_step": _at("counters.global_step"),
@@ -31,10 +30,10 @@ _READ: Mapping[str, _Get] = {
     "predict_loop.current_batch_indices": _at("predictions.current_indices"),
     "predict_loop.epoch_batch_indices": _at("predictions.indices"),
     "_logger_connector.should_update_logs": lambda session: session.logs_this_step(),
-    "_logger_connector.log_metrics": _at("logbook.write"),
+    "_logger_connector.log_metrics": lambda session: functools.partial(write_to_loggers, session),
     "_logger_connector.should_reset_tensors": lambda _: lambda _hook: False,
-    "_accelerator_connector.is_distributed": lambda session: session.trainer.world_size > 1,
-    "_data_connector._datahook_selector.get_instance": lambda s: lambda hook: data_owner(s, hook),
+    "_accelerator_connector.is_distributed": lambda session: session.world_size > 1,
+    "_data_connector._datahook_selector.get_instance": _at("batch_hook_owner"),
 }
 # These are the trainer's attributes of the same last name, and can be assigned.
 _FLAGS = frozenset({
@@ -43,22 +42,16 @@ _FLAGS = frozenset({
 })  # fmt: skip
 
 
-def data_owner(session: "Session", hook: str) -> Any:
-    """Return whose batch hook counts: the data module's, if it has its own."""
-    return session.supplier if overrides(session.supplier, hook) else session.module
+class PrivateObject(PartialAPI, path="trainer"):
+    """Stands in for the object at one path, and refuses any attribute that the tables lack."""
 
-
-class Inside(Partial, path="trainer"):
-    """The object at one path. Reading or assigning what the tables lack is an error."""
-
-    _session: "Session"
+    _session: Session
     _here: str
-    _parts: dict[str, "Inside"]
 
-    def __init__(self, session: "Session", path: str) -> None:
+    def __init__(self, session: Session, path: str) -> None:
         below = [p.removeprefix(f"{path}.") for p in _READ if p.startswith(f"{path}.")]
         names = {rest.partition(".")[0] for rest in below if "." in rest}
-        vars(self).update({name: Inside(session, f"{path}.{name}") for name in names})
+        vars(self).update({name: PrivateObject(session, f"{path}.{name}") for name in names})
         vars(self).update(_session=session, _here=path)
 
     def __getattr__(self, name: str) -> Any:
@@ -71,5 +64,5 @@ class Inside(Partial, path="trainer"):
         path = f"{self._here}.{name}"
         if path in _FLAGS:
             setattr(self._session.trainer, name, value)
-        elif path != "_logger_connector._current_fx":  # a note of `log` to itself
+        elif path != "_logger_connector._current_fx":  # Only Lightning's `log` uses this.
             self._refuse(f"{path} = ...")

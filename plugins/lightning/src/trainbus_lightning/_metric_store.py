@@ -1,7 +1,7 @@
 """Logged values under Lightning's names. The `metrics` plugin adds up the epochs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import torch
@@ -9,13 +9,10 @@ from torch import Tensor
 
 import trainbus as tb
 
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
-
 
 @attrs.frozen
 class Label:
-    """What a value is called, and where it goes. `key` is `name` with any `_step` or `_epoch`."""
+    """Says what a value is called and where it goes. `key` adds any `_step` or `_epoch`."""
 
     name: str
     key: str
@@ -27,7 +24,7 @@ class Label:
 
 @attrs.define(eq=False)
 class Series:
-    """One name, as one hook logs it for one loader. A label is None if that side is off."""
+    """Tracks one name that one hook logs. Without `on_step` or `on_epoch`, that label is None."""
 
     hook: str
     name: str
@@ -37,85 +34,81 @@ class Series:
     prog_bar: bool
     sync: bool
     metric: Any = None
-    weighs: bool = False
-    """Whether it is a mean over samples, and so needs each batch's size."""
+    needs_batch_size: bool = False
     latest: float | Tensor | None = None
     unreduced: bool = False
-    """Whether it was logged outside a batch, and the `metrics` plugin has yet to report it."""
+    """If true, it was logged outside a batch, and the `metrics` plugin has yet to report it."""
 
 
 @attrs.define(eq=False)
 class Scope:
-    """A training epoch or an evaluation."""
+    """Holds what one training epoch or one evaluation has logged."""
 
     training: bool
     in_batches: bool = False
     series: dict[tuple[str, str, int | None], Series] = attrs.Factory(dict)
     labels: dict[str, Label] = attrs.Factory(dict)
-    """The epoch values' labels, by the `metrics` plugin's keys."""
+    """These are the epoch values' labels, by the `metrics` plugin's keys."""
     totals: dict[Label, float] = attrs.Factory(dict)
 
 
 @attrs.define(eq=False)
-class Views:
-    """`callback_metrics`, `logged_metrics` and `progress_bar_metrics`."""
+class MetricDicts:
+    """These are the trainer's `callback_metrics`, `logged_metrics` and `progress_bar_metrics`."""
 
     callback: dict[str, Tensor] = attrs.Factory(dict)
     logged: dict[str, Tensor] = attrs.Factory(dict)
     bar: dict[str, float] = attrs.Factory(dict)
 
 
-class Logbook:
-    """Tensors are made of the values only when somebody reads them."""
+class MetricStore:
+    """Keeps logged values as numbers, and makes tensors of them only when they are read."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, device: torch.device) -> None:
         self.scope: Scope | None = None
         self.loader: int | None = None
-        """The running loader's index, if an evaluation has several."""
-        self.known: dict[tuple[Any, ...], Series] = {}
-        """The series by the arguments of `log`, once Lightning has checked those."""
+        """This is the running loader's index, if an evaluation has several."""
+        self.checked_calls: dict[tuple[Any, ...], Series] = {}
+        """This maps arguments of `log` that Lightning has checked to their series."""
+        self.last_checked: Series | None = None
         self.batch: Any = None
         self.batch_size: int | None = None
-        self._session, self._views = session, Views()
-
-    def clear(self) -> None:
-        self._views = Views()
+        self._device, self._dicts = device, MetricDicts()
 
     def enter(self, scope: Scope | None) -> None:
-        """Make `scope` the one that is logged to, and keep what the last one shows."""
+        """Make `scope` the one that is logged to, after saving the last scope's values."""
         self.read()
         self.scope, self.loader = scope, None
-        self.known.clear()
+        self.checked_calls.clear()
 
     def switch_loader(self, index: int) -> None:
         if index != self.loader:
             self.read()
             self.loader = index
-            self.known.clear()
+            self.checked_calls.clear()
 
-    def end_batches(self, *, seen: bool = False) -> None:
-        """Turn to epoch values. `seen`: the step values have been read since the last batch."""
+    def end_batches(self, *, already_read: bool = False) -> None:
+        """Save the last step's values unless they were read already, and turn to epoch values."""
         assert self.scope is not None
-        if not seen:
+        if not already_read:
             self.read()
         self.scope.in_batches, self.loader, self.batch = False, None, None
-        self.known.clear()
+        self.checked_calls.clear()
 
-    def start_afresh(self) -> None:
-        """End the scope, and begin another like it."""
+    def restart_scope(self) -> None:
         assert self.scope is not None
         for series in self.scope.series.values():
             if series.metric is not None and series.epoch is None:
-                series.metric.reset()  # the `metrics` plugin resets the others
+                series.metric.reset()  # The `metrics` plugin resets the others.
         self.enter(Scope(self.scope.training))
 
-    def take(self, rows: Sequence[Mapping[str, Any]]) -> None:
+    def add_epoch_values(self, rows: Sequence[Mapping[str, Any]], engine: tb.Trainer) -> None:
         """Keep the epoch values that the `metrics` plugin reports."""
-        scope, engine = self.scope, self._session.engine
+        scope = self.scope
         for row in rows:
             if row["scope"] == "step" or scope is None:
                 continue
-            if engine.world_size > 1:  # a rank may have had no batch in which to log a name
+            if engine.world_size > 1:  # A rank may have had no batch in which to log a name.
                 for labels in engine.all_gather(scope.labels):
                     scope.labels = labels | scope.labels
             for key, value in row["values"].items():
@@ -123,17 +116,17 @@ class Logbook:
             for series in scope.series.values():
                 series.unreduced = False
 
-    def read(self) -> Views:
-        views, scope = self._views, self.scope
+    def read(self) -> MetricDicts:
+        dicts, scope = self._dicts, self.scope
         for label, value in self.values().items():
             tensor = self._tensor(label, value)
             if scope is not None and (scope.training or not scope.in_batches):
-                views.callback[label.name] = views.callback[label.key] = tensor
+                dicts.callback[label.name] = dicts.callback[label.key] = tensor
             if label.logger:
-                views.logged[label.key] = tensor
+                dicts.logged[label.key] = tensor
             if label.prog_bar:
-                views.bar[label.key] = tensor.item()
-        return views
+                dicts.bar[label.key] = tensor.item()
+        return dicts
 
     def values(self) -> dict[Label, float | Tensor]:
         """Return the step values while batches run, and otherwise the epoch values."""
@@ -158,20 +151,6 @@ class Logbook:
         chosen = [label for label in (values if labels is None else labels) if label.logger]
         return {label.key: self._tensor(label, values[label]).item() for label in chosen}
 
-    def write(self, metrics: Mapping[str, Any] | None = None, step: int | None = None) -> None:
-        """Hand `metrics`, by default the present values, to the loggers."""
-        loggers, counters = self._session.trainer.loggers, self._session.counters
-        if not loggers or not (row := self.row() if metrics is None else dict(metrics)):
-            return
-        if step is None and "step" in row:
-            step = int(row.pop("step"))
-        elif step is None:
-            step = counters.windows
-            row.setdefault("epoch", counters.epoch)
-        for logger in loggers:
-            logger.log_metrics(metrics=row, step=step)
-            logger.save()
-
     def _tensor(self, label: Label, value: Any) -> Tensor:
         if isinstance(value, Tensor):
             return value.to(label.dtype)
@@ -179,4 +158,4 @@ class Logbook:
             raise tb.ConfigurationError(
                 f"The metric {label.name!r} gives {value!r:.80}. It must give one number."
             )
-        return torch.tensor(value, dtype=label.dtype, device=self._session.engine.device)
+        return torch.tensor(value, dtype=label.dtype, device=self._device)

@@ -2,13 +2,11 @@
 
 import inspect
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trainbus as tb
 from trainbus_lightning._library import overrides, unsupported
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._session import Session
 
 STEPS = {
     "train": "training_step",
@@ -22,8 +20,8 @@ _REFUSED = {
     "test_epoch_end": "Keep the outputs on the module, and use `on_test_epoch_end`.",
     "configure_sharded_model": "Rename it to `configure_model`.",
 }
-# Lightning 2 passes over these of Lightning 1 without a word.
-_RETIRED = (
+# Lightning 2 silently ignores these hooks.
+_LIGHTNING_1_HOOKS = (
     "training_step_end", "validation_step_end", "test_step_end", "on_epoch_start", "on_epoch_end",
     "on_batch_start", "on_batch_end", "tbptt_split_batch", "get_progress_bar_dict",
 )  # fmt: skip
@@ -34,7 +32,7 @@ def _parameters(method: Any) -> list[inspect.Parameter]:
 
 
 def takes(method: Any, count: int) -> bool:
-    """Whether `method` accepts that many arguments by position."""
+    """Return whether `method` accepts that many arguments by position."""
     kinds = [parameter.kind for parameter in _parameters(method)]
     positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
     return positional >= count or inspect.Parameter.VAR_POSITIONAL in kinds
@@ -45,7 +43,7 @@ def wants_batch_idx(step: Any) -> bool:
     return takes(step, 2) and second != ["dataloader_idx"]
 
 
-def check_module(session: "Session", prefix: str) -> None:
+def check_module(session: Session, prefix: str) -> None:
     module, trainer = session.module, session.trainer
     name = type(module).__name__
     needed = {"train": ["training_step", "configure_optimizers"], "predict": []}
@@ -58,7 +56,7 @@ def check_module(session: "Session", prefix: str) -> None:
         if overrides(module, hook) and (prefix == "test" or hook != "test_epoch_end"):
             raise unsupported(f"The hook `{hook}` of {name}", advice)
     for owner in (module, *trainer.callbacks):
-        if retired := [hook for hook in _RETIRED if overrides(owner, hook)]:
+        if retired := [hook for hook in _LIGHTNING_1_HOOKS if overrides(owner, hook)]:
             warnings.warn(
                 f"`{retired[0]}` of {type(owner).__name__} was a hook in Lightning 1, and is never "
                 "called. Move its code into a hook of Lightning 2.",
@@ -75,7 +73,7 @@ def check_module(session: "Session", prefix: str) -> None:
         _check_training(session)
 
 
-def _check_training(session: "Session") -> None:
+def _check_training(session: Session) -> None:
     module, trainer = session.module, session.trainer
     for flag, idle in (("gradient_clip_val", (None, 0)), ("accumulate_grad_batches", (1,))):
         if not module.automatic_optimization and (value := getattr(trainer, flag)) not in idle:
@@ -92,7 +90,7 @@ def _check_training(session: "Session") -> None:
 
 
 def check_loader_argument(module: Any, prefix: str, loaders: int) -> None:
-    """With several loaders the batch hooks get `dataloader_idx`, and with one they do not."""
+    """Check that the batch hooks take `dataloader_idx` exactly when there are several loaders."""
     stage = "validation" if prefix == "val" else prefix
     for hook in (STEPS[prefix], f"on_{stage}_batch_start", f"on_{stage}_batch_end"):
         if not overrides(module, hook):

@@ -1,0 +1,68 @@
+"""One stage's loaders, their lengths, and any iterator that was started ahead of the loop."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from trainbus_lightning import _samplers
+from trainbus_lightning._library import overrides
+
+Count = int | float
+"""A count is a number of batches. It is infinite for unsized data."""
+
+PREFIXES = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+"""For each kind of run, this gives the prefix of its data in Lightning's hooks and flags."""
+
+
+class Source:
+    """The loaders are `given`, or else come from a hook of `owner`. `_loading` fills them in."""
+
+    def __init__(self, prefix: str, given: Any = None, owner: Any = None) -> None:
+        self.prefix, self.given, self.owner = prefix, given, owner
+        self.hook = f"{prefix}_dataloader"
+        self.collection: Any = None
+        """This holds the loaders in the list or dict that the user made."""
+        self.parts: list[Any] = []
+        self.loaders: list[Any] = []
+        """The loop iterates these: each part, or one loader that combines the parts."""
+        self.counts: list[Count] = []
+        self.max_counts: list[Count] = []
+        """Each is a loader's count on the rank that has the most batches."""
+        self.same_on_all_ranks = True
+        self.loaded_in_epoch: int | None = None
+        self.opened_from: torch.Tensor | None = None
+        """This was torch's random state before the latest pass, if `open` began that pass."""
+        self._opened: tuple[int, int, Iterator[Any]] | None = None
+
+    @functools.cached_property
+    def defined(self) -> bool:
+        return self.given is not None or overrides(self.owner, self.hook)
+
+    def nonempty(self) -> list[int]:
+        """Return the indices of the loaders that have a batch on some rank."""
+        return [index for index, count in enumerate(self.max_counts) if count]
+
+    def stateful(self) -> list[Any]:
+        return [p for p in self.parts if hasattr(p, "state_dict") and hasattr(p, "load_state_dict")]
+
+    def open(self, epoch: int, index: int = 0) -> None:
+        """Begin a pass ahead of the loop, where Lightning does, because it draws random numbers."""
+        _samplers.set_epoch(self.parts, epoch)
+        self.opened_from = torch.get_rng_state()
+        self._opened = epoch, index, iter(self.loaders[index])
+
+    def close(self) -> None:
+        self._opened = None
+
+    def batches(self, epoch: int, index: int, limit: Count) -> Iterator[Any]:
+        opened_epoch, opened_index, iterator = self._opened or (epoch, None, None)
+        self.close()
+        # A resume can change the epoch after workers were sent the order of the earlier one.
+        outdated = opened_epoch != epoch and any(map(_samplers.orders_ahead, self.parts))
+        if iterator is None or opened_index != index or outdated:
+            iterator, self.opened_from = iter(self.loaders[index]), None
+        return iterator if limit == math.inf else itertools.islice(iterator, int(limit))
