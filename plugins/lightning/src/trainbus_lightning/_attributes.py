@@ -10,6 +10,7 @@ from trainbus_lightning._loading import load_training
 from trainbus_lightning._log import Results
 from trainbus_lightning._session import Session
 from trainbus_lightning._source import Count
+from trainbus_lightning._training import Training
 
 
 class Attributes(Flags):
@@ -51,7 +52,7 @@ class Attributes(Flags):
         if (batches := self.num_training_batches) == math.inf:
             return self.max_steps
         provider, epochs = session.engine.provider("window_size"), range(max(self.max_epochs, 1))
-        if provider is not None and provider.plugin not in ("core", "lightning-training"):
+        if provider is not None and provider.plugin not in ("core", Training.name):
             steps = sum(math.ceil(batches / session.engine.hook.window_size(e)) for e in epochs)
         else:
             steps = math.ceil(batches / self.accumulate_grad_batches) * len(epochs)

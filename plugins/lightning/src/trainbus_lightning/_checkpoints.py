@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import trainbus as tb
+from trainbus.inspection import is_automatic
 from trainbus_lightning import _counters
 from trainbus_lightning._callbacks import of_kind
 from trainbus_lightning._library import unsupported
@@ -29,7 +30,7 @@ def dump(session: Session, weights_only: bool) -> Checkpoint:
         "global_step": counters.global_step,
         "pytorch-lightning_version": session.library.get("__version__"),
         "state_dict": module.state_dict(),
-        "loops": _counters.as_loops(counters, module.automatic_optimization, loaders),
+        "loops": _counters.as_loops(counters, is_automatic(module), loaders),
     }
     if not weights_only:
         states = ((c.state_key, c.state_dict()) for c in session.trainer.callbacks)

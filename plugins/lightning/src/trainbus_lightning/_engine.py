@@ -73,8 +73,7 @@ def _sweeping(session: Session) -> Iterator[None]:
     changes: list[tuple[object, dict[str, Any]]] = [
         (trainer, {"callbacks": [], "loggers": dummies, "should_stop": False}),
         (session, {"counters": Counters(), "metrics": MetricStore(session.engine.device)}),
-        (session, {"steps_schedulers": False, "epoch_aborted": False, "sweeping": True}),
-        (session, {"optimizers": session.optimizers}),
+        (session, {"optimizers": session.optimizers, "epoch_aborted": False, "sweeping": True}),
         (trainer, {"accumulate_grad_batches": trainer.accumulate_grad_batches}),
     ]
     with contextlib.ExitStack() as undo:

@@ -76,7 +76,7 @@ def check_module(session: Session, prefix: str) -> None:
 def _check_training(session: Session) -> None:
     module, trainer = session.module, session.trainer
     for flag, idle in (("gradient_clip_val", (None, 0)), ("accumulate_grad_batches", (1,))):
-        if not module.automatic_optimization and (value := getattr(trainer, flag)) not in idle:
+        if not session.automatic and (value := getattr(trainer, flag)) not in idle:
             raise tb.ConfigurationError(
                 f"{flag}={value} needs automatic optimization, but the module steps its own "
                 "optimizers. Remove the flag, and do that work in `training_step`."

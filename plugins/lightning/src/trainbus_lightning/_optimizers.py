@@ -8,6 +8,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 import trainbus as tb
+from trainbus.inspection import is_automatic
 from trainbus_lightning._library import overrides
 from trainbus_lightning._session import Optimizers, Session
 
@@ -31,7 +32,7 @@ def configure(session: Session) -> None:
     module = session.module
     given = session.calls.module("configure_optimizers")
     raw, entries = _split(_NoOptimizer() if given is None else given)
-    if module.automatic_optimization and len(raw) > 1:
+    if is_automatic(module) and len(raw) > 1:
         raise tb.ConfigurationError(
             f"`configure_optimizers` gave {len(raw)} optimizers, which a LightningModule must step "
             "itself. Set `self.automatic_optimization = False`, and use `self.optimizers()`."
@@ -102,7 +103,7 @@ def _checked(entry: dict[str, Any], module: Any, optimizers: Sequence[Any]) -> d
         raise tb.ConfigurationError(
             f"{name} is no scheduler of an optimizer that `configure_optimizers` returned."
         )
-    if not module.automatic_optimization:
+    if not is_automatic(module):
         return entry
     plateau = entry.setdefault("reduce_on_plateau", isinstance(scheduler, ReduceLROnPlateau))
     tb.Schedule(scheduler, 0, entry.get("interval", "epoch"), entry.get("frequency", 1), "")
@@ -119,7 +120,7 @@ def _checked(entry: dict[str, Any], module: Any, optimizers: Sequence[Any]) -> d
 
 def step_schedulers(session: Session, interval: str, *, plateau: bool) -> None:
     """Step the due schedulers: those that watch a metric if `plateau`, or else the others."""
-    if not session.steps_schedulers:
+    if session.sweeping or not session.automatic:
         return
     counters = session.counters
     count = (counters.batch_idx if interval == "step" else counters.epoch) + 1

@@ -64,4 +64,5 @@ class Precision(PartialAPI, path="trainer.precision_plugin"):
             tools = torch.nn.utils
             by_value = gradient_clip_algorithm == "value"
             clip = tools.clip_grad_value_ if by_value else tools.clip_grad_norm_
+            # Unlike `parameters_of`, Lightning counts a parameter that is listed twice as two.
             clip([p for group in optimizer.param_groups for p in group["params"]], clip_val)

@@ -161,7 +161,7 @@ def _use_library_of(session: Session, module: Any) -> None:
 def _inspect_module(session: Session) -> None:
     """Record what the module does itself, so that no step has to look it up."""
     module, clipping = session.module, ("configure_gradient_clipping", "clip_gradients")
-    session.automatic = session.steps_schedulers = is_automatic(module)
+    session.automatic = is_automatic(module)
     session.steps_itself = session.automatic and overrides(module, "optimizer_step")
     session.clips_itself = any(overrides(module, hook) for hook in clipping)
     session.validates = session.sources["val"].defined and overrides(module, "validation_step")
@@ -175,7 +175,7 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
     for callback in trainer.callbacks:
         callback.log, callback.log_dict = module.log, module.log_dict
     check_module(session, PREFIXES[request.fn])
-    _build_and_join(session)
+    _build_engine_and_join_ranks(session)
     trainer.ckpt_path = _checkpoints.locate(session, _wanted_checkpoint(session, request))
     session.loaded_path = trainer.ckpt_path
     _prepare_data(session)
@@ -195,7 +195,7 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
     if is_automatic(module) != session.automatic:  # `setup` has changed it.
         _inspect_module(session)
         check_module(session, PREFIXES[request.fn])
-        _build_and_join(session)
+        _build_engine_and_join_ranks(session)
     session.metrics = MetricStore(session.engine.device)
     module.to(session.engine.device, session.precision.dtype)
     if session.engine.world_size > 1 and session.fitting:
@@ -205,7 +205,7 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
     return checkpoint
 
 
-def _build_and_join(session: Session) -> None:
+def _build_engine_and_join_ranks(session: Session) -> None:
     session.engine = engine = _engine.build(session)
     engine.hook.join_ranks()
     if engine.world_size > 1:

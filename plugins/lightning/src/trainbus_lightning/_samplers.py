@@ -36,8 +36,8 @@ def set_epoch(loaders: list[Any], epoch: int) -> None:
 
 def orders_ahead(loader: object) -> bool:
     """Return whether the loader's workers fix an epoch's order as soon as a pass begins."""
-    listens = any(hasattr(sampler, "set_epoch") for sampler in _samplers_of(loader))
-    return listens and getattr(loader, "num_workers", 0) > 0
+    takes_epoch = any(hasattr(sampler, "set_epoch") for sampler in _samplers_of(loader))
+    return takes_epoch and getattr(loader, "num_workers", 0) > 0
 
 
 def sharded(library: Library, loader: Any, engine: tb.Trainer, *, training: bool) -> Any:
@@ -64,17 +64,17 @@ def sharded(library: Library, loader: Any, engine: tb.Trainer, *, training: bool
     if batches is not None:
         batches = copy.copy(batches)
         batches.sampler = sampler
-    return _changed(loader, sampler=sampler, batch_sampler=batches)
+    return _copy_with(loader, sampler=sampler, batch_sampler=batches)
 
 
 def recording(loader: Any) -> Any:
     """Return the loader with a `Recorder` for its batch sampler, if it has one."""
     if not _is_indexed(loader) or loader.batch_sampler is None:
         return loader
-    return _changed(loader, batch_sampler=Recorder(loader.batch_sampler))
+    return _copy_with(loader, batch_sampler=Recorder(loader.batch_sampler))
 
 
-def _changed(loader: Any, **parts: Any) -> Any:
+def _copy_with(loader: Any, **parts: Any) -> Any:
     clone = copy.copy(loader)
     vars(clone).update(parts, _iterator=None)  # A DataLoader forbids assigning these.
     return clone

@@ -57,7 +57,7 @@ class Session:
     state: Any
     metrics: MetricStore
     strategy: object = attrs.field(init=False)
-    """This is `trainer.strategy`, which only Lightning's and the user's code call."""
+    """This is `trainer.strategy`. It is only handed to Lightning, and never called from here."""
     defaults: list[Any] = attrs.Factory(list)
     """The trainer made these loggers and callbacks itself."""
     sigterm: SigtermHandler = attrs.Factory(SigtermHandler)
@@ -74,7 +74,6 @@ class Session:
     fitting: bool = False
     sweeping: bool = False
     automatic: bool = False
-    steps_schedulers: bool = False
     clips_itself: bool = False
     steps_itself: bool = False
     validates: bool = False

@@ -21,7 +21,7 @@ _FROM_TRAINER = frozenset({
     "lightning_module", "model", "optimizers", "lr_scheduler_configs", "precision_plugin",
 })  # fmt: skip
 _BACKWARD_ARGUMENTS = ("gradient", "retain_graph", "create_graph", "inputs")
-_PADDING_ADVICE = (
+_PAD_ADVICE = (
     "Evaluation data is not padded here. Log a torchmetrics object in its place, or give the "
     "loader a DistributedSampler of your own, which pads."
 )
@@ -115,7 +115,7 @@ class Strategy(PartialAPI, path="trainer.strategy"):
         shapes = self._session.engine.all_gather(tuple(tensor.shape))
         if len(set(shapes)) > 1:
             raise tb.ConfigurationError(
-                f"`all_gather` needs one shape on all ranks, but they have {shapes}. {_PADDING_ADVICE}"
+                f"`all_gather` needs one shape on all ranks, but they have {shapes}. {_PAD_ADVICE}"
             )
         gather = self._session.library.fabric("utilities.distributed._all_gather_ddp_if_available")
         with warnings.catch_warnings():
@@ -131,6 +131,6 @@ class Strategy(PartialAPI, path="trainer.strategy"):
         if not self._session.ranks_in_step:
             raise tb.ConfigurationError(
                 f"`{what}` was called for a batch, but the ranks have different numbers of them. "
-                f"{_PADDING_ADVICE}"
+                f"{_PAD_ADVICE}"
             )
         return False

@@ -40,16 +40,16 @@ class Curve:
 
 def run_finders(session: Session) -> bool:
     """Sweep for each finder. Return whether to train next, which a Tuner's finder forbids."""
-    trainer, goes_on = session.trainer, True
+    trainer, trains_next = session.trainer, True
     for finder in of_kind(trainer.callbacks, "LearningRateFinder"):
         settings = vars(finder)
         # The callback's own `on_fit_start` would sweep again, through Lightning's loops.
         settings["on_fit_start"] = _swept
         finder.optimal_lr = _sweep(session, settings)
-        goes_on = goes_on and not settings["_early_exit"]
-        if goes_on and settings["_update_attr"]:
+        trains_next = trains_next and not settings["_early_exit"]
+        if trains_next and settings["_update_attr"]:
             _optimizers.configure(session)
-    return goes_on
+    return trains_next
 
 
 def _swept(_trainer: object, _module: object) -> None:
