@@ -1,37 +1,21 @@
-"""What `configure_optimizers` returned, and stepping its schedulers as Lightning does."""
+"""Checking what `configure_optimizers` returns, and stepping schedulers as Lightning does."""
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import attrs
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 import trainbus as tb
+from trainbus.inspection import is_automatic
 from trainbus_lightning._library import overrides
-
-if TYPE_CHECKING:
-    from trainbus_lightning._session import Session
+from trainbus_lightning._session import Optimizers, Session
 
 _OPTIMIZER_KEYS = ("optimizer", "lr_scheduler", "monitor")
 _SCHEDULER_KEYS = (
     "scheduler", "name", "interval", "frequency", "reduce_on_plateau", "monitor", "strict",
 )  # fmt: skip
-
-
-@attrs.define(eq=False)
-class Optimizers:
-    """`wrapped` holds a LightningOptimizer for each, and `configs` the LRSchedulerConfigs."""
-
-    raw: list[Any] = attrs.Factory(list)
-    wrapped: list[Any] = attrs.Factory(list)
-    configs: list[Any] = attrs.Factory(list)
-
-    def for_trainbus(self) -> object:
-        # trainbus is shown the schedulers so that its checkpoints hold them. It steps none.
-        schedules = [{"scheduler": c.scheduler, "monitor": c.monitor or ""} for c in self.configs]
-        return self.raw, schedules
 
 
 class _NoOptimizer(torch.optim.Optimizer):
@@ -44,18 +28,18 @@ class _NoOptimizer(torch.optim.Optimizer):
         return closure and closure()
 
 
-def configure(session: "Session") -> Optimizers:
+def configure(session: Session) -> None:
     module = session.module
     given = session.calls.module("configure_optimizers")
     raw, entries = _split(_NoOptimizer() if given is None else given)
-    if module.automatic_optimization and len(raw) > 1:
+    if is_automatic(module) and len(raw) > 1:
         raise tb.ConfigurationError(
             f"`configure_optimizers` gave {len(raw)} optimizers, which a LightningModule must step "
             "itself. Set `self.automatic_optimization = False`, and use `self.optimizers()`."
         )
     config = session.library.get("utilities.types.LRSchedulerConfig")
     wrap = session.library.get("core.optimizer.LightningOptimizer")._to_lightning_optimizer  # noqa: SLF001
-    return Optimizers(
+    session.optimizers = Optimizers(
         raw,
         [wrap(optimizer, session.strategy) for optimizer in raw],
         [config(**_checked(entry, module, raw)) for entry in entries],
@@ -119,7 +103,7 @@ def _checked(entry: dict[str, Any], module: Any, optimizers: Sequence[Any]) -> d
         raise tb.ConfigurationError(
             f"{name} is no scheduler of an optimizer that `configure_optimizers` returned."
         )
-    if not module.automatic_optimization:
+    if not is_automatic(module):
         return entry
     plateau = entry.setdefault("reduce_on_plateau", isinstance(scheduler, ReduceLROnPlateau))
     tb.Schedule(scheduler, 0, entry.get("interval", "epoch"), entry.get("frequency", 1), "")
@@ -134,15 +118,17 @@ def _checked(entry: dict[str, Any], module: Any, optimizers: Sequence[Any]) -> d
     return entry
 
 
-def step_schedulers(session: "Session", interval: str, *, plateau: bool) -> None:
-    """Step those that are due. The ones that watch a metric have their turn after validation."""
+def step_schedulers(session: Session, interval: str, *, plateau: bool) -> None:
+    """Step the due schedulers: those that watch a metric if `plateau`, or else the others."""
+    if session.sweeping or not session.automatic:
+        return
     counters = session.counters
     count = (counters.batch_idx if interval == "step" else counters.epoch) + 1
     for config in session.optimizers.configs:
         due = config.interval == interval and not count % config.frequency
         if not due or bool(config.reduce_on_plateau) != plateau:
             continue
-        metrics = session.logbook.read().callback if plateau else {}
+        metrics = session.metrics.read().callback if plateau else {}
         if plateau and config.monitor not in metrics:
             found = (
                 f"{type(config.scheduler).__name__} monitors {config.monitor!r}, which has not "
