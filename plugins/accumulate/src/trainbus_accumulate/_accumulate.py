@@ -2,16 +2,12 @@
 
 import warnings
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, ClassVar
 
 import attrs
 
 import trainbus as tb
-
-
-def _whole(value: object, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+from trainbus import inspection, options
 
 
 def _by_epoch(given: int | Mapping[int, int]) -> Mapping[int, int]:
@@ -19,11 +15,11 @@ def _by_epoch(given: int | Mapping[int, int]) -> Mapping[int, int]:
     if not schedule:
         raise tb.ConfigurationError("Accumulate({}) would do nothing. Give {epoch: factor} items.")
     for epoch, factor in schedule.items():
-        if not _whole(epoch, 0):
+        if not options.count().accepts(epoch):
             raise tb.ConfigurationError(
                 f"Accumulate got the epoch {epoch!r}. An epoch is a whole number, 0 or more."
             )
-        if not _whole(factor, 1):
+        if not options.count(least=1).accepts(factor):
             raise tb.ConfigurationError(
                 f"Accumulate got the factor {factor!r}. A factor is a whole number, 1 or more."
             )
@@ -35,8 +31,8 @@ class Accumulate:
     """Makes each update from several batches.
 
     Args:
-        factor: Batches for each update, or `{epoch: factor}`. The factor is then 1 until the
-            first epoch named, and each holds until the next.
+        factor: The number of batches for each update, or `{epoch: factor}`. With a mapping, the
+            factor is 1 until the first epoch named, and each factor holds until the next.
     """
 
     name: ClassVar[str] = "accumulate"
@@ -55,19 +51,19 @@ class Accumulate:
         factors = {n for epoch, n in self.factor.items() if last is None or epoch < last}
         if stage != "fit" or factors <= {1}:
             return
-        if not getattr(model, "automatic_optimization", True):
+        if not inspection.is_automatic(model):
             raise tb.ConfigurationError(
                 "'accumulate' needs automatic optimization, but the model steps its own "
                 "optimizers. Remove Accumulate, and call `step` on every n-th batch."
             )
         for name, plugin in trainer.plugins.items():
-            if len(factors) > 1 and getattr(plugin, "needs_fixed_window", False):
+            if len(factors) > 1 and tb.Traits.of(plugin).needs_fixed_window:
                 raise tb.ConfigurationError(
                     f"{name!r} needs one accumulation factor for the whole run, but 'accumulate' "
                     f"has the schedule {self.factor}. Use a single number, as in Accumulate(4)."
                 )
         providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
-        own = [f"`{link.hook}`" for link in providers if link and link.plugin == "model"]
+        own = [f"`{each.hook}`" for each in providers if each and each.plugin == "model"]
         if own and not trainer.is_fork:
             warnings.warn(
                 f"Under accumulation the model's {' and '.join(own)} will not run on every batch, "

@@ -4,33 +4,40 @@ import contextlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar
 
 import attrs
 
 import trainbus as tb
-from trainbus_checkpoint import _files, _folder, _packing, _restoring, _shards, _weights, hookspecs
+from trainbus import options
+from trainbus_checkpoint import (
+    _dtensors,
+    _files,
+    _packing,
+    _restoring,
+    _run_folder,
+    _weights,
+    hookspecs,
+)
 from trainbus_checkpoint._saver import Saver
-from trainbus_checkpoint._signals import Signals, leave
+from trainbus_checkpoint._signals import Signals, exit_error
 from trainbus_checkpoint._timer import Timer
+
+_RESUME = options.Rule(options.path().accepts, "True, False, or a path on a mounted disk")
+_MONITOR = options.Rule(lambda name: isinstance(name, str), "a metric's name", optional=True)
+_COUNT = options.count(least=1, optional=True)
+_SECONDS = options.number(above=0, optional=True)
 
 
 def _path(given: str | os.PathLike[str]) -> Path:
-    if not isinstance(given, (str, os.PathLike)) or "://" in str(given):
-        raise tb.ConfigurationError(f"Checkpoint got {given!r}. Give a path on a mounted disk.")
-    return Path(given).expanduser().absolute()
+    return Path(options.path().check(given, "directory", of="Checkpoint")).expanduser().absolute()
 
 
-def _source(given: bool | str | os.PathLike[str] | None) -> bool | Path:
-    return bool(given) if given is None or isinstance(given, bool) else _path(given)
-
-
-def _count(value: object) -> bool:
-    return value is None or (
-        isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
-    )
+def _source(given: Any) -> bool | Path:
+    if options.flag().accepts(given):
+        return bool(given)
+    return _path(_RESUME.check(given, "resume", of="Checkpoint"))
 
 
 @attrs.define(eq=False)
@@ -41,9 +48,9 @@ class _Fit:
     held: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
     signals: Signals = attrs.Factory(Signals)
     timer: Timer | None = None
-    scores: dict[int, float | None] = attrs.Factory(dict)  # of the files that may be removed
-    replaced: list[Path] = attrs.Factory(list)  # another run's, to go after the first save
-    measured: tuple[int, float] | None = None  # the monitor's latest step and value
+    scores: dict[int, float | None] = attrs.Factory(dict)  # Only these steps may be removed.
+    replaced: list[Path] = attrs.Factory(list)  # The first save removes these old files.
+    measured: tuple[int, float] | None = None  # This is the monitor's latest step and value.
     new_score: bool = False
     validated: bool = False
     step: int = 0
@@ -73,64 +80,41 @@ class Checkpoint:
 
     name: ClassVar[str] = "checkpoint"
     hookspecs: ClassVar[object] = hookspecs
+    traits = tb.Traits(unique="Keep one: it holds the latest checkpoint beside the best.")
 
     directory: Path = attrs.field(converter=_path)
-    every_steps: int | None = attrs.field(default=None, kw_only=True)
-    every_seconds: float | None = attrs.field(default=None, kw_only=True)
-    monitor: str | None = attrs.field(default=None, kw_only=True)
-    mode: str = attrs.field(default="min", kw_only=True)
-    keep: int | None = attrs.field(default=2, kw_only=True)
+    every_steps: int | None = attrs.field(default=None, kw_only=True, validator=_COUNT)
+    every_seconds: float | None = attrs.field(default=None, kw_only=True, validator=_SECONDS)
+    monitor: str | None = attrs.field(default=None, kw_only=True, validator=_MONITOR)
+    mode: str = attrs.field(default="min", kw_only=True, validator=options.choice("min", "max"))
+    keep: int | None = attrs.field(default=2, kw_only=True, validator=_COUNT)
     resume: bool | Path = attrs.field(default=False, kw_only=True, converter=_source)
-    overwrite: bool = attrs.field(default=False, kw_only=True)
-    background: bool = attrs.field(default=False, kw_only=True)
-    replay_workers: bool = attrs.field(default=True, kw_only=True)
+    overwrite: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
+    background: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
+    replay_workers: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
 
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
-    _progress: object = attrs.field(default=None, init=False, repr=False)  # of the folder's owner
-    _masks: set[str] = attrs.field(factory=set, init=False, repr=False)  # never were finite
-
-    def __attrs_post_init__(self) -> None:
-        seconds = self.every_seconds
-        rules = {
-            "every_steps": (_count(self.every_steps), "a whole number, 1 or more"),
-            "every_seconds": (
-                seconds is None or (isinstance(seconds, Real) and seconds > 0),
-                "a time",
-            ),
-            "monitor": (isinstance(self.monitor, (str, type(None))), "a metric's name"),
-            "mode": (self.mode in ("min", "max"), '"min" or "max"'),
-            "keep": (_count(self.keep), "a whole number, 1 or more, or None for all"),
-        }
-        for option, (good, wanted) in rules.items():
-            if not good:
-                raise tb.ConfigurationError(
-                    f"Checkpoint({option}={getattr(self, option)!r}) is not allowed. Give {wanted}."
-                )
+    # While the trainer has this very progress object, the folder belongs to its run.
+    _progress: object = attrs.field(default=None, init=False, repr=False)
+    # Tensors that were never finite, such as attention masks, do not prevent a save.
+    _never_finite: set[str] = attrs.field(factory=set, init=False, repr=False)
 
     def fork(self) -> None:
-        """Stay out of scratch runs."""
-
-    def setup(self, trainer: tb.Trainer) -> None:
-        twins = [name for name, plugin in trainer.plugins.items() if isinstance(plugin, Checkpoint)]
-        if len(twins) > 1:
-            raise tb.ConfigurationError(
-                f"{twins[0]!r} and {twins[1]!r} would both handle signals and resuming. Keep one: "
-                "it holds the latest checkpoint beside the best."
-            )
+        """Take no part in trial runs."""
 
     def restore(self, trainer: tb.Trainer) -> None:
         if trainer.fast_dev_run:
             return
-        background = self.background and not _shards.sharded_in(trainer.model)
+        background = self.background and not _dtensors.sharded_in(trainer.model)
         if self.background and not background:
             trainer.notify("The ranks write a sharded checkpoint together, so training waits.")
         fit = self._fit = _Fit(Saver(background=background))
-        carries_on = self._progress is trainer.progress
+        same_run = self._progress is trainer.progress
         path, contents, failure = None, None, None
         if trainer.rank == 0:
             try:
-                fit.held.enter_context(_folder.claimed(self.directory))
-                if not carries_on:
+                fit.held.enter_context(_run_folder.locked(self.directory))
+                if not same_run:
                     path, contents = _restoring.choose(
                         trainer, self.directory, self.resume, overwrite=self.overwrite
                     )
@@ -140,15 +124,15 @@ class Checkpoint:
         if failure_text:
             raise failure or tb.ConfigurationError(failure_text)
         if path is not None:
-            self._load(trainer, path, contents or _files.read(path, annex=False))
+            self._load(trainer, path, contents or _files.read(path, check_shards=False))
         if trainer.rank == 0:
-            ours = carries_on or (
+            ours = same_run or (
                 path is not None and path.resolve().parent == self.directory.resolve()
             )
-            self._take_stock(trainer, fit, ours)
+            self._scan_folder(trainer, fit, ours)
         fit.scores = trainer.broadcast(fit.scores)
-        if not carries_on:
-            self._masks = _weights.not_finite(trainer.model)
+        if not same_run:
+            self._never_finite = _weights.not_finite(trainer.model)
         if not fit.replaced:
             self._progress = trainer.progress
 
@@ -159,7 +143,7 @@ class Checkpoint:
             fit.held.enter_context(fit.signals.handled(trainer.stop))
 
     def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        for row in rows if self._fit and self.monitor else ():
+        for row in rows:
             if self._fit and self.monitor in row["values"] and row["scope"] != "partial":
                 self._fit.measured = row["step"], row["values"][self.monitor]
                 self._fit.new_score |= row["scope"] == "epoch"
@@ -175,17 +159,15 @@ class Checkpoint:
         if self._is_due(trainer, fit, epoch_done) or stopping:
             self._save(trainer, fit)
         if stopping:
-            self._leave_if_signalled(trainer, fit)
+            self._exit_if_signalled(trainer, fit)
         if epoch_done and (fit.validated or not trainer.loaders["validate"]):
             self._check_monitor(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
         if fit := self._fit:
-            self._leave_if_signalled(trainer, fit)
-            if (
-                trainer.progress.step == trainer.max_steps
-                or trainer.progress.epoch == trainer.max_epochs
-            ):
+            self._exit_if_signalled(trainer, fit)
+            progress = trainer.progress
+            if progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs:
                 self._check_monitor(trainer)
 
     def teardown(self) -> None:
@@ -203,13 +185,13 @@ class Checkpoint:
         progress = trainer.progress
         trainer.notify(f"Resuming from {path}, at step {progress.step} in epoch {progress.epoch}.")
 
-    def _take_stock(self, trainer: tb.Trainer, fit: _Fit, ours: bool) -> None:
-        files = _folder.listing(self.directory)
+    def _scan_folder(self, trainer: tb.Trainer, fit: _Fit, ours: bool) -> None:
+        files = _run_folder.listing(self.directory)
         if not ours:
             fit.replaced = list(files.values())
             return
         if later := [path for step, path in files.items() if step > trainer.progress.step]:
-            aside = _folder.set_aside(self.directory, later)
+            aside = _run_folder.set_aside(self.directory, later)
             trainer.notify(
                 f"The checkpoints after step {trainer.progress.step} are now in {aside}."
             )
@@ -223,43 +205,42 @@ class Checkpoint:
         due |= fit.timer is not None and fit.timer.is_due(trainer)
         if fit.new_score and fit.measured:
             fit.new_score, scores = False, fit.scores | {step: fit.measured[1]}
-            due |= step in _folder.ranked(scores, self.mode)[: self.keep]
+            due |= step in _run_folder.ranked(scores, self.mode)[: self.keep]
         return due
 
     def _save(self, trainer: tb.Trainer, fit: _Fit) -> None:
-        fit.saver.finish()  # so that there is one copy in memory, and its error comes first
+        fit.saver.finish()  # Only one copy is then in memory, and an earlier error comes first.
         step = trainer.progress.step
-        if spoilt := max(
-            trainer.all_gather(_weights.not_finite(trainer.model) - self._masks), key=len
-        ):
+        ranks = trainer.all_gather(_weights.not_finite(trainer.model) - self._never_finite)
+        if non_finite := max(ranks, key=len):
             warnings.warn(
-                f"No checkpoint was saved at step {step}: {min(spoilt)} is not finite. The earlier "
-                "ones are kept.",
+                f"No checkpoint was saved at step {step}: {min(non_finite)} is not finite. The "
+                "earlier ones are kept.",
                 stacklevel=2,
             )
             return
-        path = _folder.path_for(self.directory, step)
+        path = _run_folder.path_for(self.directory, step)
         contents = _packing.pack(trainer, path, copy=fit.saver.background)
         # A value that was measured at an earlier step says nothing about these weights.
         score = (
             fit.measured[1] if fit.measured and fit.measured[0] == step else fit.scores.get(step)
         )
         scores = fit.scores | {step: trainer.broadcast(score)}
-        kept = _folder.worth_keeping(scores, self.mode, self.keep)
+        kept = _run_folder.worth_keeping(scores, self.mode, self.keep)
         if trainer.rank == 0:
             contents |= {"monitor": self.monitor, "mode": self.mode, "score": score}
-            obsolete = [_folder.path_for(self.directory, old) for old in scores if old not in kept]
+            obsolete = [_run_folder.path_for(self.directory, s) for s in scores if s not in kept]
             fit.saver.save(path, contents, obsolete + fit.replaced)
         fit.scores, fit.replaced = {s: scores[s] for s in kept}, []
         self._progress = trainer.progress
         if fit.timer:
             fit.timer.restart()
 
-    def _leave_if_signalled(self, trainer: tb.Trainer, fit: _Fit) -> None:
+    def _exit_if_signalled(self, trainer: tb.Trainer, fit: _Fit) -> None:
         if number := max(trainer.all_gather(fit.signals.received)):
             fit.saver.finish()
-            trainer.barrier()  # no rank leaves, and has the others killed, before the file is whole
-            raise leave(number)
+            trainer.barrier()  # A rank that exits gets the others killed, so wait for the file.
+            raise exit_error(number)
 
     def _check_monitor(self, trainer: tb.Trainer) -> None:
         if (

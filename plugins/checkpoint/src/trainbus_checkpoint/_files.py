@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import trainbus as tb
-from trainbus_checkpoint import _annex
+from trainbus_checkpoint import _shard_folder
 
 FORMAT, VERSION = "trainbus-checkpoint", 1
 
@@ -21,7 +21,7 @@ class DamagedError(tb.ConfigurationError):
 
 
 def write(path: Path, contents: Mapping[str, Any]) -> None:
-    scratch = path.with_name(f".{path.name}{_annex.SCRATCH_SUFFIX}")
+    scratch = path.with_name(f".{path.name}{_shard_folder.SCRATCH_SUFFIX}")
     checksums = torch.serialization.get_crc32_options()
     try:
         torch.serialization.set_crc32_options(True)
@@ -30,16 +30,16 @@ def write(path: Path, contents: Mapping[str, Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
-        _annex.sync_folder(path.parent)
-    except (OSError, RuntimeError) as error:  # torch hides a failed write in a RuntimeError
-        raise unwritten(path, error) from error
+        _shard_folder.sync_folder(path.parent)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError.
+        raise write_error(path, error) from error
     finally:
         torch.serialization.set_crc32_options(checksums)
         with contextlib.suppress(OSError):
             scratch.unlink()
 
 
-def unwritten(path: Path, error: BaseException) -> OSError:
+def write_error(path: Path, error: BaseException) -> OSError:
     cause = error if isinstance(error, OSError) else error.__context__ or error
     return OSError(
         getattr(cause, "errno", None),
@@ -48,19 +48,19 @@ def unwritten(path: Path, error: BaseException) -> OSError:
     )
 
 
-def read(path: Path, *, glance: bool = False, annex: bool = True) -> dict[str, Any]:
-    """Return the file's contents, still encoded. A `glance` reads no tensor and checks none.
+def read(path: Path, *, lazy: bool = False, check_shards: bool = True) -> dict[str, Any]:
+    """Return the file's contents, still encoded. With `lazy`, no tensor is read or checked.
 
-    `annex=False` trusts the folder of shards, for a rank that knows another has checked it.
+    `check_shards=False` is for a rank that knows that another has checked the folder of shards.
     """
     if not path.is_file():
         raise tb.ConfigurationError(f"There is no checkpoint at {path}. Check the path.")
-    with path.open("rb") as file:  # so that a refusal to read is not taken for damage
+    with path.open("rb") as file:  # It is opened first, so that a denied read is not called damage.
         try:
             with zipfile.ZipFile(file) as archive:
                 ours = any(name.endswith("/data.pkl") for name in archive.namelist())
-                bad = None if glance else archive.testzip() or _odd_entry(archive)
-        except Exception as error:  # zipfile has many ways to fail on a changed byte
+                bad = None if lazy else archive.testzip() or _misflagged_entry(archive)
+        except Exception as error:  # zipfile has many ways to fail on a changed byte.
             file.seek(0)
             if path.suffix == ".ckpt" or b"PK\x03\x04".startswith(file.read(4)):
                 raise _damaged(path, "it is cut short, or was never a checkpoint") from error
@@ -70,7 +70,7 @@ def read(path: Path, *, glance: bool = False, annex: bool = True) -> dict[str, A
     if not ours:
         raise _foreign(path, "it is not a file of torch's")
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=glance)
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=lazy)
     except pickle.UnpicklingError as error:
         raise _foreign(path, "it holds pickled code") from error
     except Exception as error:
@@ -82,12 +82,12 @@ def read(path: Path, *, glance: bool = False, annex: bool = True) -> dict[str, A
             f"{path} has format version {contents['version']}, and this trainbus reads up to "
             f"{VERSION}. Upgrade trainbus."
         )
-    if not glance and annex and (fault := _annex.fault_in(path, contents)):
+    if not lazy and check_shards and (fault := _shard_folder.fault_in(path, contents)):
         raise _damaged(path, fault)
     return contents
 
 
-def _odd_entry(archive: zipfile.ZipFile) -> str | None:
+def _misflagged_entry(archive: zipfile.ZipFile) -> str | None:
     """Find damage that the checksums miss: torch reads nothing from an entry marked a folder."""
     odd = (e for e in archive.infolist() if e.external_attr or e.compress_size != e.file_size)
     return next((entry.filename for entry in odd), None)

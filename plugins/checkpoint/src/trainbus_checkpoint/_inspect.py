@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import trainbus as tb
+from trainbus.inspection import printable
 from trainbus_checkpoint import _files, _restoring
-from trainbus_checkpoint._values import decode
+from trainbus_checkpoint._encoding import decode
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -50,5 +51,5 @@ def main(arguments: Sequence[str]) -> None:
     text = [f"{label:<12}{value or '-'}" for label, value in lines.items()]
     if options.tensors:
         text += [f"  {key} {tuple(t.shape)} {t.dtype}" for key, t in tensors.items()]
-    for line in text:  # names come from the file, and must not steer the terminal
-        print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+    for line in text:  # The names come from the file, and may hold control characters.
+        print(printable(line))

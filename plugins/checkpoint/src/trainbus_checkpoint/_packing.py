@@ -7,32 +7,33 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
-from trainbus_checkpoint import _annex, _files, _ranks, _shards
-from trainbus_checkpoint._values import Encoder
+from trainbus.inspection import uncompiled
+from trainbus_checkpoint import _dtensors, _files, _rank_state, _shard_folder
+from trainbus_checkpoint._encoding import Encoder
 
 
 def pack(trainer: tb.Trainer, path: Path, *, copy: bool) -> dict[str, Any]:
     """Write what goes beside the file. On rank 0, return what goes in it."""
-    if not (_shards.sharded_in(trainer.model) or trainer.listeners("pack_state")):
+    if not (_dtensors.sharded_in(trainer.model) or trainer.listeners("pack_state")):
         return _encoded(trainer, None, copy=copy)[0] | {"annex": None}
-    scratch = trainer.broadcast(_annex.scratch_for(path))
+    scratch = trainer.broadcast(_shard_folder.scratch_for(path))
     try:
         contents, shards = _encoded(trainer, scratch, copy=copy)
         if shards:
-            _shards.write(shards, scratch)
-        return contents | {"annex": _annex.seal(trainer, scratch)}
+            _dtensors.write(shards, scratch)
+        return contents | {"annex": _shard_folder.commit(trainer, scratch)}
     except (TimeoutError, ConnectionError):
         raise
     except OSError as error:
         shutil.rmtree(scratch, ignore_errors=True)
-        raise _files.unwritten(path, error) from error
+        raise _files.write_error(path, error) from error
 
 
 def unpack(trainer: tb.Trainer, path: Path, contents: Mapping[str, Any]) -> Mapping[str, Any]:
-    folder = _annex.folder_of(path, contents)
-    saved = _shards.read([contents["state"], contents["ranks"]], folder, trainer.model)
-    state = _ranks.for_this_rank(trainer, *saved)
-    state = _shards.spread_state(state, trainer.model, trainer.optimizers)
+    folder = _shard_folder.folder_of(path, contents)
+    saved = _dtensors.read([contents["state"], contents["ranks"]], folder, trainer.model)
+    state = _rank_state.for_this_rank(trainer, *saved)
+    state = _dtensors.shard_state(state, trainer.model, trainer.optimizers)
     unpacked: Mapping[str, Any] = trainer.hook.unpack_state(state, folder)
     return unpacked
 
@@ -45,13 +46,12 @@ def _encoded(
         for context in (contexts := trainer.hook.evaluation_weights()):
             stack.enter_context(context)
         if contexts:
-            model = getattr(trainer.model, "_orig_mod", trainer.model)
-            evaluated = copier(model.state_dict(), "evaluated")
+            evaluated = copier(uncompiled(trainer.model).state_dict(), "evaluated")
     state, encode = trainer.state_dict(), Encoder(copy=copy)
     if scratch is not None:
         state = trainer.hook.pack_state(state, scratch)
-    own = encode(_ranks.own_part(trainer, state), "state") if trainer.rank else None
+    own = encode(_rank_state.own_part(trainer, state), "state") if trainer.rank else None
     contents = {"ranks": trainer.all_gather(own)[1:], "evaluated": evaluated}
-    if trainer.rank == 0 or _shards.sharded_in(trainer.model):
+    if trainer.rank == 0 or _dtensors.sharded_in(trainer.model):
         contents["state"] = encode(state, "state")
     return contents, encode.shards | copier.shards

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
-from trainbus_checkpoint import _files, _folder
+from trainbus_checkpoint import _files, _run_folder
 
 
 def choose(
@@ -26,7 +26,7 @@ def choose(
                 "starts afresh when there is none."
             )
     ours = path is not None and path.resolve().parent == folder.resolve()
-    if _folder.listing(folder) and not ours and not overwrite:
+    if _run_folder.listing(folder) and not ours and not overwrite:
         raise tb.ConfigurationError(
             f"{folder} holds another run's checkpoints. Pass resume=True to continue that run, "
             "choose another folder, or pass overwrite=True to replace them."
@@ -37,9 +37,9 @@ def choose(
 def newest_whole(
     folder: Path, *, repair: bool = False
 ) -> tuple[Path | None, dict[str, Any] | None]:
-    """With `repair`, damaged files that are passed over are renamed, so that no step clashes."""
+    """Return the newest undamaged checkpoint. `repair` renames the damaged ones after it."""
     damaged: dict[Path, Exception] = {}
-    for path in reversed(_folder.listing(folder).values()):
+    for path in reversed(_run_folder.listing(folder).values()):
         try:
             contents = _files.read(path)
         except _files.DamagedError as error:
@@ -61,9 +61,9 @@ def newest_whole(
 def scores_in(folder: Path, monitor: str | None) -> dict[int, float | None]:
     """Return the score of each readable checkpoint. The others are never removed."""
     scores = {}
-    for step, path in _folder.listing(folder).items():
+    for step, path in _run_folder.listing(folder).items():
         try:
-            contents = _files.read(path, glance=True)
+            contents = _files.read(path, lazy=True)
         except tb.ConfigurationError as error:
             warnings.warn(f"{error} It may have been the best, and is left out.", stacklevel=2)
             continue

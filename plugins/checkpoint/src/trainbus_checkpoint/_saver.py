@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from trainbus_checkpoint import _annex, _files
+from trainbus_checkpoint import _files, _shard_folder
 
 
 class Saver:
@@ -38,8 +38,8 @@ class Saver:
 
 def _replace(path: Path, contents: Mapping[str, Any], obsolete: Sequence[Path]) -> None:
     _files.write(path, contents)
-    _annex.remove(path, but=_annex.folder_of(path, contents))
+    _shard_folder.remove(path, but=_shard_folder.folder_of(path, contents))
     for old in obsolete:
         if old != path:
             old.unlink(missing_ok=True)
-            _annex.remove(old)
+            _shard_folder.remove(old)

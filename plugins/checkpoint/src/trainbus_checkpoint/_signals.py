@@ -11,10 +11,10 @@ _NAMES = ("SIGTERM", "SIGUSR1", "SIGINT")
 
 
 class Interrupted(KeyboardInterrupt, SystemExit):
-    """Caught as Ctrl-C is, and if it is not, ends the process with its status."""
+    """It can be caught like Ctrl-C. If nothing catches it, the process exits with its status."""
 
 
-def leave(number: int) -> SystemExit:
+def exit_error(number: int) -> SystemExit:
     error = Interrupted(128 + number) if number == signal.SIGINT else SystemExit(128 + number)
     error.code = 128 + number
     return error
@@ -33,22 +33,21 @@ class Signals:
 
         def handle(number: int, _frame: FrameType | None) -> None:
             if os.getpid() != owner:
-                return  # a forked loader worker, which has to outlive the window
+                return  # This is a forked loader worker, which must keep serving until the save.
             if self.received and number == signal.SIGINT:
                 raise KeyboardInterrupt
             if not self.received:
                 self.received = number
                 stop()
-                name = signal.Signals(number).name
-                with contextlib.suppress(OSError):  # `print` is not safe in a handler
-                    os.write(
-                        2, f"\n{name}: saving after this step. Ctrl-C stops at once.\n".encode()
-                    )
+                text = f"\n{signal.Signals(number).name}: saving after this step. "
+                with contextlib.suppress(OSError):  # `print` is not safe in a handler.
+                    os.write(2, f"{text}Ctrl-C stops at once.\n".encode())
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
-                    if (before := signal.getsignal(number)) is not None:  # else it is not Python's
+                    # A handler that was installed outside Python could not be put back.
+                    if (before := signal.getsignal(number)) is not None:
                         stack.callback(signal.signal, number, before)
                         signal.signal(number, handle)
             yield

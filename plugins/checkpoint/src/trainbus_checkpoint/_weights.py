@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_checkpoint import _annex, _files, _folder, _restoring, _shards
+from trainbus import inspection, options
+from trainbus_checkpoint import _dtensors, _files, _restoring, _run_folder, _shard_folder
 
 
 def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool = True) -> Path:
@@ -18,13 +19,15 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool
     no monitor, the latest. They are the weights that validation used, so the average if there
     was one.
     """
+    options.path().check(source, "source", of="load_weights")
+    options.flag().check(best, "best", of="load_weights")
     if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         raise tb.ConfigurationError(
             "DeepSpeed holds this model's parameters in shards of its own, which loading would "
             "not reach. Build a new model, and load the weights into that."
         )
     path, weights = read_weights(source, model, best=best)
-    original = getattr(model, "_orig_mod", model)
+    original = inspection.uncompiled(model)
     live = original.state_dict()
     misfits = sorted(live.keys() ^ weights.keys()) or [
         key
@@ -36,25 +39,26 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool
             f"{path} does not fit this model: they differ in the names or shapes of "
             f"{', '.join(misfits[:5])}. Build the model as it was when the file was saved."
         )
-    original.load_state_dict(_shards.spread(weights, model))
+    original.load_state_dict(_dtensors.shard_weights(weights, model))
     return path
 
 
 def read_weights(
     source: str | os.PathLike[str], model: nn.Module | None, *, best: bool
 ) -> tuple[Path, Any]:
-    path: Path | None = Path(source).expanduser()
-    assert path is not None
-    contents = None
-    if path.is_dir():
-        folder, path = path, _best_in(path) if best else None
-        if path is None:
-            path, contents = _restoring.newest_whole(folder)
-        if path is None:
-            raise tb.ConfigurationError(f"There is no checkpoint in {folder}. Check the path.")
+    given = Path(source).expanduser()
+    path, contents = None, None
+    if not given.is_dir():
+        path = given
+    elif best:
+        path = _best_in(given)
+    if path is None:
+        path, contents = _restoring.newest_whole(given)
+    if path is None:
+        raise tb.ConfigurationError(f"There is no checkpoint in {given}. Check the path.")
     contents = contents or _files.read(path)
     encoded = contents["evaluated"] or contents["state"]["model"]
-    return path, _shards.read(encoded, _annex.folder_of(path, contents), model)
+    return path, _dtensors.read(encoded, _shard_folder.folder_of(path, contents), model)
 
 
 def _shape(key: str, value: object) -> object:
@@ -63,11 +67,13 @@ def _shape(key: str, value: object) -> object:
 
 
 def _best_in(folder: Path) -> Path | None:
-    files = _folder.listing(folder)
+    files = _run_folder.listing(folder)
     for path in reversed(files.values()):
         with contextlib.suppress(_files.DamagedError):
-            latest = _files.read(path, glance=True)
-            order = _folder.ranked(_restoring.scores_in(folder, latest["monitor"]), latest["mode"])
+            latest = _files.read(path, lazy=True)
+            order = _run_folder.ranked(
+                _restoring.scores_in(folder, latest["monitor"]), latest["mode"]
+            )
             return files[order[0]] if order else None
     return None
 
@@ -80,5 +86,5 @@ def not_finite(model: nn.Module) -> set[str]:
         for name, tensor in tensors
         if not (nn.parameter.is_lazy(tensor) or tensor.is_sparse)
         and tensor.is_floating_point()
-        and not getattr(tensor, "to_local", tensor.detach)().isfinite().all()
+        and not inspection.local_shard(tensor).isfinite().all()
     }

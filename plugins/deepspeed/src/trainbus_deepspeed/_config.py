@@ -15,14 +15,14 @@ import trainbus as tb
 Config = dict[str, Any]
 Given = Mapping[str, Any] | str | os.PathLike[str] | None
 
-# These treat each number by itself, so DeepSpeed's flat partitions change nothing.
+# These optimizers treat each number by itself, so DeepSpeed's flat partitions change nothing.
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _OTHER_PARALLELISM = ("pipeline", "tensor_parallel", "sequence_parallel_size", "hybrid_engine")
 
 
 def read(given: Given, stage: int | None) -> Config:
     config = copy.deepcopy(dict(given)) if isinstance(given, Mapping) else _from_file(given)
-    if automatic := next(_automatic(config), None):
+    if automatic := next(_auto_keys(config), None):
         raise tb.ConfigurationError(
             f'The DeepSpeed config has "auto" for {automatic}, which only the Hugging Face trainer '
             "fills in. Give a value, or remove the key."
@@ -69,10 +69,10 @@ def _distinct(items: list[tuple[str, Any]]) -> Config:
     return dict(items)
 
 
-def _automatic(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _auto_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in config.items():
         if isinstance(value, Mapping):
-            yield from _automatic(value, f"{prefix}{key}.")
+            yield from _auto_keys(value, f"{prefix}{key}.")
         elif isinstance(value, str) and value == "auto":
             yield prefix + key
 
@@ -99,7 +99,7 @@ def completed(config: Config, trainer: tb.Trainer, optimizer: Optimizer | None) 
         )
     config["gradient_accumulation_steps"] = factor
     if "train_batch_size" not in config:
-        config.setdefault("train_micro_batch_size_per_gpu", 1)  # only its statistics use it
+        config.setdefault("train_micro_batch_size_per_gpu", 1)  # Only statistics depend on it.
     if clip := trainer.plugins.get("clip-gradients"):
         if clip.value is not None or clip.norm_type != 2 or "gradient_clipping" in config:
             raise tb.ConfigurationError(

@@ -9,20 +9,20 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_deepspeed import _config, _limits
+from trainbus_deepspeed import _config, _compatibility
 from trainbus_deepspeed._engine import Engine, import_deepspeed
 
 State = Mapping[str, Any]
 
 _TAG = "deepspeed"
-_OWNED = "_trainbus_deepspeed"
+_ENGINE_KEY = "_trainbus_deepspeed"
 
 
 class DeepSpeed:
-    """Has DeepSpeed run the backward pass and the step, with its ZeRO sharding.
+    """Lets DeepSpeed run the backward pass and the step, with its ZeRO sharding.
 
     Args:
-        processes: As for DDP, like `timeout` and `shard`.
+        processes: This, `timeout` and `shard` mean what they do for DDP.
         stage: 1 shards the optimizer's state, 2 (the default) the gradients too, and 3 the
             parameters as well.
         config: A DeepSpeed config, or the path of one.
@@ -31,7 +31,9 @@ class DeepSpeed:
     name = "deepspeed"
     after = ("compile", "deepspeed ranks")
     requires = ("optim",)
-    accumulates_gradients = needs_fixed_window = skips_alike = True
+    traits = tb.Traits(
+        accumulates_gradients=True, needs_fixed_window=True, skips_alike=True, standard_updates=True
+    )
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class DeepSpeed:
 
     @property
     def engine(self) -> Any:
-        """DeepSpeed's own engine, once a fit has begun."""
+        """This is DeepSpeed's own engine once a fit has begun, and None before."""
         return None if self._engine is None else self._engine.inner
 
     def fork(self) -> NoReturn:
@@ -76,7 +78,7 @@ class DeepSpeed:
             )
 
     def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str) -> None:
-        self._engine = vars(model).get(_OWNED)
+        self._engine = vars(model).get(_ENGINE_KEY)
         if stage != "fit":
             return
         if self._engine is not None and not trainer.optimizers:
@@ -84,8 +86,8 @@ class DeepSpeed:
                 "This model belongs to another trainer's DeepSpeed engine. Carry on with that "
                 "trainer, or build a new model and load the weights from a checkpoint."
             )
-        _limits.check_plugins(trainer, self.config)
-        _limits.check_model(model, self.config)
+        _compatibility.check_plugins(trainer, self.config)
+        _compatibility.check_model(model, self.config)
         if self._engine is not None and self._engine.pending:
             raise tb.ConfigurationError(
                 "The last fit was cut short with gradients inside DeepSpeed, which cannot be taken "
@@ -108,17 +110,18 @@ class DeepSpeed:
 
     def tune(self, trainer: tb.Trainer) -> None:
         if self._engine is None and trainer.progress.step:
-            raise _foreign_state()
+            raise _foreign_state_error()
 
     def fit_start(self, trainer: tb.Trainer) -> None:
-        _limits.warn_of_watchers(trainer)  # only now, when no plugin has refused the run
+        # The warning waits until here, so that a run which another plugin refuses gets none.
+        _compatibility.warn_of_gradient_readers(trainer)
 
     def wrap_step(
         self, trainer: tb.Trainer, step: Callable[..., Any], name: str
     ) -> Callable[..., Any] | None:
-        engine = self._started(trainer) if name == "training_step" else self._engine
+        engine = self._ensure_engine(trainer) if name == "training_step" else self._engine
         if engine is None:
-            return None  # a model that DeepSpeed has not taken over is evaluated as it is
+            return None  # A model that DeepSpeed has not taken over is evaluated as it is.
         holders = [m for m in engine.model.modules() if list(m.parameters(recurse=False))]
         self._ranks.watch(trainer, [engine.model, *holders] if engine.sharded else [])
         return functools.partial(engine.run, step)
@@ -129,23 +132,23 @@ class DeepSpeed:
 
     @tb.provides
     def backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
-        self._started(trainer).backward(loss, last=self._ranks.last_pass)
+        self._ensure_engine(trainer).backward(loss, last=self._ranks.last_pass)
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
     def rescale_gradients(self, trainer: tb.Trainer, factor: float) -> None:
-        self._started(trainer).rescale(factor)
+        self._ensure_engine(trainer).rescale(factor)
 
     @tb.provides
     def optimizer_step(self, trainer: tb.Trainer, closure: Callable[[], Any]) -> bool:
-        engine, window = self._started(trainer), trainer.window
+        engine, window = self._ensure_engine(trainer), trainer.window
         assert window is not None
-        if window.position == 0 and (name := engine.switched()):
+        if window.position == 0 and (name := engine.newly_frozen_or_unfrozen()):
             raise tb.ConfigurationError(
                 f"{name} was frozen or unfrozen in mid-run, which 'deepspeed' cannot follow. Start "
                 "a new run from the saved weights, or use DDP or ZeRO."
             )
-        if engine.regrouped():
+        if engine.groups_changed():
             raise tb.ConfigurationError(
                 "A parameter group was added in mid-run, which 'deepspeed' cannot follow. Give it "
                 "from the start with a rate of 0, or use FSDP or ZeRO."
@@ -156,9 +159,9 @@ class DeepSpeed:
             engine.discard()
             raise
         if window.position < len(window.batches) - 1:
-            engine.pass_over()
+            engine.step_inside_window()
             return False
-        if (name := engine.unused()) and trainer.rank == 0 and not self._warned:
+        if (name := engine.unused_parameter()) and trainer.rank == 0 and not self._warned:
             self._warned = True
             warnings.warn(
                 f"{name} had no gradient in this window. DeepSpeed takes it for zero, so momentum "
@@ -174,29 +177,29 @@ class DeepSpeed:
 
     @tb.provides
     def optimizer_state(self) -> State:
-        return {}  # it is in the engine's own files
+        return {}  # The optimizer's state is in the engine's own files.
 
     @tb.provides
     def load_optimizer_state(self) -> None:
-        """`unpack_state` has done it."""
+        """Do nothing, because `unpack_state` has loaded the optimizer's state."""
 
     @tb.hookimpl(optionalhook=True)
     def pack_state(self, trainer: tb.Trainer, state: State, folder: Path) -> State:
         """DeepSpeed writes its own files. Whole weights go in ours, for any model to load."""
-        engine = self._started(trainer)
+        engine = self._ensure_engine(trainer)
         engine.inner.save_checkpoint(str(folder), _TAG)
         return {**state, "model": engine.whole_weights(trainer.rank)}
 
     @tb.hookimpl(optionalhook=True)
     def unpack_state(self, trainer: tb.Trainer, state: State, folder: Path | None) -> State:
         if folder is None or not (folder / _TAG).is_dir():
-            raise _foreign_state()
+            raise _foreign_state_error()
         if (saved := state["data"]["ranks"]) != trainer.world_size:
             raise tb.ConfigurationError(
                 f"DeepSpeed's shards are for {saved} ranks, and this run has {trainer.world_size}. "
                 "Use as many, or start a new run from the weights with `load_weights`."
             )
-        engine = self._started(trainer)
+        engine = self._ensure_engine(trainer)
         try:
             engine.inner.load_checkpoint(str(folder), _TAG)
         except (AssertionError, KeyError, RuntimeError) as error:
@@ -209,10 +212,10 @@ class DeepSpeed:
         shards = {k: v.detach() for k, v in live.items() if isinstance(v, nn.Parameter)}
         return {**state, "model": {**state["model"], **shards}}
 
-    def _started(self, trainer: tb.Trainer) -> Engine:
+    def _ensure_engine(self, trainer: tb.Trainer) -> Engine:
         """Return the engine. It is built late, once weights are loaded and optimizers final."""
         if self._engine is None:
-            _limits.check_optimizers(trainer)
+            _compatibility.check_optimizers(trainer)
             for section, given in (("optimizer", True), ("scheduler", trainer.schedulers)):
                 if given and section in self.config:
                     raise tb.ConfigurationError(
@@ -231,11 +234,11 @@ class DeepSpeed:
         self._engine = Engine(
             trainer, _config.completed(self.config, trainer, optimizer), optimizer
         )
-        vars(trainer.model)[_OWNED] = self._engine
+        vars(trainer.model)[_ENGINE_KEY] = self._engine
         return self._engine
 
 
-def _foreign_state() -> tb.ConfigurationError:
+def _foreign_state_error() -> tb.ConfigurationError:
     return tb.ConfigurationError(
         "It was not saved under 'deepspeed', which cannot take another optimizer's state. Start a "
         "new run from its weights, with `load_weights`."

@@ -28,7 +28,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 class _Root(nn.Module):
-    """What DeepSpeed takes for the model. Its forward pass is a whole step."""
+    """DeepSpeed is given this module as its model. The forward pass is a whole step."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class _Root(nn.Module):
 class Engine:
     """DeepSpeed cannot rescale or discard what it has accumulated, so both happen in its step.
 
-    It hands the optimizer its shard of the gradient there. The true one is that times `_unit`.
+    There it hands the optimizer a shard of the gradient, which `_factor` turns into the true one.
     """
 
     def __init__(self, trainer: tb.Trainer, config: Config, optimizer: Optimizer | None) -> None:
@@ -65,14 +65,15 @@ class Engine:
         for parameter in self.model.parameters(recurse=False) if self.sharded else ():
             self._deepspeed.zero.register_external_parameter(root, parameter)
         self.optimizer: Optimizer = self.inner.basic_optimizer
-        self.optimizer.register_step_pre_hook(self._make_true)
+        self.optimizer.register_step_pre_hook(self._apply_factor)
         self._clip: float = config["gradient_clipping"]
-        self._unit = 1.0
+        self._factor = 1.0
         self.pending = self._reduced = self._running = False
         self._groups = len(self.optimizer.param_groups)
         self._half = half_precision(config)
         offload = config["zero_optimization"].get("offload_param") or {}
-        self._watched = [] if offload.get("device") == "nvme" else trainable  # else not in memory
+        # Parameters on NVMe are not in memory, so changes to them cannot be watched for.
+        self._watched = [] if offload.get("device") == "nvme" else trainable
         self.note_weights()
         self._used: set[int] = set()
         for parameter in trainable:
@@ -83,7 +84,7 @@ class Engine:
             return step(*arguments)
         self._running = True
         try:
-            # Not the engine's own `forward`, which would switch autocast off.
+            # The engine's own `forward` is bypassed, because it would switch autocast off.
             return self.inner.module(functools.partial(step, *arguments))
         finally:
             self._running = False
@@ -91,13 +92,13 @@ class Engine:
     def backward(self, loss: Tensor, *, last: bool) -> None:
         self.inner.set_gradient_accumulation_boundary(last)
         self.pending, self._reduced = True, last
-        self.inner.backward(loss / self._unit, scale_wrt_gas=False)
+        self.inner.backward(loss / self._factor, scale_wrt_gas=False)
 
     def rescale(self, factor: float) -> None:
-        self._unit *= factor
+        self._factor *= factor
 
-    def pass_over(self) -> None:
-        """Step inside a window, which changes nothing."""
+    def step_inside_window(self) -> None:
+        """Make the step that DeepSpeed expects after every batch. No weight changes."""
         self.inner.set_gradient_accumulation_boundary(False)
         self.inner.step()
 
@@ -108,13 +109,13 @@ class Engine:
                 "No rank had a loss for the window's last batch, and 'deepspeed' reduces the "
                 'gradients in that backward pass. Return {"loss": loss, "loss_weight": 0} to skip.'
             )
-        self.inner.optimizer.clip_grad = self._clip / self._unit
+        self.inner.optimizer.clip_grad = self._clip / self._factor
         try:
-            self._follow_weights()
+            self._refresh_master_weights()
             self.inner.step()
             self.note_weights()
         finally:
-            self._unit, self.pending, self._reduced = 1.0, False, False
+            self._factor, self.pending, self._reduced = 1.0, False, False
         return bool(self.inner.was_step_applied())
 
     def discard(self) -> None:
@@ -130,13 +131,13 @@ class Engine:
             optimizer.step, self.inner.lr_scheduler = step, schedule
 
     def note_weights(self) -> None:
-        """The model's weights are now those of DeepSpeed's master copy."""
-        self._sums = self._summed()
+        """Record that the model's weights now equal DeepSpeed's master copy."""
+        self._last_checksums = self._checksums()
 
-    def regrouped(self) -> bool:
+    def groups_changed(self) -> bool:
         return len(self.optimizer.param_groups) != self._groups
 
-    def unused(self) -> str | None:
+    def unused_parameter(self) -> str | None:
         """Return a trainable parameter that has had no gradient since the last call."""
         used, self._used = self._used, set()
         if len(used) == len(self._trainable):
@@ -144,13 +145,13 @@ class Engine:
         named = self.model.named_parameters()
         return next(str(name) for name, p in named if p in self._trainable and id(p) not in used)
 
-    def switched(self) -> str | None:
+    def newly_frozen_or_unfrozen(self) -> str | None:
         """Return a parameter that was frozen or unfrozen after DeepSpeed laid out its buffers."""
         named = self.model.named_parameters()
         return next((str(n) for n, p in named if p.requires_grad != (p in self._trainable)), None)
 
     def whole_weights(self, rank: int) -> dict[str, Any]:
-        """On every rank: gather a tensor at a time into rank 0's host memory."""
+        """Gather the weights into rank 0's host memory, one at a time. Every rank must call it."""
         state: dict[str, Any] = self.model.state_dict(keep_vars=True)
         copies = {}
         for parameter in self.model.parameters():
@@ -161,15 +162,15 @@ class Engine:
 
     @contextlib.contextmanager
     def _buffers_kept(self) -> Iterator[None]:
-        """DeepSpeed gives every rank the buffers of rank 0."""
+        """Keep this rank's buffers, which DeepSpeed would replace with those of rank 0."""
         own = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         yield
         for name, buffer in self.model.named_buffers():
             buffer.data.copy_(own[name])
 
-    def _follow_weights(self) -> None:
-        """The step starts from the master copy, and would undo a change made to the model."""
-        if torch.equal(self._sums, self._summed()):
+    def _refresh_master_weights(self) -> None:
+        """Copy any outside change of the weights to the master copy, or the step would undo it."""
+        if torch.equal(self._last_checksums, self._checksums()):
             return
         if self._half:
             raise tb.ConfigurationError(
@@ -179,7 +180,7 @@ class Engine:
             )
         self.inner.optimizer.refresh_fp32_params()
 
-    def _summed(self) -> Tensor:
+    def _checksums(self) -> Tensor:
         """Sum the bits of each parameter as integers, so that no change is lost to rounding."""
         held = (getattr(p, "ds_tensor", p).detach() for p in self._watched)
         sums = [t.view(torch.int16 if t.element_size() == 2 else torch.int32).sum() for t in held]
@@ -188,8 +189,8 @@ class Engine:
     def _note_use(self, parameter: int, _gradient: Tensor) -> None:
         self._used.add(parameter)
 
-    def _make_true(self, optimizer: Optimizer, *_: object) -> None:
-        for group in optimizer.param_groups if self._unit != 1 else ():
+    def _apply_factor(self, optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups if self._factor != 1 else ():
             for partition in group["params"]:
                 if partition.grad is not None:
-                    partition.grad.mul_(self._unit)
+                    partition.grad.mul_(self._factor)

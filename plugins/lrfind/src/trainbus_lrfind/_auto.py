@@ -9,8 +9,8 @@ from torch import nn
 
 import trainbus as tb
 from trainbus_lrfind import _rates
-from trainbus_lrfind._find import lr_find, rates
-from trainbus_lrfind._result import DEFAULT_METHOD, Sweep, check_method
+from trainbus_lrfind._find import FIELD_NAME, lr_find, rates
+from trainbus_lrfind._result import DEFAULT_METHOD, METHOD, Sweep
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -26,15 +26,15 @@ class AutoLR:
     """
 
     name: ClassVar[str] = "auto-lr"
-    state_optional: ClassVar[bool] = True
+    traits = tb.Traits(state_optional=True)
 
     min_lr: float = 1e-8
     max_lr: float = 1.0
     steps: int = 100
     mode: str = "exponential"
     early_stop_threshold: float | None = 4.0
-    method: str = DEFAULT_METHOD
-    attr: str | None = None
+    method: str = attrs.field(default=DEFAULT_METHOD, validator=METHOD)
+    attr: str | None = attrs.field(default=None, validator=FIELD_NAME)
 
     lr: float | None = attrs.field(default=None, init=False)
     """The rate that was chosen."""
@@ -43,10 +43,9 @@ class AutoLR:
 
     def __attrs_post_init__(self) -> None:
         rates(self.min_lr, self.max_lr, self.steps, self.mode, self.early_stop_threshold)
-        check_method(self.method)
 
     def fork(self) -> None:
-        """Stay out of its own sweep."""
+        """Take no part in trial runs, such as this plugin's own sweep."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"lr": self.lr}
@@ -58,11 +57,10 @@ class AutoLR:
         self._configured = False
 
     def configure_optimizers(self) -> None:
-        self._configured = True  # as opposed to being handed to `fit`
+        self._configured = True  # The optimizers were not passed to `fit`, so can be built again.
 
     def tune(self, trainer: tb.Trainer, model: nn.Module, loader: Iterable[Any]) -> None:
-        find = _rates.required_fields if self.attr else _rates.fields_of
-        fields = find(model, self.attr or False)
+        fields = _rates.fields_of(model, self.attr)
         if trainer.progress.step or trainer.progress.epoch:
             if self.lr is not None:
                 _rates.write(fields, self.lr)
@@ -96,7 +94,7 @@ class AutoLR:
                 raise tb.ConfigurationError(
                     "AutoLR cannot rescale a rate of 0. Start from another."
                 )
-            if rebuilds:  # the field is not the rate of every group
+            if rebuilds:  # The field does not set the rate of every group.
                 _rates.write(fields, old)
                 trainer.configure_optimizers()
                 _rates.write(fields, self.lr)

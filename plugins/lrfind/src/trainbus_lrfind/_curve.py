@@ -6,14 +6,14 @@ import statistics
 from collections.abc import Sequence
 
 _BETA = 0.98
-_SETTLING = 10  # points that it takes to know the noise
+_SETTLING = 10  # It takes this many points to estimate the noise.
 
 
-def doubts_of(raw: Sequence[float], places: Sequence[int]) -> list[float]:
+def error_margins(raw: Sequence[float], places: Sequence[int]) -> list[float]:
     """Return three standard errors of the moving average at each place."""
     noise = statistics.median(abs(b - a) for a, b in itertools.pairwise(raw))
-    fades = (_BETA ** (place + 1) for place in places)
-    return [3 * noise * math.sqrt((1 - _BETA) / (1 + _BETA) * (1 + f) / (1 - f)) for f in fades]
+    decays = (_BETA ** (place + 1) for place in places)
+    return [3 * noise * math.sqrt((1 - _BETA) / (1 + _BETA) * (1 + f) / (1 - f)) for f in decays]
 
 
 class Curve:
@@ -22,7 +22,7 @@ class Curve:
     def __init__(self) -> None:
         self.raw: list[float] = []
         self.smoothed: list[float] = []
-        self._finite: list[tuple[float, float]] = []  # each smoothed, and raw
+        self._finite: list[tuple[float, float]] = []  # Each is a smoothed loss and its raw loss.
 
     def add(self, loss: float) -> None:
         self.raw.append(loss)
@@ -35,7 +35,7 @@ class Curve:
         self._finite.append((mean, loss))
 
     def has_diverged(self, threshold: float) -> bool:
-        """Whether the loss is above its best by `threshold` times its descent, or its noise.
+        """Return whether the loss is above its best by `threshold` times its descent, or its noise.
 
         Both are differences, so the loss's sign and offset do not matter.
         """
@@ -43,13 +43,13 @@ class Curve:
             return False
         means = [mean for mean, _ in self._finite[_SETTLING - 1 :]]
         best = min(means)
-        calm = [loss for _, loss in self._finite[: _SETTLING + means.index(best)]]
-        noise = statistics.fmean(abs(b - a) for a, b in itertools.pairwise(calm))
+        until_best = [loss for _, loss in self._finite[: _SETTLING + means.index(best)]]
+        noise = statistics.fmean(abs(b - a) for a, b in itertools.pairwise(until_best))
         rounding = 1e-6 * abs(best)
         return means[-1] - best > threshold * max(means[0] - best, noise, rounding)
 
     def is_falling(self) -> bool:
-        """Whether the curve ends on its lowest point, and the raw loss has not turned up."""
+        """Return whether the curve ends on its lowest point, and the raw loss has not turned up."""
         if len(self._finite) < len(self.raw) or len(self.raw) < 2:
             return False
         recent = self.raw[-_SETTLING:]

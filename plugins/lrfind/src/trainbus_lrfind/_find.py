@@ -1,20 +1,25 @@
-"""`lr_find`."""
+"""`lr_find`, which runs a sweep on a fork of the trainer."""
 
 import contextlib
 import inspect
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from numbers import Integral, Real
 from typing import Any
 
 from torch import nn
 
 import trainbus as tb
+from trainbus import options
 from trainbus_lrfind import _rates
-from trainbus_lrfind._result import Sweep
-from trainbus_lrfind._snapshot import Snapshot, borrowed, plugins_kept
+from trainbus_lrfind._result import MODE, Sweep
+from trainbus_lrfind._snapshot import Snapshot, loader_kept, plugins_kept
 from trainbus_lrfind._sweeper import Sweeper
+
+FIELD_NAME = options.Rule(
+    lambda value: isinstance(value, str) or options.flag().accepts(value),
+    "the name of the model's field for the rate, or True or False",
+)
 
 
 def lr_find(
@@ -48,7 +53,7 @@ def lr_find(
             `hparams`. A string names another field.
     """
     lrs = rates(min_lr, max_lr, steps, mode, early_stop_threshold)
-    fields = (_rates.required_fields if update_attr else _rates.fields_of)(model, update_attr)
+    fields = _rates.fields_of(model, FIELD_NAME.check(update_attr, "update_attr", of="lr_find"))
     source = getattr(train, "dataset", train)
     # An object that only wraps an iterator is no better than that iterator.
     if isinstance(train, Iterator) or any(
@@ -64,23 +69,23 @@ def lr_find(
         return None
     window = trainer.hook.window_size(trainer.progress.epoch)
     sweeper = Sweeper(lrs, early_stop_threshold, window, _rates.read(fields))
-    scratch = trainer.fork(
+    trial = trainer.fork(
         [sweeper], max_steps=steps, limit_train_batches=trainer.limit_train_batches
     )
-    scratch.hook.join_ranks()  # so that it is this rank's device whose random state is kept
-    shared = {n: p for n, p in scratch.plugins.items() if p is trainer.plugins.get(n)}
+    trial.hook.join_ranks()  # It chooses this rank's device, whose random state is kept below.
+    shared = {n: p for n, p in trial.plugins.items() if p is trainer.plugins.get(n)}
     with contextlib.ExitStack() as stack:
         stack.callback(Snapshot([model, optimizers]).restore)
         stack.enter_context(plugins_kept(shared))
-        stack.enter_context(scratch.preserve_random(train, *getattr(model, "modules", tuple)()))
+        stack.enter_context(trial.preserve_random(train, *getattr(model, "modules", tuple)()))
         try:
-            scratch.fit(model, stack.enter_context(borrowed(train)), optimizers=optimizers)
-        except FloatingPointError:  # a plugin that skips bad updates has given up
+            trial.fit(model, stack.enter_context(loader_kept(train)), optimizers=optimizers)
+        except FloatingPointError:  # A plugin that skips non-finite updates has given up.
             sweeper.ended = "non-finite"
     curve = sweeper.curve
     sweep = Sweep(lrs[: len(curve.raw)], curve.smoothed, curve.raw, mode, sweeper.ended)
-    if scratch.rank == 0:
-        _comment(trainer, sweep, steps)
+    if trial.rank == 0:
+        _report_ending(trainer, sweep, steps)
     if update_attr:
         _rates.write(fields, sweep.suggestion())
     return sweep
@@ -90,26 +95,22 @@ def rates(
     min_lr: float, max_lr: float, steps: int, mode: str, threshold: float | None
 ) -> list[float]:
     """Check a sweep's options, and return its rates."""
-    if mode not in ("exponential", "linear"):
-        raise tb.ConfigurationError(f'mode={mode!r} is unknown. Use "exponential" or "linear".')
-    numbers = isinstance(min_lr, Real) and isinstance(max_lr, Real)
-    if not numbers or not 0 <= min_lr < max_lr < math.inf or (mode == "exponential" and not min_lr):
+    MODE.check(mode, "mode")
+    options.number(above=0, optional=True).check(threshold, "early_stop_threshold")
+    numbers = all(map(options.number(least=0, below=math.inf).accepts, (min_lr, max_lr)))
+    if not numbers or min_lr >= max_lr or (mode == "exponential" and not min_lr):
         raise tb.ConfigurationError(
             f"min_lr={min_lr!r} and max_lr={max_lr!r} make no range. Give 0 < min_lr < max_lr."
         )
-    if not isinstance(steps, Integral) or steps < 2:
+    if not options.count(least=2).accepts(steps):
         raise tb.ConfigurationError(f"steps={steps!r} makes no sweep. Give a count, 2 or more.")
-    if threshold is not None and not (isinstance(threshold, Real) and threshold > 0):
-        raise tb.ConfigurationError(
-            f"early_stop_threshold={threshold!r} is not allowed. Give a number above 0, or None."
-        )
     shares = [step / (steps - 1) for step in range(1, steps - 1)]
     if mode == "linear":
         return [min_lr, *(min_lr + (max_lr - min_lr) * share for share in shares), max_lr]
     return [min_lr, *(min_lr * (max_lr / min_lr) ** share for share in shares), max_lr]
 
 
-def _comment(trainer: tb.Trainer, sweep: Sweep, steps: int) -> None:
+def _report_ending(trainer: tb.Trainer, sweep: Sweep, steps: int) -> None:
     if sweep.ended == "still falling":
         warnings.warn(
             f"The loss was still falling at max_lr={sweep.lrs[-1]:g}, so the suggestion may be too "

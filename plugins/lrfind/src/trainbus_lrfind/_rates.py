@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import trainbus as tb
+from trainbus.inspection import uncompiled
 
 _USUAL = ("lr", "learning_rate")
 _GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
@@ -12,21 +13,20 @@ _SCHEDULER_RATES = ("base_lrs", "max_lrs", "_last_lr")
 Field = tuple[Any, str]
 
 
-def fields_of(model: Any, name: bool | str) -> list[Field]:
-    """Return where the rate is kept, under `name` or else a usual name."""
-    model = getattr(model, "_orig_mod", model)
-    for key in (name,) if isinstance(name, str) else _USUAL:
+def fields_of(model: Any, name: bool | str | None) -> list[Field]:
+    """Return where the rate is kept: under `name`, or else under a usual name.
+
+    If `name` is a string or True, there must be such a field.
+    """
+    model = uncompiled(model)
+    for key in (name,) if name and isinstance(name, str) else _USUAL:
         owners = (model, getattr(model, "hparams", None))
         if found := [
             (o, key) for o in owners if (key in o if isinstance(o, Mapping) else hasattr(o, key))
         ]:
             return found
-    return []
-
-
-def required_fields(model: Any, name: bool | str) -> list[Field]:
-    if found := fields_of(model, name):
-        return found
+    if not name:
+        return []
     wanted = f"`{name}`" if isinstance(name, str) else "`lr` or `learning_rate`"
     raise tb.ConfigurationError(
         f"There is nowhere to write the rate: neither the model nor its `hparams` has {wanted}. "
@@ -61,10 +61,11 @@ def base_rates(optimizer: Any) -> list[float]:
     return [float(rate or 0) for rate in rates]
 
 
-def reference(optimizer: Any, named: Any) -> float:
+def reference(optimizer: Any, model_rate: Any) -> float:
     """Return the rate that a suggestion stands for: the model's own, or else the largest."""
     rates = base_rates(optimizer)
-    return float(named) if isinstance(named, (int, float)) and named in rates else max(rates)
+    is_used = isinstance(model_rate, (int, float)) and model_rate in rates
+    return float(model_rate) if is_used else max(rates)
 
 
 def set_rate(group: dict[str, Any], key: str, rate: float) -> None:
@@ -82,7 +83,7 @@ def rescale(trainer: tb.Trainer, factor: float) -> None:
                 set_rate(group, key, float(group[key]) * factor)
     schedulers = [schedule.scheduler for schedule in trainer.schedulers]
     for scheduler in schedulers:
-        schedulers += getattr(scheduler, "_schedulers", ())  # those that SequentialLR holds
+        schedulers += getattr(scheduler, "_schedulers", ())  # SequentialLR holds others.
         for name in _SCHEDULER_RATES:
             if hasattr(scheduler, name):
                 setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])

@@ -8,20 +8,21 @@ from typing import Any
 import attrs
 
 import trainbus as tb
-from trainbus_lrfind._curve import doubts_of
+from trainbus import options
+from trainbus_lrfind._curve import error_margins
 
 _LEAST_POINTS = 3
-_VALLEY_SHARE, _VALLEY_MARGIN = 0.4, 6  # chosen with benchmarks/lr_quality.py
+_VALLEY_SHARE, _VALLEY_MARGIN = 0.4, 6  # These were chosen with benchmarks/lr_quality.py.
 
 
 @attrs.frozen
 class _Points:
-    """The points that a suggestion may use. `doubts` says how far each loss may be off."""
+    """The points that a suggestion may use. `margins` says how far each loss may be off."""
 
     lrs: list[float]
     xs: list[float]
     losses: list[float]
-    doubts: list[float]
+    margins: list[float]
 
     def minimum(self) -> float:
         return self.lrs[self.losses.index(min(self.losses))] / 10
@@ -34,11 +35,11 @@ class _Points:
         return self.lrs[min(range(len(self.xs)), key=slope)]
 
     def valley(self) -> float:
-        losses, doubts = self.losses, self.doubts
+        losses, margins = self.losses, self.margins
         # The first points average few batches, and may be the lowest or highest by chance.
-        bottom = min(range(len(losses)), key=lambda at: losses[at] + doubts[at])
-        top = losses[max(range(bottom + 1), key=lambda at: losses[at] - doubts[at])]
-        if top - losses[bottom] <= doubts[bottom] / 3:
+        bottom = min(range(len(losses)), key=lambda at: losses[at] + margins[at])
+        top = losses[max(range(bottom + 1), key=lambda at: losses[at] - margins[at])]
+        if top - losses[bottom] <= margins[bottom] / 3:
             warnings.warn(
                 "The loss fell by no more than its noise, so the suggestion means little. Look "
                 "at the plot, and sweep with more steps or larger batches.",
@@ -47,18 +48,15 @@ class _Points:
             return self.lrs[bottom] / _VALLEY_MARGIN
         level = top - _VALLEY_SHARE * (top - losses[bottom])
         above = [at for at in range(bottom) if losses[at] > level]
-        # Each guards the other. Adam's loss creeps on down long past its best rate, which
-        # misleads the bottom. SGD's may drop just before it blows up, which misleads the level.
+        # Either rule alone can give too high a rate. Adam's loss keeps falling long past its best
+        # rate, which misleads the bottom. SGD's may drop as it diverges, which misleads the level.
         return min(self.lrs[above[-1] + 1 if above else bottom], self.lrs[bottom] / _VALLEY_MARGIN)
 
 
 METHODS = {"minimum": _Points.minimum, "steepest": _Points.steepest, "valley": _Points.valley}
 DEFAULT_METHOD = "valley"
-
-
-def check_method(method: str) -> None:
-    if method not in tuple(METHODS):
-        raise tb.ConfigurationError(f"method={method!r} is unknown. Use one of {list(METHODS)}.")
+METHOD = options.choice(*METHODS)
+MODE = options.choice("exponential", "linear")
 
 
 @attrs.frozen
@@ -71,8 +69,8 @@ class Sweep:
     lrs: list[float] = attrs.field(repr=False)
     losses: list[float] = attrs.field(repr=False)
     raw_losses: list[float] = attrs.field(repr=False)
-    mode: str = "exponential"
-    ended: str = "complete"
+    mode: str = attrs.field(default="exponential", validator=MODE)
+    ended: str = attrs.field(default="complete", validator=options.text())
 
     def suggestion(
         self, method: str = DEFAULT_METHOD, skip_begin: int = 10, skip_end: int = 1
@@ -83,9 +81,9 @@ class Sweep:
         fastest. "valley" is where it is 40% of the way down to its bottom, but at most a
         sixth of the rate there.
         """
-        check_method(method)
-        if not all(isinstance(count, int) and count >= 0 for count in (skip_begin, skip_end)):
-            raise tb.ConfigurationError("skip_begin and skip_end are counts. Give 0 or more.")
+        METHOD.check(method, "method", of="suggestion")
+        options.count().check(skip_begin, "skip_begin", of="suggestion")
+        options.count().check(skip_end, "skip_end", of="suggestion")
         span = range(skip_begin, len(self.lrs) - skip_end)
         points = [at for at in span if math.isfinite(self.losses[at])]
         if len(points) < _LEAST_POINTS:
@@ -97,11 +95,13 @@ class Sweep:
         lrs = [self.lrs[at] for at in points]
         xs = [math.log(lr) for lr in lrs] if self.mode == "exponential" else lrs
         losses = [self.losses[at] for at in points]
-        doubts = doubts_of([self.raw_losses[at] for at in points], points)
-        return METHODS[method](_Points(lrs, xs, losses, doubts))
+        margins = error_margins([self.raw_losses[at] for at in points], points)
+        return METHODS[method](_Points(lrs, xs, losses, margins))
 
     def plot(self, suggest: bool = True, show: bool = False) -> Any:
         """Return a matplotlib figure of the loss against the rate."""
+        options.flag().check(suggest, "suggest", of="plot")
+        options.flag().check(show, "show", of="plot")
         try:
             module = importlib.import_module("matplotlib.pyplot" if show else "matplotlib.figure")
         except ImportError as error:
@@ -114,7 +114,7 @@ class Sweep:
         axes.plot(self.lrs, self.raw_losses, label="raw loss", color="0.7", linewidth=0.8)
         axes.set_xscale("log" if self.mode == "exponential" else "linear")
         axes.set(xlabel="learning rate", ylabel="loss", title=f"Learning-rate sweep ({self.ended})")
-        self._frame(axes)
+        self._limit_y_axis(axes)
         if suggest:
             rate = self.suggestion()
             axes.axvline(rate, color="tab:red", linestyle="--", label=f"suggestion: {rate:.2g}")
@@ -124,8 +124,8 @@ class Sweep:
             module.show()
         return figure
 
-    def _frame(self, axes: Any) -> None:
-        """Keep a blow-up from flattening the descent."""
+    def _limit_y_axis(self, axes: Any) -> None:
+        """Limit the y axis, so that a diverged loss does not flatten the rest of the curve."""
         finite = [at for at, loss in enumerate(self.losses) if math.isfinite(loss)]
         if finite:
             bottom = min(finite, key=self.losses.__getitem__)

@@ -25,7 +25,7 @@ class Snapshot:
 
     def __init__(self, roots: Sequence[object]) -> None:
         # The user's own classes are followed too. A library's may hold files, locks or threads.
-        self._homes = {"__main__", *(_home(root) for root in roots[:1])} - {"torch", "builtins"}
+        self._user_packages = {"__main__", *map(_package_of, roots[:1])} - {"torch", "builtins"}
         self._arrays: list[tuple[Any, Any]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor, torch.device, bool, Tensor | None]] = []
@@ -55,7 +55,8 @@ class Snapshot:
     def _is_followed(self, item: object) -> bool:
         if isinstance(item, (type, Dataset)) or not hasattr(item, "__dict__"):
             return False
-        return _home(item) in self._homes or (hasattr(item, "state_dict") and hasattr(item, "step"))
+        has_steps = hasattr(item, "state_dict") and hasattr(item, "step")
+        return has_steps or _package_of(item) in self._user_packages
 
     def _keep(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -83,19 +84,19 @@ class Snapshot:
             tensor.grad = None
             if (tensor.device, tensor.dtype, tensor.shape) != (device, values.dtype, values.shape):
                 tensor.data = values.to(device)
-            elif tensor.is_sparse or not torch.equal(tensor.cpu(), values):  # it may be read-only
+            elif tensor.is_sparse or not torch.equal(tensor.cpu(), values):  # Some are read-only.
                 tensor.copy_(values)
             tensor.requires_grad_(requires_grad)
         for tensor, *_, gradient in self._tensors:
             tensor.grad = gradient
 
 
-def _home(item: object) -> str:
+def _package_of(item: object) -> str:
     return type(item).__module__.partition(".")[0]
 
 
 @contextlib.contextmanager
-def borrowed(loader: Any) -> Iterator[Any]:
+def loader_kept(loader: Any) -> Iterator[Any]:
     """Yield a loader with the same batches, whose use leaves `loader` where it is."""
     with contextlib.ExitStack() as stack:
         parts: list[Any] = [
@@ -104,7 +105,7 @@ def borrowed(loader: Any) -> Iterator[Any]:
         for sampler in parts[1:]:
             stack.callback(Snapshot([sampler]).restore)
         if isinstance(loader, DataLoader):
-            # The copy has workers and a place of its own.
+            # The copy starts its own workers, and has its own position in the data.
             loader = copy.copy(loader)
             vars(loader)["_iterator"] = None
         else:
@@ -119,7 +120,7 @@ def borrowed(loader: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def plugins_kept(plugins: Mapping[str, Any]) -> Iterator[None]:
-    """Restore the stateful ones of these plugins."""
+    """After the block, give each plugin that has a `state_dict` its earlier state back."""
     with contextlib.ExitStack() as stack:
         for plugin in plugins.values():
             if hasattr(plugin, "state_dict"):

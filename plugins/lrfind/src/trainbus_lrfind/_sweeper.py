@@ -1,4 +1,4 @@
-"""The plugin that drives a scratch trainer through the rates."""
+"""The plugin that drives a forked trainer through the rates."""
 
 import math
 from collections.abc import Generator, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import trainbus as tb
+from trainbus.inspection import is_automatic
 from trainbus_lrfind import _rates
 from trainbus_lrfind._curve import Curve
 
@@ -15,16 +16,17 @@ class Sweeper:
     """Sets each update's rate, and takes its loss: the window's weighted mean over all ranks."""
 
     name = "lr-sweep"
-    skips_alike = True
+    traits = tb.Traits(skips_alike=True)
 
     def __init__(
-        self, lrs: Sequence[float], threshold: float | None, window: int, named: Any
+        self, lrs: Sequence[float], threshold: float | None, window: int, model_rate: Any
     ) -> None:
         self.curve = Curve()
         self.ended = "stopped"
-        self._lrs, self._threshold, self._window, self._named = lrs, threshold, window, named
+        self._lrs, self._threshold = lrs, threshold
+        self._window, self._model_rate = window, model_rate
         self._ratios: list[float] = []
-        self._returned: list[tuple[float, float]] = []  # the window's losses, with their weights
+        self._returned: list[tuple[float, float]] = []  # Each is a batch's loss and its weight.
         self._backpropagated: list[Tensor] = []
 
     def restore(self, trainer: tb.Trainer) -> None:
@@ -34,13 +36,13 @@ class Sweeper:
                 "each by itself, with `lr_find(..., optimizers=...)`."
             )
         trainer.schedulers = []
-        unit = _rates.reference(trainer.optimizers[0], self._named)
+        unit = _rates.reference(trainer.optimizers[0], self._model_rate)
         self._ratios = [r / unit if unit else 1.0 for r in _rates.base_rates(trainer.optimizers[0])]
 
     @tb.hookimpl(wrapper=True)
     def window_size(self) -> Generator[None, int, int]:
         yield
-        return self._window  # cycling a short loader must not advance an accumulation schedule
+        return self._window  # Cycling a short loader must not advance an accumulation schedule.
 
     def should_run_window(self, trainer: tb.Trainer) -> None:
         """Set the rate here, where a rank with no batch of its own sets it too."""
@@ -70,12 +72,9 @@ class Sweeper:
         loss = sum(value * weight for value, weight in shares) / sum(w for _, w in shares)
         if applied or not math.isfinite(loss):
             self._add(trainer, loss)
-        if (
-            applied
-            or not math.isfinite(loss)
-            or getattr(trainer.model, "automatic_optimization", True)
-        ):
-            self._returned = []  # else the model is accumulating by hand
+        # A manual step that made no update is accumulating by hand, so its losses still count.
+        if applied or not math.isfinite(loss) or is_automatic(trainer.model):
+            self._returned = []
 
     def _add(self, trainer: tb.Trainer, loss: float) -> None:
         curve, threshold = self.curve, self._threshold

@@ -1,7 +1,6 @@
 """The `metrics` plugin: from `log` calls to `trainer.metrics` and `metrics_ready`."""
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Generator, Mapping, Sequence
@@ -10,12 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_metrics import _objects, _storage
-from trainbus_metrics._ledger import Entry, Ledger, row_at
-from trainbus_metrics._parking import Parking
+from trainbus import options
+from trainbus_metrics import _torchmetrics, _serialization
+from trainbus_metrics._series_store import Entry, SeriesStore, row_at
 from trainbus_metrics._series import Series, leaves
-from trainbus_metrics._sizes import checked_size, sizes_in, unknown_size
+from trainbus_metrics._batch_size import checked_size, sizes_in, unknown_size
 from trainbus_metrics._totals import epoch_values
+from trainbus_metrics._training_states import TrainingStates
 
 _REPORT_STEPS, _REPORT_SECONDS = 100, 1.0
 _STEP_HOOKS = frozenset({"window_end", "step_end"})
@@ -32,41 +32,40 @@ class Metrics:
     """
 
     name = "metrics"
-    state_optional = True
-    state_per_rank = True
+    traits = tb.Traits(state_optional=True, state_per_rank=True)
 
     def __init__(self, *, shared_names: bool = False) -> None:
-        self._new_ledger = functools.partial(Ledger, shared_names=shared_names)
-        self._shared_names = shared_names
-        self._training = self._ledger = self._new_ledger()
-        self._parking = Parking()
+        self._shared_names = options.flag().check(shared_names, "shared_names", of="Metrics")
+        self._training = self._store = SeriesStore(shared_names)
+        self._training_states = TrainingStates()
         self._local = contextlib.ExitStack()
         self._model: nn.Module | None = None
-        self._known: dict[tuple[Any, ...], Entry] = {}  # by the arguments of the `log` call
+        self._known: dict[tuple[Any, ...], Entry] = {}  # The keys are the arguments of `log` calls.
         self._loader: str | None = None
-        self._batch: Any = None  # of an evaluation
-        self._sized: tuple[Any, set[int]] | None = None  # the last batch that was measured
-        self._size: float | None = None  # that batch's size, if it is the step's only batch
-        self._occasional: dict[Series, None] = {}  # logged outside any batch, and not reported
+        self._batch: Any = None  # This is set only during an evaluation's batch.
+        self._sized: tuple[Any, set[int]] | None = None  # This is the last batch, with its sizes.
+        self._size: float | None = None  # This is set if that batch is alone in its step.
+        self._outside_batches: dict[Series, None] = {}  # These have values still to report.
         self._due = 0.0
 
     def fork(self) -> "Metrics":
         return Metrics(shared_names=self._shared_names)
 
     def start_over(self) -> None:
-        self._training, self._parking = self._new_ledger(), Parking()
+        self._training, self._training_states = SeriesStore(self._shared_names), TrainingStates()
 
     def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str) -> None:
         self._model = model
-        self._ledger = self._training if stage == "fit" else self._new_ledger()
+        self._store = self._training if stage == "fit" else SeriesStore(self._shared_names)
         self._known.clear()
-        self._go_local(trainer)
+        self._compute_locally(trainer)
         if stage == "fit":
-            self._parking.give_back()
-            self._parking.note(self._attached())
+            self._training_states.restore()
+            self._training_states.note(self._attached())
 
     def log_value(
         self,
+        trainer: tb.Trainer,
         name: str,
         value: Any,
         on_step: bool | None,
@@ -75,13 +74,12 @@ class Metrics:
         batch_size: int | None,
         prog_bar: bool,
         source: str | None,
-        trainer: tb.Trainer,  # in the hook's own order, which lets the core call this directly
     ) -> None:
         call = (source, name, on_step, on_epoch, reduce_fx, prog_bar)
         try:
             entry = self._known[call]
         except (KeyError, TypeError):
-            self._log_slowly(trainer, call, value, batch_size)
+            self._log_uncached(trainer, call, value, batch_size)
             return
         # The weight comes first: nothing may raise between filling a slot and listing it.
         if entry[1] != self._size or batch_size is not None:
@@ -90,24 +88,24 @@ class Metrics:
                 entry = entry[0], weight
                 if source not in _STEP_HOOKS:
                     self._known[call] = entry
-        ledger = self._ledger
+        store = self._store
         if (
             type(value) is Tensor
             and not value.ndim
-            and (value.is_cpu if ledger.on_cpu else value.device == ledger.device)
+            and (value.is_cpu if store.on_cpu else value.device == store.device)
         ):
-            if not ledger.free:
-                ledger.empty_slots()
-            # A copy, because the user may go on to write `loss += penalty`.
-            ledger.free.pop()(value.data if value.requires_grad else value)
+            if not store.free:
+                store.empty_slots()
+            # The slot takes a copy, because the user may go on to write `loss += penalty`.
+            store.free.pop()(value.data if value.requires_grad else value)
             value = None
         elif type(value) is not float:
-            self._log_slowly(trainer, call, value, batch_size)
+            self._log_uncached(trainer, call, value, batch_size)
             return
-        ledger.entries.append(entry)
-        ledger.values.append(value)
+        store.entries.append(entry)
+        store.values.append(value)
 
-    def _log_slowly(
+    def _log_uncached(
         self, trainer: tb.Trainer, call: tuple[Any, ...], value: Any, batch_size: int | None
     ) -> None:
         source, name, on_step, on_epoch, reduce_fx, prog_bar = call
@@ -120,21 +118,21 @@ class Metrics:
         on_epoch = not (training and on_step) if on_epoch is None else on_epoch
         full_name = name if self._loader is None else f"{self._loader}/{name}"
         for key, item in leaves(full_name, value):
-            options = (bool(on_step), bool(on_epoch), reduce_fx, bool(prog_bar))
-            series = self._ledger.find(
-                Series(scope, source, key, *options, _objects.is_metric(item))
+            settings = (bool(on_step), bool(on_epoch), reduce_fx, bool(prog_bar))
+            series = self._store.find(
+                Series(scope, source, key, *settings, _torchmetrics.is_metric(item))
             )
-            self._ledger.add(series, item, self._weight(trainer, series, batch_size))
+            self._store.add(series, item, self._weight(trainer, series, batch_size))
             if not training and self._batch is None:
-                self._occasional[series] = None
+                self._outside_batches[series] = None
             elif item is value and not series.is_metric:
-                # After the window the weight is 1, so there NaN has it looked up each time.
+                # NaN equals no batch size, so the next call works out its weight again.
                 self._known[call] = series, math.nan
                 if isinstance(item, Tensor):
-                    self._ledger.make_room(item.device)
+                    self._store.allocate_slots(item.device)
         if trainer.stage is None:
-            self._end_scope(trainer, scope, self._ledger.of(scope))
-            self._ledger.reset(scope)
+            self._end_scope(trainer, scope, self._store.of(scope))
+            self._store.reset(scope)
 
     def _weight(self, trainer: tb.Trainer, series: Series, batch_size: int | None) -> float:
         if batch_size is not None:
@@ -145,7 +143,7 @@ class Metrics:
             if len(window.batches) < (1 if needed else 2):
                 return 1
             batch = window.batches[trainer.progress.batch_idx - window.first_batch_idx]
-            # The usual inputs and targets, alone in their step, quickly.
+            # This is a fast path for the usual step: one batch of inputs and targets.
             if len(window.batches) == 1 and type(batch) in (list, tuple) and len(batch) == 2:
                 x, y = batch
                 tensors = type(x) is type(y) is Tensor and x.ndim and y.ndim
@@ -157,9 +155,9 @@ class Metrics:
         if self._sized is None or self._sized[0] is not batch:
             self._sized = batch, sizes_in(batch)
         sizes = self._sized[1]
-        if len(sizes) != 1 and needed:
-            raise unknown_size(series.name, sizes)
         if len(sizes) != 1:
+            if needed:
+                raise unknown_size(series.name, sizes)
             return 1
         (size,) = sizes
         if window is None or len(window.batches) == 1:
@@ -168,60 +166,60 @@ class Metrics:
 
     def step_done(self, trainer: tb.Trainer) -> None:
         self._sized = self._size = None
-        if (ledger := self._ledger).entries or ledger.open:
+        if (store := self._store).entries or store.step_values:
             at = trainer.progress
-            ledger.steps.append((ledger.entries, (trainer.stage, at.epoch, at.step)))
-            ledger.entries = []
-            if len(ledger.steps) >= _REPORT_STEPS or time.monotonic() >= self._due:
+            store.steps.append((store.entries, (trainer.stage, at.epoch, at.step)))
+            store.entries = []
+            if len(store.steps) >= _REPORT_STEPS or time.monotonic() >= self._due:
                 self._report(trainer)
 
     def flush_metrics(self, trainer: tb.Trainer, metrics: dict[str, float]) -> None:
         self._report(trainer)
-        metrics.update({series.step_key: value for series, (value, _) in self._ledger.open.items()})
-        if self._occasional and trainer.world_size == 1:
-            metrics.update(epoch_values(list(self._occasional)))
+        metrics.update({s.step_key: value for s, (value, _) in self._store.step_values.items()})
+        if self._outside_batches and trainer.world_size == 1:
+            metrics.update(epoch_values(list(self._outside_batches)))
 
     @tb.hookimpl(wrapper=True)
     def epoch_end(self, trainer: tb.Trainer) -> Wrapper:
-        result = yield from self._closing(trainer, "train", "epoch")
-        self._ledger.reset("train")
+        result = yield from self._report_around(trainer, "train", "epoch")
+        self._store.reset("train")
         return result
 
     @tb.hookimpl(wrapper=True)
     def fit_end(self, trainer: tb.Trainer) -> Wrapper:
-        return (yield from self._closing(trainer, "train", "partial"))
+        return (yield from self._report_around(trainer, "train", "partial"))
 
     @tb.hookimpl(wrapper=True)
     def evaluation_end(self, trainer: tb.Trainer, stage: str) -> Wrapper:
         self._switch_loader(None)
-        if self._ledger is self._training:
-            self._parking.give_back(unused_only=True)  # the hook may want to read training's
-        return (yield from self._closing(trainer, stage, "epoch"))
+        if self._store is self._training:
+            self._training_states.restore(unused_only=True)  # The hook may read training's states.
+        return (yield from self._report_around(trainer, stage, "epoch"))
 
     @contextlib.contextmanager
     def evaluation_context(self, trainer: tb.Trainer) -> Generator[None, None, None]:
         """Give the evaluation fresh series, and fresh states in objects that training uses too."""
-        if (ledger := self._ledger).entries or ledger.open:  # training's
-            ledger.steps.append(
-                (ledger.entries, ("train", trainer.progress.epoch, trainer.progress.step))
-            )
-            ledger.entries = []
+        if (store := self._store).entries or store.step_values:  # These values are from training.
+            at = trainer.progress
+            store.steps.append((store.entries, ("train", at.epoch, at.step)))
+            store.entries = []
         self.step_done(trainer)
         self._known.clear()
-        occasional, self._occasional = self._occasional, {}
-        if self._ledger is self._training:
-            self._parking.park([*self._in_training(), *self._parking.updated(self._attached())])
+        outside_batches, self._outside_batches = self._outside_batches, {}
+        if self._store is self._training:
+            updated = self._training_states.updated(self._attached())
+            self._training_states.save_and_reset([*self._in_training(), *updated])
         try:
             yield
         finally:
             self.step_done(trainer)
             self._loader = self._batch = None
-            self._occasional = occasional
+            self._outside_batches = outside_batches
             self._known.clear()
-            self._ledger.reset(trainer.stage)
-            if self._ledger is self._training:
-                self._parking.give_back()
-                self._parking.note(self._attached())
+            self._store.reset(trainer.stage)
+            if self._store is self._training:
+                self._training_states.restore()
+                self._training_states.note(self._attached())
 
     @tb.hookimpl(wrapper=True)
     def eval_batch_start(self, batch: Any, loader_name: str | None) -> Wrapper:
@@ -238,13 +236,13 @@ class Metrics:
 
     @tb.hookimpl(wrapper=True)
     def replay_closure(self) -> Wrapper:
-        with _objects.preserved([*self._attached().values(), *self._in_training()]):
+        with _torchmetrics.preserved([*self._attached().values(), *self._in_training()]):
             return (yield)
 
     @tb.hookimpl(wrapper=True)
     def stand_in(self) -> Wrapper:
-        logged = [m for scope in self._ledger.logged_metrics.values() for m in scope.values()]
-        with _objects.preserved([*self._attached().values(), *logged]):
+        logged = [m for scope in self._store.logged_metrics.values() for m in scope.values()]
+        with _torchmetrics.preserved([*self._attached().values(), *logged]):
             return (yield)
 
     @tb.hookimpl(wrapper=True)
@@ -254,37 +252,37 @@ class Metrics:
         self.step_done(trainer)
         self._report(trainer)
         self._known.clear()
-        if self._ledger is self._training:  # an unfinished epoch must not leak into another run
-            self._parking.park(self._in_training())
+        if self._store is self._training:  # An unfinished epoch must not affect another run.
+            self._training_states.save_and_reset(self._in_training())
         return (yield)
 
     def state_dict(self) -> dict[str, Any]:
         attached = self._attached()
-        with self._parking.lent():
-            states = {path: _objects.on_host(_objects.snapshot(m)) for path, m in attached.items()}
-            return {"series": _storage.dump(self._training, attached), "objects": states}
+        with self._training_states.restored():
+            states = {path: _torchmetrics.on_host(_torchmetrics.snapshot(m)) for path, m in attached.items()}
+            return {"series": _serialization.dump(self._training, attached), "objects": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         attached = self._attached()
-        self._parking.give_back()
-        _storage.load(self._training, state["series"], attached)
+        self._training_states.restore()
+        _serialization.load(self._training, state["series"], attached)
         self._known.clear()
-        self._occasional.clear()
+        self._outside_batches.clear()
         for path, metric in attached.items():
             if path in state["objects"]:
-                _objects.restore(metric, state["objects"][path])
+                _torchmetrics.restore(metric, state["objects"][path])
 
-    def _go_local(self, trainer: tb.Trainer) -> None:
+    def _compute_locally(self, trainer: tb.Trainer) -> None:
         """Ranks run different numbers of batches, so a `compute()` in a step must not wait."""
         if trainer.world_size > 1:
             metrics = [m for m in self._attached().values() if not m.dist_sync_on_step]
-            self._local.enter_context(_objects.local(metrics))
+            self._local.enter_context(_torchmetrics.local(metrics))
 
     def _in_training(self) -> list[Any]:
         return list(self._training.logged_metrics.get("train", {}).values())
 
     def _attached(self) -> dict[str, Any]:
-        return {} if self._model is None else _objects.metrics_in(self._model)
+        return {} if self._model is None else _torchmetrics.metrics_in(self._model)
 
     def _switch_loader(self, name: str | None) -> None:
         """Set aside what the last loader gave, so that one object can serve every loader."""
@@ -293,54 +291,47 @@ class Metrics:
         if self._loader is not None:
             done = [
                 series
-                for series in self._ledger.of(None)
+                for series in self._store.of(None)
                 if series.scope != "train" and series.metric is not None and not series.set_aside
             ]
             for series in done:
-                series.set_aside = _objects.snapshot(series.metric)
+                series.set_aside = _torchmetrics.snapshot(series.metric)
             for series in done if name is not None else ():
                 series.metric.reset()
         self._loader = name
         self._known.clear()
 
     def _report(self, trainer: tb.Trainer) -> None:
-        ledger = self._ledger
-        if ledger.steps or ledger.entries:
-            ledger.settle(every_row=_wants_every_row(trainer))
+        store = self._store
+        if store.steps or store.entries:
+            traits = (listener.traits for listener in trainer.listeners("metrics_ready"))
+            store.read_pending(every_row=not all(each.latest_metrics_only for each in traits))
             self._due = time.monotonic() + _REPORT_SECONDS
-        if ledger.rows:
-            rows, ledger.rows = ledger.rows, []
+        if store.rows:
+            rows, store.rows = store.rows, []
             trainer.hook.metrics_ready(rows)
 
-    def _closing(self, trainer: tb.Trainer, stage: str, scope: str) -> Wrapper:
+    def _report_around(self, trainer: tb.Trainer, stage: str, scope: str) -> Wrapper:
         """Report the epoch before the hook's listeners run, and what they logged after them."""
-        occasional = self._occasional
-        self._end_scope(trainer, scope, self._ledger.of(stage))
-        occasional.clear()
-        self._local.close()  # every rank is here, so a `compute()` in this hook may span them
+        outside_batches = self._outside_batches
+        self._end_scope(trainer, scope, self._store.of(stage))
+        outside_batches.clear()
+        self._local.close()  # Every rank is here, so a `compute()` in this hook may span them.
         result = yield
-        self._go_local(trainer)
-        self._end_scope(trainer, scope, list(occasional))
-        occasional.clear()
+        self._compute_locally(trainer)
+        self._end_scope(trainer, scope, list(outside_batches))
+        outside_batches.clear()
         return result
 
     def _end_scope(self, trainer: tb.Trainer, scope: str, series: Sequence[Series]) -> None:
         self.step_done(trainer)
-        self._ledger.settle()
+        self._store.read_pending()
         values = epoch_values(series, trainer.all_gather if trainer.world_size > 1 else None)
         if values:
             wanted = tuple(s.epoch_key for s in series if s.prog_bar)
             shown = [k for k in values if k in wanted or k.rpartition("/")[0] in wanted]
             place = trainer.stage, trainer.progress.epoch, trainer.progress.step
-            self._ledger.rows.append(
+            self._store.rows.append(
                 row_at(place, "epoch" if scope == "script" else scope, values, shown)
             )
         self._report(trainer)
-
-
-def _wants_every_row(trainer: tb.Trainer) -> bool:
-    plugins = trainer.plugins
-    return not all(
-        link.plugin == "core" or getattr(plugins.get(link.plugin), "latest_metrics_only", False)
-        for link in trainer.listeners("metrics_ready")
-    )

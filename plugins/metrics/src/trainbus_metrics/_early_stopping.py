@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
 from typing import Any
 
 import attrs
 
 import trainbus as tb
+from trainbus import options
 
 
 @attrs.define(eq=False)
@@ -25,11 +25,13 @@ class EarlyStopping:
         name: The name under which the state is saved.
     """
 
-    monitor: str
-    mode: str = "min"
-    patience: int = 3
-    min_delta: float = 0.0
-    name: str = attrs.field(default="early-stopping", kw_only=True)
+    monitor: str = attrs.field(validator=options.text())
+    mode: str = attrs.field(default="min", validator=options.choice("min", "max"))
+    patience: int = attrs.field(default=3, validator=options.count())
+    min_delta: float = attrs.field(default=0.0, validator=options.number(least=0))
+    name: str = attrs.field(
+        default="early-stopping", kw_only=True, validator=options.text(optional=True)
+    )
 
     best: float | None = attrs.field(default=None, init=False)
     _waited: int = attrs.field(default=0, init=False, repr=False)
@@ -38,22 +40,8 @@ class EarlyStopping:
     _on_step: float | None = attrs.field(default=None, init=False, repr=False)
     _fitting: bool = attrs.field(default=False, init=False, repr=False)
 
-    def __attrs_post_init__(self) -> None:
-        rules = {
-            "monitor": (isinstance(self.monitor, str), "a metric's name"),
-            "mode": (self.mode in ("min", "max"), '"min" or "max"'),
-            "patience": (isinstance(self.patience, Integral) and self.patience >= 0, "a count"),
-            "min_delta": (isinstance(self.min_delta, Real) and self.min_delta >= 0, "0 or more"),
-        }
-        for option, (good, wanted) in rules.items():
-            if not good:
-                raise tb.ConfigurationError(
-                    f"EarlyStopping({option}={getattr(self, option)!r}) is not allowed. "
-                    f"Give {wanted}."
-                )
-
     def fork(self) -> None:
-        """Stay out of scratch runs."""
+        """Take no part in trial runs."""
 
     def start_over(self) -> None:
         self.best, self._waited, self._checked, self._validated = None, 0, False, False
@@ -101,15 +89,9 @@ class EarlyStopping:
             raise self._never_logged(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
-        ran_out = (
-            trainer.progress.step == trainer.max_steps
-            or trainer.progress.epoch == trainer.max_epochs
-        )
-        if (
-            ran_out
-            and trainer.progress.step
-            and not trainer.broadcast(self.monitor in trainer.metrics)
-        ):
+        progress = trainer.progress
+        ran_out = progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs
+        if ran_out and progress.step and not trainer.broadcast(self.monitor in trainer.metrics):
             raise self._never_logged(trainer)
 
     def _check(self, trainer: tb.Trainer, value: float) -> None:

@@ -3,20 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainbus_metrics import _objects, _storage
-from trainbus_metrics._ledger import Ledger
+from trainbus import options
+from trainbus_metrics import _torchmetrics, _serialization
+from trainbus_metrics._series_store import SeriesStore
 from trainbus_metrics._series import Series, leaves
-from trainbus_metrics._sizes import checked_size
+from trainbus_metrics._batch_size import checked_size
 from trainbus_metrics._totals import epoch_values
 
-_SETTLE_AT = 1024
+_MOST_PENDING = 1024
+_FLAG = options.flag()
 
 
 class Results:
     """Collects values as `log` does under a trainer. Reading them is what waits for the device."""
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
+        self._store = SeriesStore()
 
     def log(
         self,
@@ -30,42 +32,44 @@ class Results:
         scope: str = "train",
     ) -> None:
         """Add a value. Each `scope` has its own series, and is reset by itself."""
-        ledger, weight = self._ledger, checked_size(name, batch_size)
+        on_step = bool(_FLAG.check(on_step, "on_step", of="log"))
+        on_epoch = bool(_FLAG.check(on_epoch, "on_epoch", of="log"))
+        store, weight = self._store, checked_size(name, batch_size)
         for key, item in leaves(name, value):
-            is_metric = _objects.is_metric(item)
+            is_metric = _torchmetrics.is_metric(item)
             series = Series(scope, None, key, on_step, on_epoch, reduce_fx, False, is_metric)
-            ledger.add(ledger.find(series), item, weight)
-        if len(ledger.values) >= _SETTLE_AT:
-            ledger.settle()
+            store.add(store.find(series), item, weight)
+        if len(store.values) >= _MOST_PENDING:
+            store.read_pending()
 
     def step_values(self, scope: str | None = None) -> dict[str, float]:
         """Return the latest value of each series that is logged `on_step`."""
-        self._ledger.settle()
-        series = self._ledger.of(scope)
+        self._store.read_pending()
+        series = self._store.of(scope)
         return {s.step_key: s.last for s in series if s.on_step and s.last is not None}
 
     def epoch_values(self, scope: str | None = None) -> dict[str, float]:
         """Return what each `on_epoch` series adds up to since the last reset."""
-        self._ledger.settle()
-        return epoch_values(self._ledger.of(scope))
+        self._store.read_pending()
+        return epoch_values(self._store.of(scope))
 
     def reset(self, scope: str | None = None) -> None:
         """Start a new epoch, for the torchmetrics objects too."""
-        self._ledger.reset(scope)
+        self._store.reset(scope)
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data and CPU tensors, which `torch.load(weights_only=True)` accepts."""
-        return {"series": _storage.dump(self._ledger, {})}
+        return {"series": _serialization.dump(self._store, {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load a state. A torchmetrics object gets its share now, or when it is next logged."""
-        _storage.load(self._ledger, state["series"], {})
+        _serialization.load(self._store, state["series"], {})
 
     def __getstate__(self) -> dict[str, Any]:
         return self.state_dict()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._ledger = Ledger()
+        self._store = SeriesStore()
         self.load_state_dict(state)
 
     def __eq__(self, other: object) -> bool:
@@ -77,8 +81,8 @@ class Results:
         return f"Results(step={self.step_values()}, epoch={self.epoch_values()})"
 
     def _summary(self) -> dict[object, str]:
-        # As text, so that NaN equals NaN.
+        # The entries are compared as text, so that NaN equals NaN.
         return {
             (entry["scope"], entry["name"]): repr({**entry, "set_aside": None})
-            for entry in _storage.dump(self._ledger, {})
+            for entry in _serialization.dump(self._store, {})
         }

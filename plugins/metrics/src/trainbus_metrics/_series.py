@@ -9,7 +9,7 @@ import attrs
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_metrics import _objects
+from trainbus_metrics import _torchmetrics
 
 REDUCTIONS = ("mean", "sum", "min", "max")
 
@@ -31,22 +31,24 @@ class Series:
     weight: float = 0.0
     metric: Any = None
     """The torchmetrics object that was logged since the last reset."""
-    set_aside: _objects.State | None = None
-    """Its state, if the object has gone on to other data or is not there yet."""
+    set_aside: _torchmetrics.State | None = None
+    """The object's state, if the object has gone on to other data or has not been logged yet."""
     computed: Mapping[str, float] | None = None
-    """Its value in a saved state, for want of the object."""
+    """The value from a loaded state, which is reported until the object is logged again."""
     step_key: str = attrs.field(init=False)
     epoch_key: str = attrs.field(init=False)
     needs_size: bool = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         if self.reduce_fx not in REDUCTIONS:
-            raise refusal(self.name, f"has reduce_fx={self.reduce_fx!r}. Use one of {REDUCTIONS}.")
+            raise metric_error(
+                self.name, f"has reduce_fx={self.reduce_fx!r}. Use one of {REDUCTIONS}."
+            )
         if not (self.on_step or self.on_epoch):
-            raise refusal(self.name, "would be dropped. Set `on_step` or `on_epoch`.")
-        forks = self.on_step and self.on_epoch
-        self.step_key = f"{self.name}_step" if forks else self.name
-        self.epoch_key = f"{self.name}_epoch" if forks else self.name
+            raise metric_error(self.name, "would be dropped. Set `on_step` or `on_epoch`.")
+        both = self.on_step and self.on_epoch
+        self.step_key = f"{self.name}_step" if both else self.name
+        self.epoch_key = f"{self.name}_epoch" if both else self.name
         self.needs_size = self.reduce_fx == "mean" and not self.is_metric
 
     @property
@@ -74,7 +76,7 @@ def combine(reduce_fx: str, first: float, second: float) -> float:
 
 def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the single values in a mapping or a MetricCollection, as `NAME/KEY`."""
-    if isinstance(value, Mapping) or _objects.is_collection(value):
+    if isinstance(value, Mapping) or _torchmetrics.is_collection(value):
         for key, item in value.items():
             yield from leaves(f"{name}/{key}", item)
     else:
@@ -93,12 +95,12 @@ def scalar(name: str, value: Any) -> float | Tensor:
         return float(value.item())
     else:
         found = f"the {type(value).__name__} {value!r:.40}"
-    raise refusal(
+    raise metric_error(
         name,
         f"is {found}. Log one real number, a mapping of them, or a torchmetrics object that "
         "gives those. Reduce a tensor first, for example with `.mean()`.",
     )
 
 
-def refusal(name: str, rest: str) -> tb.ConfigurationError:
+def metric_error(name: str, rest: str) -> tb.ConfigurationError:
     return tb.ConfigurationError(f"The metric {name!r} {rest}")

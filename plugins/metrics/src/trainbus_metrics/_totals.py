@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from trainbus_metrics import _objects
-from trainbus_metrics._series import Series, combine, leaves, refusal, scalar
+from trainbus_metrics import _torchmetrics
+from trainbus_metrics._series import Series, combine, leaves, metric_error, scalar
 
 Gather = Callable[[Any], list[Any]]
 
@@ -23,15 +23,17 @@ def epoch_values(everything: Sequence[Series], gather: Gather | None = None) -> 
     for key in dict.fromkeys(key for rank in ranks for key in rank):
         shares = [rank[key] for rank in ranks if key in rank]
         if len({share[0] for share in shares}) > 1:
-            raise refusal(key, "is reduced differently on different ranks. Log it the same way.")
+            raise metric_error(
+                key, "is reduced differently on different ranks. Log it the same way."
+            )
         if shares[0][0] != "metric":
             values[key] = _reduced(shares)
             continue
         uneven |= len(shares) < len(ranks)
         if key in mine and mine[key].metric is not None:
-            result = _objects.compute(mine[key].metric, [share[1] for share in shares])
+            result = _torchmetrics.compute(mine[key].metric, [share[1] for share in shares])
             values.update(_numbers(key, result))
-    if uneven:  # a rank that lacks the object cannot compute it, and has to be told
+    if uneven:  # A rank that lacks the object cannot compute its value, and gets it from another.
         return {key: value for rank in gather(values) for key, value in rank.items()}
     return values
 
@@ -41,7 +43,7 @@ def _local(series: Series) -> Mapping[str, float]:
         result = (
             series.metric.compute()
             if series.set_aside is None and not _in_a_group()
-            else _objects.compute(series.metric, [metric_state(series)])
+            else _torchmetrics.compute(series.metric, [metric_state(series)])
         )
         return dict(_numbers(series.epoch_key, result))
     if series.weight:
@@ -50,17 +52,17 @@ def _local(series: Series) -> Mapping[str, float]:
 
 
 def _in_a_group() -> bool:
-    """Whether a metric's own `compute` would wait for other processes."""
+    """Return whether a metric's own `compute` would wait for other processes."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def metric_state(series: Series) -> _objects.State:
-    return series.set_aside or _objects.snapshot(series.metric)
+def metric_state(series: Series) -> _torchmetrics.State:
+    return series.set_aside or _torchmetrics.snapshot(series.metric)
 
 
 def _share(series: Series) -> tuple[Any, ...] | None:
     if series.metric is not None:
-        return "metric", _objects.on_host(metric_state(series))
+        return "metric", _torchmetrics.on_host(metric_state(series))
     return (series.reduce_fx, series.total, series.weight) if series.weight else None
 
 

@@ -1,7 +1,6 @@
 """The `precision` plugin."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,10 +12,18 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_precision._scaling import Scaling, held_by
+from trainbus import inspection, options
+from trainbus_precision._scaling import Scaling
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LEAST_SCALE = 2.0**-14
+_MODE = options.Rule(
+    options.choice(*_DTYPES).accepts, '"bf16" or "fp16", or leave the plugin out for full precision'
+)
+_SCALE = options.Rule(
+    lambda scale: options.number().accepts(scale) and math.frexp(scale)[0] == 0.5,
+    "a power of 2, because any other scale would round the gradients",
+)
 
 Wrapper = Generator[None, Any, Any]
 
@@ -32,32 +39,16 @@ class Precision:
     """
 
     name: ClassVar[str] = "precision"
-    skips_alike: ClassVar[bool] = True
+    traits = tb.Traits(skips_alike=True)
 
-    mode: str = attrs.field()
-    init_scale: float = attrs.field(default=2.0**16, kw_only=True)
-    growth_interval: int = attrs.field(default=2000, kw_only=True)
+    mode: str = attrs.field(validator=_MODE)
+    init_scale: float = attrs.field(default=2.0**16, kw_only=True, validator=_SCALE)
+    growth_interval: int = attrs.field(default=2000, kw_only=True, validator=options.count(least=1))
 
     _state: dict[str, Any] = attrs.field(factory=dict, init=False, repr=False)
     _scaling: Scaling | None = attrs.field(default=None, init=False, repr=False)
     _manual: bool = attrs.field(default=False, init=False, repr=False)
-    _always_true: bool = attrs.field(default=False, init=False, repr=False)
-
-    def __attrs_post_init__(self) -> None:
-        if self.mode not in tuple(_DTYPES):
-            raise tb.ConfigurationError(
-                f'Precision({self.mode!r}) is unknown. Use "bf16" or "fp16", or leave the plugin '
-                "out for full precision."
-            )
-        if not isinstance(self.init_scale, (int, float)) or math.frexp(self.init_scale)[0] != 0.5:
-            raise tb.ConfigurationError(
-                f"init_scale={self.init_scale!r} would round the gradients. Give a power of 2."
-            )
-        if not isinstance(self.growth_interval, int) or self.growth_interval < 1:
-            raise tb.ConfigurationError(
-                f"growth_interval={self.growth_interval!r} is not allowed. Give a whole number, "
-                "1 or more."
-            )
+    _keep_unscaled: bool = attrs.field(default=False, init=False, repr=False)
 
     def fork(self) -> "Precision":
         copy = attrs.evolve(self)
@@ -76,7 +67,7 @@ class Precision:
         self._state = {}
 
     def setup(self, trainer: tb.Trainer, model: nn.Module) -> None:
-        self._manual = not getattr(model, "automatic_optimization", True)
+        self._manual = not inspection.is_automatic(model)
         if self.mode == "bf16" and trainer.device.type == "cuda":
             with torch.cuda.device(trainer.device):
                 if not torch.cuda.is_bf16_supported():
@@ -87,15 +78,15 @@ class Precision:
             return
         for index, optimizer in enumerate(trainer.optimizers):
             if trainer.updates.needs_closure(index):
-                raise _no_replays(type(optimizer).__name__)
-        if any(p.dtype == torch.float16 and p.requires_grad for p in held_by(trainer.optimizers)):
+                raise _replay_error(type(optimizer).__name__)
+        parameters = inspection.parameters_of(trainer.optimizers)
+        if any(p.dtype == torch.float16 and p.requires_grad for p in parameters):
             raise tb.ConfigurationError(
                 'Precision("fp16") needs float32 parameters, but some are float16. Remove the '
                 "call to `half()`, or call `float()` on the trainable ones: autocast does the rest."
             )
         # Where the user decides when gradients are read or cleared, they must never be left scaled.
-        providers = map(trainer.provider, ("optimizer_step", "optimizer_zero_grad"))
-        self._always_true = self._manual or any(p and p.plugin != "core" for p in providers)
+        self._keep_unscaled = inspection.user_controls_gradients(trainer)
         self._scaling = Scaling(trainer.device, self._state or self._first_state())
 
     def teardown(self) -> None:
@@ -116,16 +107,16 @@ class Precision:
     @tb.hookimpl(wrapper=True)
     def backward(self, trainer: tb.Trainer, model: nn.Module) -> Wrapper:
         with self._full_precision(trainer):
-            if self._scaling is None or not self._always_true:
+            if self._scaling is None or not self._keep_unscaled:
                 return (yield)
-            parameters = itertools.chain(model.parameters(), held_by(trainer.optimizers))
-            with self._scaling.true_around(parameters):
+            parameters = {*model.parameters(), *inspection.parameters_of(trainer.optimizers)}
+            with self._scaling.scaled_only_inside(parameters):
                 return (yield)
 
     @tb.hookimpl(wrapper=True)
     def replay_closure(self) -> Wrapper:
         if self._scaling is not None:
-            raise _no_replays("The optimizer")
+            raise _replay_error("The optimizer")
         return (yield)
 
     @tb.provides
@@ -141,7 +132,7 @@ class Precision:
         scaling = self._scaling
         if scaling is None or optimizer is not optimizers[0]:
             return
-        if scaling.unscale(held_by(optimizers), true_already=self._always_true):
+        if scaling.unscale(optimizers, unscaled_already=self._keep_unscaled):
             return
         if scaling.scaler.get_scale() <= _LEAST_SCALE:
             raise FloatingPointError(
@@ -168,11 +159,11 @@ class Precision:
         return contextlib.nullcontext()
 
     def _first_state(self) -> dict[str, Any]:
-        scaler = GradScaler("cpu", float(self.init_scale), growth_interval=self.growth_interval)
-        return scaler.state_dict()
+        scale, interval = float(self.init_scale), int(self.growth_interval)
+        return GradScaler("cpu", scale, growth_interval=interval).state_dict()
 
 
-def _no_replays(who: str) -> tb.ConfigurationError:
+def _replay_error(who: str) -> tb.ConfigurationError:
     return tb.ConfigurationError(
         f"{who} evaluates the loss several times a step, and an fp16 overflow after the first "
         'could not be skipped. Use Precision("bf16"), or an optimizer that evaluates once.'

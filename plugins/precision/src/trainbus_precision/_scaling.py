@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,13 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-
-def held_by(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            yield from group["params"]
+from trainbus.inspection import parameters_of
 
 
-class _Probe:
+class _FiniteCheck:
     """Poses as an optimizer: the scaler unscales its gradients, and steps it if they are finite.
 
-    The real step has to wait for clipping, and a fused optimizer would hide the verdict.
+    The real step has to wait for clipping, and a fused optimizer would not say if it skipped.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -32,42 +28,43 @@ class _Probe:
 
 
 class Scaling:
-    """One run's scaler."""
+    """Holds one run's GradScaler, and updates its scale once a window."""
 
     def __init__(self, device: torch.device, state: dict[str, Any]) -> None:
         self.scaler = GradScaler(device.type)
         self.scaler.load_state_dict(state)
         self._one = torch.ones((), device=device)
-        self.scaler.scale(self._one)  # which sets it up: a rank may get gradients and have no loss
-        self._probes: list[_Probe] = []  # kept alive, because the scaler knows them by `id`
+        # The first call sets the scaler up, and a rank may get gradients without having a loss.
+        self.scaler.scale(self._one)
+        self._checks: list[_FiniteCheck] = []  # They must stay alive: the scaler keeps their `id`.
 
-    def unscale(self, parameters: Iterable[Tensor], *, true_already: bool) -> bool:
-        """Leave true gradients, and return whether they are finite."""
-        with_gradients = [p for p in dict.fromkeys(parameters) if p.grad is not None]
+    def unscale(self, optimizers: Iterable[Optimizer], *, unscaled_already: bool) -> bool:
+        """Divide the gradients by the scale, and return whether they are finite."""
+        with_gradients = [p for p in parameters_of(optimizers) if p.grad is not None]
         if not with_gradients:
             return True
-        if true_already:
+        if unscaled_already:
             _multiply(with_gradients, self.scaler.scale(self._one))
-        probe: Any = _Probe(with_gradients)
-        self._probes.append(probe)
-        self.scaler.step(probe)
-        return bool(probe.finite)
+        check: Any = _FiniteCheck(with_gradients)
+        self._checks.append(check)
+        self.scaler.step(check)
+        return bool(check.finite)
 
     def end_window(self) -> None:
-        if self._probes:
+        if self._checks:
             self.scaler.update()
-            self._probes.clear()
+            self._checks.clear()
 
     @contextlib.contextmanager
-    def true_around(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+    def scaled_only_inside(self, parameters: Collection[Tensor]) -> Iterator[None]:
         """Keep gradients scaled only inside the block. A power of 2 rounds nothing."""
-        unique, scale = list(dict.fromkeys(parameters)), self.scaler.scale(self._one)
-        _multiply(unique, scale)
+        scale = self.scaler.scale(self._one)
+        _multiply(parameters, scale)
         try:
             yield
         finally:
-            _multiply(unique, 1 / scale)
-            for parameter in unique:
+            _multiply(parameters, 1 / scale)
+            for parameter in parameters:
                 # The user may clip by value next, which would hide an infinity but not a NaN.
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     parameter.grad.detach().nan_to_num_(math.nan, math.nan, math.nan)

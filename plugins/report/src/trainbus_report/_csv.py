@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 
 import trainbus as tb
-from trainbus_report._log import PLACE, Log, Row, cut_file, file_in, flat, sync
+from trainbus_report._log import PLACE, Log, Row, flat, removed_rows_file, sync
 
-# What a spreadsheet would take for a formula, a number, a truth value or a date.
+# A spreadsheet would take such a name for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(
     r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s/.-]*\d",
     re.IGNORECASE,
@@ -28,7 +28,7 @@ class CSVLog(Log):
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "csv-log"
     ) -> None:
-        super().__init__(file_in(directory, ".csv"), every, name)
+        super().__init__(directory, ".csv", every, name)
         self._columns: list[str] = []
         self._rows = 0
 
@@ -61,7 +61,7 @@ class CSVLog(Log):
             first = next(itertools.islice(csv.reader(file), 1, None), ())
         return ",".join(first).rstrip(",") or None
 
-    def _secure(self) -> int:
+    def _sync_to_disk(self) -> int:
         sync(self.path)
         return self._rows
 
@@ -76,13 +76,14 @@ class CSVLog(Log):
             writer = csv.writer(new)
             header = [f"'{name}" if _NOT_TEXT.match(name) else name for name in self._columns]
             writer.writerow(header)
-            whole = (line for line in old if line.endswith(("\n", "\r")))  # a kill may tear one
+            # A process that was killed may have written only a part of its last line.
+            whole = (line for line in old if line.endswith(("\n", "\r")))
             rows = itertools.islice(csv.reader(whole), 1, None)
             for cells in itertools.islice(rows, keep):
                 writer.writerow(cells + [""] * (len(header) - len(cells)))
                 self._rows += 1
             if tail := list(rows):
-                with cut_file(self.path).open("a", encoding="utf-8", newline="") as cut:
+                with removed_rows_file(self.path).open("a", encoding="utf-8", newline="") as cut:
                     csv.writer(cut).writerows([header, *tail])
         sync(scratch)
         scratch.replace(self.path)

@@ -4,10 +4,7 @@ import importlib.util
 import sys
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a name cannot move the cursor or fake a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from trainbus.inspection import printable
 
 
 def in_notebook() -> bool:
@@ -15,13 +12,13 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def is_live() -> bool:
-    """Whether a bar can be redrawn in place."""
+def can_redraw() -> bool:
+    """Return whether a bar can be redrawn in place."""
     return in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def say(text: str) -> None:
-    if is_live():
+    if can_redraw():
         _bar_class().write(printable(text), file=sys.stderr)
     elif sys.stderr is not None:
         print(printable(text), file=sys.stderr, flush=True)
@@ -34,7 +31,7 @@ class Bar:
         self._options = {"total": total, "initial": done, "unit": unit}
         self._keep = keep
         self._bar: Any = None
-        if is_live():
+        if can_redraw():
             self._bar = _bar_class()(
                 leave=keep, dynamic_ncols=True, mininterval=0, miniters=0, smoothing=0.1,
                 file=None if in_notebook() else sys.stderr, **self._options,
@@ -45,17 +42,8 @@ class Bar:
             counts = "{n_fmt}" if self._options["total"] is None else "{n_fmt}/{total_fmt}"
             times = "{elapsed}" if self._options["total"] is None else "{elapsed}<{remaining}"
             layout = f"{{desc}}: {{unit}} {counts} [{times}, {{rate_fmt}}{{postfix}}]"
-            meter = _bar_class().format_meter
-            say(
-                meter(
-                    done,
-                    elapsed=elapsed,
-                    prefix=label,
-                    bar_format=layout,
-                    postfix=values,
-                    **self._options,
-                )
-            )
+            options = {"prefix": label, "bar_format": layout, "postfix": values, **self._options}
+            say(_bar_class().format_meter(done, elapsed=elapsed, **options))
             return
         self._bar.set_description(label, refresh=False)
         self._bar.set_postfix_str(printable(values), refresh=False)

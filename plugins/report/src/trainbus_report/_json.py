@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 
-from trainbus_report._log import Log, Row, cut_file, file_in, flat, sync
+from trainbus_report._log import Log, Row, flat, removed_rows_file, sync
 
 
 class JSONLog(Log):
@@ -20,19 +20,19 @@ class JSONLog(Log):
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "json-log"
     ) -> None:
-        super().__init__(file_in(directory, ".jsonl"), every, name)
+        super().__init__(directory, ".jsonl", every, name)
 
     def _open(self, mark: int | None) -> None:
         self.path.touch()
         with self.path.open("r+b") as file:
-            whole = 0  # a kill may have torn the last line
+            whole = 0  # A process that was killed may have written only a part of its last line.
             for line in file:
                 if not line.endswith(b"\n") or (mark is not None and whole >= mark):
                     break
                 whole += len(line)
             file.seek(whole)
             if tail := file.read().rpartition(b"\n")[0]:
-                with cut_file(self.path).open("ab") as cut:
+                with removed_rows_file(self.path).open("ab") as cut:
                     cut.write(tail + b"\n")
             file.truncate(whole)
 
@@ -48,7 +48,7 @@ class JSONLog(Log):
                 fields = {k: _valid(v) for k, v in flat(row).items()}
                 file.write(json.dumps(fields, allow_nan=False) + "\n")
 
-    def _secure(self) -> int:
+    def _sync_to_disk(self) -> int:
         sync(self.path)
         return self.path.stat().st_size
 

@@ -5,13 +5,13 @@ import itertools
 import os
 import time
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 
 import trainbus as tb
+from trainbus import options
 
 PLACE = ("stage", "scope", "epoch", "step")
 """The fields that say where a row is from."""
@@ -24,23 +24,26 @@ Row = Mapping[str, Any]
 class Log(abc.ABC):
     """Writes `metrics_ready` rows from rank 0, adding learning rates and throughput."""
 
-    state_optional = True
+    traits = tb.Traits(state_optional=True)
 
-    def __init__(self, path: Path, every: int, name: str) -> None:
-        if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:
-            raise tb.ConfigurationError(f"every={every!r} is not allowed. Give a count, 1 or more.")
-        self.path: Path = path
-        self.every: int = every
-        self.name: str = name
+    def __init__(
+        self, directory: str | os.PathLike[str], suffix: str | None, every: int, name: str
+    ) -> None:
+        """`suffix` is that of the log's file, or None if the log is a whole folder."""
+        kind = type(self).__name__
+        path = Path(options.path().check(directory, "directory", of=kind)).expanduser().absolute()
+        self.path: Path = path if suffix in (None, path.suffix) else path / f"metrics{suffix}"
+        self.every: int = options.count(least=1).check(every, "every", of=kind)
+        self.name: str = options.text(optional=True).check(name, "name", of=kind)
         self._writing: bool = False
         self._is_open: bool = False
-        self._is_ours: bool = False  # whether this object began the file
-        self._mark: Any = None  # how much of the file belongs to this run
+        self._is_ours: bool = False  # It is true if this object created the file.
+        self._mark: Any = None  # This much of the file belongs to this run.
         self._identity: str | None = None
-        self._carried: dict[str, float] = {}  # from rows that `every` left out
-        self._own: dict[int, dict[str, Any]] = {}  # rows of rates and throughput, by step
+        self._carried: dict[str, float] = {}  # These values are from rows that `every` left out.
+        self._own: dict[int, dict[str, Any]] = {}  # Each step's rates and throughput wait here.
         self._rates: dict[str, float] = {}
-        self._last: tuple[int, float] = (0, 0.0)  # the step and time of the last such row
+        self._last: tuple[int, float] = (0, 0.0)  # The last such row had this step and time.
         self._due: float = 0.0
 
     @abc.abstractmethod
@@ -52,7 +55,7 @@ class Log(abc.ABC):
         """Write the rows, and hand them to the operating system."""
 
     @abc.abstractmethod
-    def _secure(self) -> Any:
+    def _sync_to_disk(self) -> Any:
         """Put everything on disk, and return a mark of how much there is."""
 
     @abc.abstractmethod
@@ -60,19 +63,19 @@ class Log(abc.ABC):
         """Return something from the log's beginning that tells it from another run's."""
 
     def _close(self) -> None:  # noqa: B027 (most logs hold nothing open)
-        """Let go of the files."""
+        """Close any files that the log holds open."""
 
     def _set_aside(self) -> Path | None:
         """Move an earlier run's log out of the way, and return where it went."""
         if not self.path.exists():
             return None
-        return self.path.rename(unused(self.path))
+        return self.path.rename(unused_name(self.path))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.path)!r})"
 
     def fork(self) -> None:  # noqa: B027
-        """Stay out of scratch runs."""
+        """Take no part in trial runs."""
 
     def start_over(self) -> None:
         self._mark, self._identity, self._is_ours, self._carried = None, None, False, {}
@@ -80,16 +83,13 @@ class Log(abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         if self._is_open:
             self._write([], everything=True)
-            self._mark = self._secure()
+            self._mark = self._sync_to_disk()
             self._identity = self._identify()
         return {"mark": self._mark, "identity": self._identity, "carried": dict(self._carried)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._mark, self._identity, self._carried = (
-            state["mark"],
-            state["identity"],
-            dict(state["carried"]),
-        )
+        self._mark, self._identity = state["mark"], state["identity"]
+        self._carried = dict(state["carried"])
         if self._is_open:
             self._close()
             self._open(self._mark)
@@ -127,9 +127,8 @@ class Log(abc.ABC):
             groups = optimizer.param_groups
             for number, group in enumerate(groups):
                 if group.get("lr") is not None:
-                    self._rates[stem if len(groups) == 1 else f"{stem}/group{number}"] = float(
-                        group["lr"]
-                    )
+                    name = stem if len(groups) == 1 else f"{stem}/group{number}"
+                    self._rates[name] = float(group["lr"])
 
     def window_end(self, trainer: tb.Trainer, applied: bool) -> None:
         progress, now = trainer.progress, time.monotonic()
@@ -137,9 +136,8 @@ class Log(abc.ABC):
             return
         if now >= self._due:
             self._due = now + _FLUSH_SECONDS
-            _ = (
-                trainer.metrics
-            )  # so that earlier steps' values arrive before their rates are written
+            # Reading the metrics delivers earlier steps' values before their rates are written.
+            _ = trainer.metrics
             self._write([], everything=True)
         speed = (progress.step - self._last[0]) / max(now - self._last[1], 1e-9)
         place = {"stage": "train", "scope": "step", "epoch": progress.epoch, "step": progress.step}
@@ -189,29 +187,23 @@ class Log(abc.ABC):
             self._append(ready)
 
     def _with_carried(self, row: Row) -> Row:
-        """Add what only rows that were left out had, so that no metric goes missing altogether."""
+        """Add the values of rows that `every` left out, so that no metric is missing altogether."""
         carried, self._carried = self._carried, {}
         return {**row, "values": carried | row["values"]} if carried else row
 
 
-def file_in(given: str | os.PathLike[str], suffix: str) -> Path:
-    """Return `given` if it names such a file, and else the file `metrics` in that folder."""
-    path = Path(given).expanduser().absolute()
-    return path if path.suffix == suffix else path / f"metrics{suffix}"
-
-
-def unused(path: Path) -> Path:
+def unused_name(path: Path) -> Path:
     names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in itertools.count(1))
     return next(name for name in names if not name.exists())
 
 
-def cut_file(path: Path) -> Path:
+def removed_rows_file(path: Path) -> Path:
     """Return where the rows go that a resume takes off the log."""
     return path.with_name(f"{path.stem}.cut{path.suffix}")
 
 
 def flat(row: Row) -> dict[str, Any]:
-    """Return the place and the values side by side. A metric named like a place gives way."""
+    """Return the place and the values in one dict. A metric named like a place is renamed."""
     values = {f"{k} (logged)" if k in PLACE else k: v for k, v in row["values"].items()}
     return {name: row[name] for name in PLACE} | values
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
-from trainbus_report._display import printable
+from trainbus.inspection import printable
 from trainbus_report._reading import Curves, read_curves
 
 

@@ -8,7 +8,8 @@ import attrs
 from torch import nn
 
 import trainbus as tb
-from trainbus_report._display import Bar, is_live, say
+from trainbus import options
+from trainbus_report._display import Bar, can_redraw, say
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -21,10 +22,10 @@ class Progress:
     """
 
     name: ClassVar[str] = "progress"
-    latest_metrics_only: ClassVar[bool] = True
+    traits = tb.Traits(latest_metrics_only=True)
 
-    refresh_seconds: float = 0.2
-    line_seconds: float = 30.0
+    refresh_seconds: float = attrs.field(default=0.2, validator=options.number(least=0))
+    line_seconds: float = attrs.field(default=30.0, validator=options.number(least=0))
 
     _training: Bar | None = attrs.field(default=None, init=False, repr=False)
     _evaluation: Bar | None = attrs.field(default=None, init=False, repr=False)
@@ -34,17 +35,12 @@ class Progress:
     _began: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
     _evaluated: int = attrs.field(default=0, init=False, repr=False)
 
-    def __attrs_post_init__(self) -> None:
-        for seconds in (self.refresh_seconds, self.line_seconds):
-            if not isinstance(seconds, (int, float)) or not seconds >= 0:
-                raise tb.ConfigurationError(f"Progress got {seconds!r} seconds. Give 0 or more.")
-
     def fork(self) -> "Progress":
         return attrs.evolve(self)
 
     def setup(self, trainer: tb.Trainer) -> None:
         self._shown, self._reported = {}, {}
-        self._wait(trainer)
+        self._schedule_redraw(trainer)
 
     def notice(self, trainer: tb.Trainer, message: str) -> None:
         if trainer.rank == 0:
@@ -69,12 +65,12 @@ class Progress:
         self._evaluated += 1
         now, stage = time.monotonic(), trainer.stage or ""
         elapsed = now - self._began["evaluation"]
-        # An evaluation that is over in a blink gets no bar, which would only flicker.
+        # A very short evaluation gets no bar, because the bar would only flicker.
         if now >= self._due and elapsed >= self.refresh_seconds:
             if self._evaluation is None:
                 self._evaluation = Bar(trainer.batches(stage), 0, "batch", keep=False)
             self._evaluation.draw(stage, self._evaluated, "", elapsed)
-            self._wait(trainer)
+            self._schedule_redraw(trainer)
 
     def evaluation_end(self) -> None:
         if self._evaluation is not None:
@@ -97,7 +93,7 @@ class Progress:
                 self._training.close()
                 self._training = None
         if self._reported and error is None and trainer.rank == 0 and not trainer.is_fork:
-            say(_listing(self._reported))
+            say(_format_values(self._reported))
 
     def _draw(self, trainer: tb.Trainer, *, over: bool = False) -> None:
         if self._training is not None:
@@ -105,17 +101,17 @@ class Progress:
             epoch = progress.epoch + (not over or progress.batch_idx > 0)
             label = f"epoch {epoch}" + (f"/{trainer.max_epochs}" if trainer.max_epochs else "")
             label = "trial run" if trainer.is_fork else label
-            values = _listing({name: latest.get(name, old) for name, old in self._shown.items()})
+            values = {name: latest.get(name, old) for name, old in self._shown.items()}
             elapsed = time.monotonic() - self._began["train"]
-            self._training.draw(label, progress.step, values, elapsed)
-        self._wait(trainer)
+            self._training.draw(label, progress.step, _format_values(values), elapsed)
+        self._schedule_redraw(trainer)
 
-    def _wait(self, trainer: tb.Trainer) -> None:
-        pause = self.refresh_seconds if is_live() else self.line_seconds
+    def _schedule_redraw(self, trainer: tb.Trainer) -> None:
+        pause = self.refresh_seconds if can_redraw() else self.line_seconds
         self._due = time.monotonic() + pause if trainer.rank == 0 else float("inf")
 
 
-def _listing(values: Mapping[str, float]) -> str:
+def _format_values(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name}={value:.4g}" for name, value in values.items())
 
 
@@ -124,8 +120,8 @@ def _summary(trainer: tb.Trainer, model: nn.Module) -> str:
     total = sum(p.numel() for p in parameters)
     trainable = sum(p.numel() for p in parameters if p.requires_grad)
     parts = [f"{total:,} parameters" + (f" ({trainable:,} trainable)" if trainable < total else "")]
-    if resting := sum(not module.training for module in model.modules()):
-        parts.append(f"{resting} submodules in eval mode")
+    if in_eval_mode := sum(not module.training for module in model.modules()):
+        parts.append(f"{in_eval_mode} submodules in eval mode")
     ranks = f" x {trainer.world_size} ranks" if trainer.world_size > 1 else ""
     return (
         f"{type(model).__name__}: {', '.join(parts)}, on {trainer.device}{ranks}. "

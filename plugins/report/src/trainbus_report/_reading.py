@@ -36,20 +36,17 @@ def _from_records(file: Path) -> Curves:
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")  # saved again by a spreadsheet
+        text = raw.decode("cp1252", errors="replace")  # A spreadsheet has saved it again.
     curves: Curves = {}
     faults: dict[str, ValueError] = {}
+    records = _json_records if text.lstrip().startswith("{") else _csv_records
     try:
-        for line, record in (_json_records if text.lstrip().startswith("{") else _csv_records)(
-            text
-        ):
+        for line, record in records(text):
+            if record.get("scope", "step") not in _SCOPES:
+                continue  # Someone added this row, perhaps as a total.
             for name, value in record.items():
-                if (
-                    name in PLACE
-                    or value in ("", None)
-                    or record.get("scope", "step") not in _SCOPES
-                ):
-                    continue  # the last is a row that someone added, such as a total
+                if name in PLACE or value in ("", None):
+                    continue
                 step = _number(record.get("step"), line)
                 try:
                     point = step, _number(value, line)
@@ -58,7 +55,7 @@ def _from_records(file: Path) -> Curves:
                 else:
                     curves.setdefault(name, []).append(point)
         for name, first in faults.items():
-            if name in curves or not curves:  # else it is a column of notes
+            if name in curves or not curves:  # A column without any number holds notes.
                 raise first
     except (ValueError, csv.Error) as error:
         raise tb.ConfigurationError(f"{file} is not a log of metrics: {error}.") from error
@@ -72,7 +69,7 @@ def _json_records(text: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
             if line.strip():
                 yield number, dict(json.loads(line))
         except (ValueError, TypeError) as error:
-            if number < len(lines):  # else the run is writing that line now
+            if number < len(lines):  # The run may still be writing the last line.
                 raise ValueError(f"line {number} is not a JSON object") from error
 
 
@@ -92,12 +89,9 @@ def _csv_records(text: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
         cells = [cell.strip() for cell in row]
         if any(cells[len(names) :]):
             raise ValueError(f"line {reader.line_num} has more cells than the header")
-        if delimiter != ",":  # then a comma is the decimal sign
+        if delimiter != ",":  # A comma is then the decimal sign.
             cells = [re.sub(r"^(-?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2", cell) for cell in cells]
-        yield (
-            reader.line_num,
-            {name: cell for name, cell in zip(names, cells, strict=False) if name},
-        )
+        yield reader.line_num, {n: cell for n, cell in zip(names, cells, strict=False) if n}
 
 
 def _number(value: Any, line: int) -> float:

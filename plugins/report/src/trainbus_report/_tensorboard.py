@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
-from trainbus_report._log import Log, Row, sync, unused
+from trainbus_report._log import Log, Row, sync, unused_name
 
 _SUFFIX = ".trainbus"
 _WAIT_SECONDS = 2
@@ -33,7 +33,7 @@ class TensorBoard(Log):
                 "TensorBoard is not installed. Install trainbus with its `tensorboard` extra, or "
                 "run `pip install tensorboard`."
             )
-        super().__init__(Path(directory).expanduser().absolute(), every, name)
+        super().__init__(directory, None, every, name)
         self.writer: Any = None
         """torch's `SummaryWriter` while a run is writing, and else None."""
 
@@ -44,7 +44,7 @@ class TensorBoard(Log):
         return next((file.name for file in self._files()), None)
 
     def _set_aside(self) -> Path | None:
-        files, folder = self._files(), unused(self.path / "earlier")
+        files, folder = self._files(), unused_name(self.path / "earlier")
         for file in files:
             folder.mkdir(exist_ok=True)
             file.rename(folder / file.name)
@@ -57,7 +57,7 @@ class TensorBoard(Log):
             for file in files:
                 size = mark.get(file.name, 0)
                 if file.stat().st_size > size:
-                    # Under a name that TensorBoard does not pick up.
+                    # The removed events are kept under a name that TensorBoard ignores.
                     with file.open("rb") as old, (self.path / "events.cut").open("ab") as cut:
                         old.seek(size)
                         shutil.copyfileobj(old, cut)
@@ -67,7 +67,7 @@ class TensorBoard(Log):
         self._start_file()
 
     def _start_file(self) -> None:
-        """TensorBoard reads files in the order of their names, which begin with the second."""
+        """Open a file whose name sorts last. TensorBoard reads by name, which holds the time."""
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
         earlier = self._files()
         for waited in range(_WAIT_SECONDS + 1):
@@ -91,7 +91,7 @@ class TensorBoard(Log):
                 self.writer.add_scalar(name, value, row["step"])
         self.writer.flush()
 
-    def _secure(self) -> dict[str, int]:
+    def _sync_to_disk(self) -> dict[str, int]:
         self.writer.flush()
         files = self._files()
         for file in files:

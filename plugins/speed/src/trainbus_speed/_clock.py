@@ -1,4 +1,4 @@
-"""Sharing a run's time out among its hook calls, so that none is counted twice."""
+"""Dividing a run's time among its hook calls, so that no time is counted twice."""
 
 import collections
 import time
@@ -9,7 +9,7 @@ Key = tuple[str, str]
 
 DATA, LOOP = ("data", "waiting for batches"), ("core", "the loop")
 
-# Batches are fetched in the gap before these. In training `transfer_batch` follows no fetch.
+# Batches are fetched just before these hooks, and in an evaluation also before `transfer_batch`.
 _AFTER_FETCH = frozenset({"window_size", "should_run_window", "eval_loader_end"})
 
 
@@ -25,15 +25,15 @@ class Clock:
 
     def enter(self, key: Key, *, evaluating: bool, counts: bool = True) -> None:
         fetched = key[1] in _AFTER_FETCH or (evaluating and key[1] == "transfer_batch")
-        self._charge(self._running[-1] if self._running else DATA if fetched else LOOP)
+        self._add_elapsed(self._running[-1] if self._running else DATA if fetched else LOOP)
         self._running.append(key)
         self.calls[key] += counts
 
     def leave(self) -> None:
         if self._running:
-            self._charge(self._running.pop())
+            self._add_elapsed(self._running.pop())
 
-    def _charge(self, key: Key) -> None:
+    def _add_elapsed(self, key: Key) -> None:
         if self._wait is not None:
             self._wait()
         now = time.perf_counter()

@@ -8,15 +8,24 @@ from typing import Any
 import torch
 
 import trainbus as tb
+from trainbus.inspection import is_automatic
+from trainbus.options import Rule, count, flag, text
 
 # torch would take each of these for a constant at first, and compile again when it changed.
 _COUNTERS = (
     r"L\['batch_idx'\]",
     r".*\.progress\.[\w.]+",
     r".*\.window\.(position|first_batch_idx)",
-    r".*\._update_count",  # of a torchmetrics object
-    r".*\._session\.counters\.\w+",  # a LightningModule's `global_step` and `current_epoch`
+    r".*\._update_count",  # This is a torchmetrics object's counter.
+    r".*\._session\.counters\.\w+",  # These are Lightning's `global_step` and `current_epoch`.
 )
+_RULES = {
+    **dict.fromkeys(("fullgraph", "dynamic", "disable", "isolate_recompiles"), flag()),
+    **dict.fromkeys(("mode", "name"), text(optional=True)),
+    "backend": Rule(lambda v: isinstance(v, str) or callable(v), "a name or a function", True),
+    "options": Rule(lambda v: isinstance(v, dict), "a dict of the backend's options", True),
+    "recompile_limit": count(optional=True),
+}
 
 
 class Compile:
@@ -28,6 +37,7 @@ class Compile:
     """
 
     name = "compile"
+    traits = tb.Traits(unique=True)
 
     def __init__(self, *, evaluation: bool = False, **options: Any) -> None:
         known = sorted(set(inspect.signature(torch.compile).parameters) - {"model"})
@@ -35,17 +45,17 @@ class Compile:
             raise tb.ConfigurationError(
                 f"Compile has no option {unknown[0]!r}. torch's are: {known}."
             )
-        self.evaluation: bool = evaluation
+        for name in options.keys() & _RULES.keys():
+            _RULES[name].check(options[name], name, of="Compile")
+        self.evaluation: bool = flag().check(evaluation, "evaluation", of="Compile")
         self.options: dict[str, Any] = options
         self._held = contextlib.ExitStack()
 
     def fork(self) -> "Compile":
         return Compile(evaluation=self.evaluation, **self.options)
 
-    def setup(self, trainer: tb.Trainer, model: object, stage: str) -> None:
-        if sum(isinstance(plugin, Compile) for plugin in trainer.plugins.values()) > 1:
-            raise tb.ConfigurationError("'compile' is listed twice. List it once.")
-        if stage == "fit" and not getattr(model, "automatic_optimization", True):
+    def setup(self, model: object, stage: str) -> None:
+        if stage == "fit" and not is_automatic(model):
             raise tb.ConfigurationError(
                 "'compile' needs automatic optimization: a manual step runs the optimizers and "
                 "their hooks, which cannot be traced. Remove it, and `compile()` the submodules."

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 import trainbus as tb
+from trainbus.inspection import is_sharded
 
 Group = dict[str, Any]
 
@@ -21,10 +22,10 @@ class FusedOptimizer:
     """
 
     name = "fused-optimizer"
-    skips_alike = True
+    traits = tb.Traits(skips_alike=True)
 
     def __init__(self) -> None:
-        self._seen: dict[int, Group] = {}  # by `id`, and kept so that none is used again
+        self._seen: dict[int, Group] = {}  # Holding a group keeps its `id` from being reused.
         self._undo = contextlib.ExitStack()
 
     def fork(self) -> "FusedOptimizer":
@@ -40,13 +41,13 @@ class FusedOptimizer:
     def fit_start(self, trainer: tb.Trainer) -> None:
         for optimizer in trainer.optimizers:
             for group in optimizer.param_groups:
-                self._adopt(trainer, optimizer, group)
+                self._fuse(trainer, optimizer, group)
 
     def before_optimizer_step(self, trainer: tb.Trainer, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
-            if id(group) not in self._seen:  # it was added or loaded in mid-fit
-                self._adopt(trainer, optimizer, group)
-            if group.get("fused") and not _make_ready(optimizer, group):
+            if id(group) not in self._seen:  # The group was added or loaded during the fit.
+                self._fuse(trainer, optimizer, group)
+            if group.get("fused") and not _prepare_for_kernel(optimizer, group):
                 _unfuse(optimizer, group)
                 _warn(trainer, optimizer, group, "it has sparse gradients")
 
@@ -54,14 +55,16 @@ class FusedOptimizer:
         self._seen.clear()
         self._undo.close()
 
-    def _adopt(self, trainer: tb.Trainer, optimizer: Optimizer, group: Group) -> None:
+    def _fuse(self, trainer: tb.Trainer, optimizer: Optimizer, group: Group) -> None:
         self._seen[id(group)] = group
         if not group.get("fused"):
-            if obstacle := _obstacle(optimizer, group):
-                _warn(trainer, optimizer, group, obstacle)
+            if reason := _reason_not_to_fuse(optimizer, group):
+                _warn(trainer, optimizer, group, reason)
                 return
-            # Whoever got the option without this plugin would get none of its precautions.
-            hook = optimizer.register_state_dict_post_hook(functools.partial(_leave_out, group))
+            # A saved state omits `fused`, because a run without this plugin lacks its precautions.
+            hook = optimizer.register_state_dict_post_hook(
+                functools.partial(_omit_fused_option, group)
+            )
             self._undo.enter_context(hook)
             self._undo.callback(_unfuse, optimizer, group)
             group["fused"] = True
@@ -70,13 +73,13 @@ class FusedOptimizer:
             for key, value in state.items():
                 if not isinstance(value, Tensor) or value.is_sparse:
                     continue
-                if key == "step":  # the kernel counts on the device
+                if key == "step":  # The kernel counts the steps on the parameter's device.
                     state[key] = value.to(parameter.device, torch.float32)
                 elif value.shape == parameter.shape and value.stride() != parameter.stride():
                     state[key] = _laid_out_as(parameter, value)
 
 
-def _leave_out(group: Group, optimizer: Optimizer, state: dict[str, Any]) -> None:
+def _omit_fused_option(group: Group, optimizer: Optimizer, state: dict[str, Any]) -> None:
     for live, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
         if live is group:
             saved["fused"] = None
@@ -90,35 +93,35 @@ def _unfuse(optimizer: Optimizer, group: Group) -> None:
             state["step"] = state["step"].cpu()
 
 
-def _warn(trainer: tb.Trainer, optimizer: Optimizer, group: Group, obstacle: str) -> None:
+def _warn(trainer: tb.Trainer, optimizer: Optimizer, group: Group, reason: str) -> None:
     if trainer.rank == 0 and not trainer.is_fork:
         numbers = [at for at, each in enumerate(optimizer.param_groups) if each is group]
         where = f" (group {numbers[0]})" if len(optimizer.param_groups) > 1 else ""
-        warnings.warn(f"{type(optimizer).__name__}{where} runs unfused: {obstacle}.", stacklevel=2)
+        warnings.warn(f"{type(optimizer).__name__}{where} runs unfused: {reason}.", stacklevel=2)
 
 
-def _obstacle(optimizer: Optimizer, group: Group) -> str | None:
-    stock = next(
+def _reason_not_to_fuse(optimizer: Optimizer, group: Group) -> str | None:
+    torch_class = next(
         (k for k in type(optimizer).__mro__ if k.__module__.startswith("torch.optim")), None
     )
-    if stock is None or stock is Optimizer or "fused" not in group:
+    if torch_class is None or torch_class is Optimizer or "fused" not in group:
         return "torch has no fused kernel for it"
     if group["fused"] is False or group.get("foreach") or group.get("differentiable"):
         return "its own `fused`, `foreach` or `differentiable` option asks for another kernel"
     if group.get("momentum") and group.get("dampening"):
         return "the fused kernel dampens a parameter's first gradient unless all begin together"
-    if not isinstance(optimizer, Adam) and any(hasattr(p, "to_local") for p in group["params"]):
+    if not isinstance(optimizer, Adam) and any(map(is_sharded, group["params"])):
         return "torch fuses only Adam and AdamW for sharded parameters"
     if not all(map(_is_dense, group["params"])):
         return "a parameter is a view with gaps, and the fused kernel would write between them"
     for device, dtype in {(p.device, p.dtype) for p in group["params"]}:
-        if not _has_kernel(stock, device, dtype):
+        if not _has_kernel(torch_class, device, dtype):
             return f"torch has no fused kernel for {dtype} on {device.type}"
     return None
 
 
 def _is_dense(parameter: Tensor) -> bool:
-    """Whether its elements fill one block of memory, in any order."""
+    """Return whether the parameter's elements fill one block of memory, in any order."""
     if nn.parameter.is_lazy(parameter):
         return True
     if parameter.layout is not torch.strided:
@@ -129,7 +132,7 @@ def _is_dense(parameter: Tensor) -> bool:
 
 @functools.cache
 def _has_kernel(kind: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Which exist changes from release to release, so try it."""
+    """Try the kernel, because the set of kernels changes from one torch release to the next."""
     parameter = nn.Parameter(torch.zeros(1, device=device, dtype=dtype))
     parameter.grad = torch.zeros_like(parameter)
     try:
@@ -139,8 +142,8 @@ def _has_kernel(kind: Any, device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def _make_ready(optimizer: Optimizer, group: Group) -> bool:
-    """Give the kernel what it takes for granted, and return whether that could be done."""
+def _prepare_for_kernel(optimizer: Optimizer, group: Group) -> bool:
+    """Lay out the gradients and momenta as the kernel assumes. Return False if one is sparse."""
     has_momentum = isinstance(optimizer, SGD) and group["momentum"] and not group["dampening"]
     for parameter in group["params"]:
         if (gradient := parameter.grad) is None:
@@ -149,7 +152,7 @@ def _make_ready(optimizer: Optimizer, group: Group) -> bool:
             return False
         if gradient.stride() != parameter.stride():
             parameter.grad = _laid_out_as(parameter, gradient)
-        # The kernel fails if only some parameters have a momentum yet. Zero gives the same.
+        # The kernel fails if only some parameters have a momentum. Zeros change no result.
         if has_momentum and "momentum_buffer" not in optimizer.state[parameter]:
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return True

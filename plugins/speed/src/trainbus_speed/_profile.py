@@ -12,6 +12,7 @@ import attrs
 import torch
 
 import trainbus as tb
+from trainbus import inspection, options
 from trainbus_speed._clock import Clock, Key
 
 _WARM_UP_WINDOWS = 3
@@ -19,7 +20,7 @@ _LEAST_SHARE = 0.001
 
 
 def _file(given: str | os.PathLike[str] | None) -> Path | None:
-    if not isinstance(given, (str, os.PathLike, type(None))):
+    if given is not None and not options.path().accepts(given):
         raise tb.ConfigurationError(f'Profile(trace={given!r}): give a file, as in "trace.json".')
     return None if given is None else Path(given).expanduser().absolute()
 
@@ -36,19 +37,14 @@ class Profile:
     """
 
     name: ClassVar[str] = "profile"
-    skips_alike: ClassVar[bool] = True
+    traits = tb.Traits(skips_alike=True)
 
     trace: Path | None = attrs.field(default=None, converter=_file)
-    trace_steps: int = attrs.field(default=5)
+    trace_steps: int = attrs.field(default=5, validator=options.count(least=1))
 
     _clock: Clock = attrs.field(factory=Clock, init=False, repr=False)
     _profiler: torch.profiler.profile | None = attrs.field(default=None, init=False, repr=False)
     _windows: int = attrs.field(default=0, init=False, repr=False)
-
-    @trace_steps.validator
-    def _check_steps(self, _field: object, value: object) -> None:
-        if type(value) is not int or value < 1:
-            raise tb.ConfigurationError(f"Profile(trace_steps={value!r}): give a count, 1 or more.")
 
     @property
     def seconds(self) -> dict[tuple[str, str], float]:
@@ -64,7 +60,7 @@ class Profile:
             plugins[plugin] = plugins.get(plugin, 0.0) + taken
         rows = [("plugin, hook", "share", "seconds", "calls", "us a call")]
         for plugin, whole in sorted(plugins.items(), key=lambda item: -item[1]):
-            label = plugin if plugin.isprintable() else repr(plugin)
+            label = inspection.printable(plugin)
             rows.append((label, f"{whole / total:.1%}", f"{whole:.3f}", "", ""))
             for (owner, hook), taken in seconds.items():
                 if owner == plugin and taken >= _LEAST_SHARE * total:
@@ -76,7 +72,7 @@ class Profile:
         return "\n".join(line.rstrip() for line in lines)
 
     def fork(self) -> None:
-        """Stay out: a scratch run counts towards the hook that starts it."""
+        """Take no part in a trial run, whose time counts towards the hook that starts it."""
 
     def wrap_call(
         self, trainer: tb.Trainer, function: Callable[..., Any], hook: str, plugin: str, role: str
@@ -88,7 +84,7 @@ class Profile:
         )
 
     def join_ranks(self, trainer: tb.Trainer) -> None:
-        """The first hook of a run, after which the device is known."""
+        """Start the clock. This is a run's first hook, and the device is known by now."""
         device = trainer.device
         wait = None if device.type == "cpu" else torch.get_device_module(device).synchronize
         self._clock, self._windows = Clock(wait), 0
@@ -110,7 +106,7 @@ class Profile:
 
     @tb.hookimpl(wrapper=True)
     def teardown(self, trainer: tb.Trainer) -> Generator[None, Any, Any]:
-        result = yield  # so that the table follows the progress bar
+        result = yield  # The progress bar closes first, so that the table follows it.
         self._end_trace()
         if trainer.rank == 0:
             print(self.table(), file=sys.stderr)
@@ -155,7 +151,7 @@ class Profile:
                 resume()
         except StopIteration as finished:
             return finished.value
-        yield  # a second one, for the bus to refuse
+        yield  # The wrapper yielded twice. Doing the same lets the bus report that.
 
     @contextlib.contextmanager
     def _timed(self, key: Key, *, evaluating: bool, counts: bool = True) -> Iterator[None]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import trainbus as tb
-from trainbus_checkpoint import _annex
+from trainbus_checkpoint import _shard_folder
 
 _NAME = re.compile(r"step-(\d+)\.ckpt")
 
@@ -28,7 +28,7 @@ def listing(folder: Path) -> dict[int, Path]:
 
 
 def ranked(scores: Mapping[int, float | None], mode: str) -> list[int]:
-    """Return the steps that have a finite score, best first. The earlier of equals wins."""
+    """Return the steps that have a finite score, best first. In a tie the earlier step wins."""
     sign = 1 if mode == "min" else -1
     scored = [(sign * v, step) for step, v in scores.items() if v is not None and math.isfinite(v)]
     return [step for _, step in sorted(scored)]
@@ -46,14 +46,14 @@ def set_aside(folder: Path, paths: Sequence[Path]) -> Path:
     aside = next(name for name in names if not name.exists())
     aside.mkdir()
     for path in paths:
-        for part in (path, *_annex.belonging_to(path)):
+        for part in (path, *_shard_folder.belonging_to(path)):
             part.rename(aside / part.name)
     return aside
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Keep other processes from saving in the folder. The claim ends when this process does."""
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from saving in the folder. The lock ends when this process does."""
     lock = folder / ".lock"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,12 +67,13 @@ def claimed(folder: Path) -> Iterator[None]:
             if sys.platform != "win32":
                 os.lockf(file.fileno(), os.F_TLOCK, 0)
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # else the file system has no locks
+            # Any other error means that the file system has no locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise tb.ConfigurationError(
                     f"Another process is saving checkpoints in {folder}. Wait for it, or choose "
                     "another folder."
                 ) from error
-        for scratch in folder.glob(f".step-*{_annex.SCRATCH_SUFFIX}"):
+        for scratch in folder.glob(f".step-*{_shard_folder.SCRATCH_SUFFIX}"):
             shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
         try:
             yield

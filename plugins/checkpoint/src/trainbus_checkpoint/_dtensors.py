@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_checkpoint._values import decode
+from trainbus.inspection import is_sharded, parameters_of, uncompiled
+from trainbus_checkpoint._encoding import decode
 
 _SUBFOLDER = "tensors"
 
 
 def sharded_in(model: nn.Module) -> list[Any]:
-    return [parameter for parameter in model.parameters() if hasattr(parameter, "to_local")]
+    return list(filter(is_sharded, model.parameters()))
 
 
 def write(shards: Mapping[str, Tensor], folder: Path) -> None:
@@ -29,7 +30,7 @@ def write(shards: Mapping[str, Tensor], folder: Path) -> None:
 
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9's own use
+            warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9 uses it.
             save(dict(shards), checkpoint_id=folder / _SUBFOLDER)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
@@ -42,7 +43,7 @@ def read(encoded: Any, folder: Path | None, model: nn.Module | None) -> Any:
     by_shape = {tuple(parameter.shape): parameter for parameter in live}
     targets: dict[str, Tensor] = {}
 
-    def room(key: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    def allocate(key: str, shape: list[int], dtype: torch.dtype) -> Tensor:
         if key not in targets and live:
             from torch.distributed.tensor import empty
 
@@ -54,55 +55,52 @@ def read(encoded: Any, folder: Path | None, model: nn.Module | None) -> Any:
             targets[key] = torch.empty(shape, dtype=dtype)
         return targets[key]
 
-    state = decode(encoded, room)
+    state = decode(encoded, allocate)
     if targets:
         assert folder is not None
-        _fill(targets, folder / _SUBFOLDER)
+        _load_into(targets, folder / _SUBFOLDER)
     return state
 
 
-def spread(weights: Mapping[str, Any], model: nn.Module) -> Any:
-    """Return saved weights or gradients, with the whole ones cut up if the model's are."""
-    live = dict(getattr(model, "_orig_mod", model).named_parameters(remove_duplicate=False))
-    cut = {key: _cut(value, live.get(key)) for key, value in weights.items()}
-    return weights if all(cut[key] is weights[key] for key in cut) else cut
+def shard_weights(weights: Mapping[str, Any], model: nn.Module) -> Any:
+    """Return saved weights or gradients, sharded wherever the model's parameters are."""
+    live = dict(uncompiled(model).named_parameters(remove_duplicate=False))
+    sharded = {key: _shard_like(value, live.get(key)) for key, value in weights.items()}
+    return weights if all(sharded[key] is weights[key] for key in sharded) else sharded
 
 
-def spread_state(
-    state: Mapping[str, Any], model: nn.Module, optimizers: Sequence[Optimizer]
-) -> Any:
+def shard_state(state: Mapping[str, Any], model: nn.Module, optimizers: Sequence[Optimizer]) -> Any:
     if not sharded_in(model):
         return state
     for optimizer, entry in zip(optimizers, state["optimizers"], strict=False):
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for index, parameter in enumerate(held):
+        for index, parameter in enumerate(parameters_of([optimizer])):
             values = entry["state"].get("state", {}).get(index, {})
-            values.update({name: _cut(value, parameter) for name, value in values.items()})
-    return {**state, **{key: spread(state[key], model) for key in ("model", "gradients")}}
+            values.update({name: _shard_like(value, parameter) for name, value in values.items()})
+    return {**state, **{key: shard_weights(state[key], model) for key in ("model", "gradients")}}
 
 
-def _cut(value: Any, like: Any) -> Any:
-    whole = isinstance(value, Tensor) and not hasattr(value, "to_local")
-    if not (whole and hasattr(like, "to_local") and value.shape == like.shape):
+def _shard_like(value: Any, like: Any) -> Any:
+    whole = isinstance(value, Tensor) and not is_sharded(value)
+    if not (whole and is_sharded(like) and value.shape == like.shape):
         return value
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def _fill(targets: dict[str, Tensor], folder: Path) -> None:
+def _load_into(targets: dict[str, Tensor], folder: Path) -> None:
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
 
     with (folder / ".metadata").open("rb") as file:
-        _IndexReader(file).load()  # before torch unpickles it with no such care
+        _IndexReader(file).load()  # torch will unpickle the index unchecked, so check it first.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         load(targets, storage_reader=FileSystemReader(folder), no_dist=True)
 
 
 class _IndexReader(pickle.Unpickler):
-    """The index of the shards is a pickle. This one takes only the classes that it is made of."""
+    """The index of the shards is a pickle. This reader accepts only the classes of an index."""
 
     def find_class(self, module: str, name: str) -> Any:
         records = (

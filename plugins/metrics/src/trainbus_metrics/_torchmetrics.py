@@ -83,7 +83,7 @@ def local(metrics: Sequence[Any]) -> Iterator[None]:
             stack.callback(
                 setattr, metric, "distributed_available_fn", metric.distributed_available_fn
             )
-            metric.distributed_available_fn = bool  # returns False, and can be pickled
+            metric.distributed_available_fn = bool  # `bool()` is False, and `bool` can be pickled.
         yield
 
 
@@ -124,7 +124,7 @@ def _parts(metric: Any) -> list[Any]:
 def _copied(value: Any, device: torch.device | None) -> Any:
     if isinstance(value, dict):
         return {key: _copied(item, device) for key, item in value.items()}
-    if isinstance(value, list):  # metrics append to these and leave the items alone
+    if isinstance(value, list):  # Metrics append to their lists, and never change the items.
         return [item.to(device) if device and isinstance(item, Tensor) else item for item in value]
     return (
         value.detach().to(device or value.device, copy=True) if isinstance(value, Tensor) else value

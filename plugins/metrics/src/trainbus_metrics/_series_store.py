@@ -1,4 +1,4 @@
-"""Logged values wait here, and are read from the device in bulk."""
+"""The logged series, and a buffer from which their values are read off the device in bulk."""
 
 import itertools
 import operator
@@ -9,42 +9,42 @@ import torch
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_metrics import _objects
-from trainbus_metrics._series import Series, combine, leaves, refusal, scalar
+from trainbus_metrics import _torchmetrics
+from trainbus_metrics._series import Series, combine, leaves, metric_error, scalar
 
 Row = dict[str, Any]
 Entry = tuple[Series, float]
 """A series, and the weight of a value that was logged to it."""
 Place = tuple[str | None, int, int]
 """A stage, an epoch and a step."""
-_SLOTS = 32  # few, so that they stay in the processor's cache
+_SLOTS = 32  # So few slots stay in the processor's cache.
 
 
-class Ledger:
+class SeriesStore:
     """The series, and the values that have not been added to them yet.
 
     Values are added one at a time in the order logged, so when they are read changes no bit.
     """
 
-    def __init__(self, *, shared_names: bool = False) -> None:
+    def __init__(self, shared_names: bool = False) -> None:
         self._shared_names = shared_names
         self.series: dict[tuple[str, str | None, str], Series] = {}
         self.entries: list[Entry] = []
-        """What the step that has not ended has logged."""
+        """What the current step has logged so far."""
         self.steps: list[tuple[list[Entry], Place]] = []
-        """The same for each step that has."""
+        """What each finished step has logged, and which step it was."""
         self.values: list[float | Tensor | None] = []
         """The values of all those entries, in order. None stands for the next filled slot."""
         self.device: torch.device | None = None
         self.on_cpu = False
         self.free: list[Callable[[Tensor], object]] = []
-        """Each fills one slot of a buffer on `device`, the last first. No tensor is made for it."""
+        """Each function copies a value into a free slot on `device`. `pop` gives the next one."""
         self._slots: list[Callable[[Tensor], object]] = []
         self._buffer = torch.empty(0)
         self._blocks: list[Tensor] = []
         self.rows: list[Row] = []
-        self.open: dict[Series, tuple[float, float]] = {}
-        """The value and weight of the step that has not ended."""
+        self.step_values: dict[Series, tuple[float, float]] = {}
+        """Each series' value and weight in the current step."""
         self.logged_metrics: dict[str, dict[int, Any]] = {}
         """By scope, the torchmetrics objects to reset."""
 
@@ -57,7 +57,7 @@ class Ledger:
                 old, new = (
                     ", ".join(f"{k}={s.options[k]}" for k in changed) for s in (known, wanted)
                 )
-                raise refusal(
+                raise metric_error(
                     wanted.name,
                     f"was logged with {old} and now with {new}. Keep them the same, or use "
                     "another name.",
@@ -74,20 +74,20 @@ class Ledger:
 
     def add(self, series: Series, value: Any, weight: float) -> None:
         if not series.is_metric:
-            self._wait(series, scalar(series.name, value), weight)
+            self._enqueue(series, scalar(series.name, value), weight)
             return
         if series.metric is None and series.set_aside is not None:
-            # A loaded state has waited for this object, which has seen a batch meanwhile.
-            states = [series.set_aside, _objects.snapshot(value)]
-            _objects.restore(value, _objects.merged(value, states))
+            # A state was loaded before this object was known. Merge it with the new batch.
+            states = [series.set_aside, _torchmetrics.snapshot(value)]
+            _torchmetrics.restore(value, _torchmetrics.merged(value, states))
             series.set_aside = series.computed = None
         series.metric = self.logged_metrics.setdefault(series.scope, {})[id(value)] = value
         if series.on_step:
-            self._add_batch_value(series, _objects.batch_value(value), weight)
+            self._add_batch_value(series, _torchmetrics.batch_value(value), weight)
 
     def _add_batch_value(self, series: Series, value: Any, weight: float) -> None:
         if value is None:
-            raise refusal(
+            raise metric_error(
                 series.name,
                 "has no value for this step. Call it, as in `metric(preds, target)`, in place of "
                 "`update`; or log it with `on_step=False, on_epoch=True`.",
@@ -99,14 +99,14 @@ class Ledger:
                     series.scope, series.source, key, True, False, "mean", series.prog_bar
                 )
                 part = self.find(part)
-            self._wait(part, scalar(key, item), weight)
+            self._enqueue(part, scalar(key, item), weight)
 
-    def _wait(self, series: Series, value: float | Tensor, weight: float) -> None:
+    def _enqueue(self, series: Series, value: float | Tensor, weight: float) -> None:
         self.entries.append((series, weight))
         self.values.append(value)
 
-    def make_room(self, device: torch.device) -> None:
-        """Have slots, on `device` unless there are some elsewhere already."""
+    def allocate_slots(self, device: torch.device) -> None:
+        """Allocate the slots on `device`, unless they exist already on any device."""
         if self.device is None:
             widest = torch.float32 if device.type == "mps" else torch.float64
             with torch.inference_mode(False):
@@ -121,16 +121,16 @@ class Ledger:
         self._blocks.append((self._buffer if count == _SLOTS else self._buffer[:count]).clone())
         self.free = self._slots[:]
 
-    def settle(self, *, every_row: bool = True) -> None:
+    def read_pending(self, *, every_row: bool = True) -> None:
         """Add the waiting values to their series. This is the one place that waits for a device.
 
-        Without `every_row`, a step whose every value the next one replaces may get no row.
+        Without `every_row`, a step may get no row if the next step logs the same names.
         """
         values, steps, last = self._numbers(), self.steps, self.entries
         self.steps, self.entries, at = [], [], 0
         for entries, run in itertools.groupby(steps, operator.itemgetter(0)):
             places, width = [place for _, place in run], len(entries)
-            if len(places) > 1 and not self.open and _are_plain_means(entries):
+            if len(places) > 1 and not self.step_values and _are_plain_means(entries):
                 wanted = places if every_row else places[-1:]
                 self._add_alike(entries, wanted, values[at : at + width * len(places)])
                 at += width * len(places)
@@ -157,12 +157,12 @@ class Ledger:
         ]
 
     def _add_step(self, entries: Sequence[Entry], values: Sequence[float]) -> None:
-        step = self.open
+        step = self.step_values
         for (series, weight), value in zip(entries, values, strict=True):
             series.last = value
             mean = series.reduce_fx == "mean"
             if mean and not weight:
-                continue  # the mean of no samples is NaN, and counts for nothing
+                continue  # The mean of no samples is NaN, and must not count.
             if series.on_step:
                 step[series] = (
                     _joined(series, *step[series], value, weight)
@@ -182,9 +182,9 @@ class Ledger:
     def _add_alike(
         self, entries: Sequence[Entry], places: Sequence[Place], values: list[float]
     ) -> None:
-        """Do the same arithmetic for steps that all logged alike, a series at a time.
+        """Do `_add_step`'s arithmetic for several steps that logged alike, a series at a time.
 
-        `places` are those of the last few, which get rows.
+        Only the last steps get rows, and `places` says which steps those are.
         """
         keys, columns = [], []
         for at, (series, weight) in enumerate(entries):
@@ -201,22 +201,22 @@ class Ledger:
                 columns.append(column[-len(places) :])
         shown = [series.step_key for series, _ in entries if series.on_step and series.prog_bar]
         self.rows += [
-            row_at(place, "step", dict(zip(keys, step)), shown)  # noqa: B905 (slow, and equal)
+            row_at(place, "step", dict(zip(keys, step)), shown)  # noqa: B905 (`strict` is slow)
             for place, step in zip(places, zip(*columns, strict=True), strict=False)
         ]
 
     def _end_step(self, place: Place) -> None:
-        if self.open:
-            values = {series.step_key: value for series, (value, _) in self.open.items()}
-            shown = [series.step_key for series in self.open if series.prog_bar]
+        if self.step_values:
+            values = {series.step_key: value for series, (value, _) in self.step_values.items()}
+            shown = [series.step_key for series in self.step_values if series.prog_bar]
             self.rows.append(row_at(place, "step", values, shown))
-            self.open.clear()
+            self.step_values.clear()
 
     def of(self, scope: str | None) -> list[Series]:
         return [series for series in self.series.values() if scope in (None, series.scope)]
 
     def reset(self, scope: str | None = None) -> None:
-        self.settle()
+        self.read_pending()
         for series in self.of(scope):
             series.clear()
         for name in list(self.logged_metrics) if scope is None else [scope]:

@@ -1,7 +1,8 @@
 """The folder beside a checkpoint file, for what several ranks write.
 
-It is complete and on disk before the file that names it, and its name is used once. So the file's
-rename commits both, and a checkpoint that is replaced stays whole until then.
+The folder is complete and on disk before the file that names it, and its name is never reused.
+So renaming the file commits both, and a checkpoint that is replaced stays whole until then.
+The file lists the folder and its checksums under the key "annex".
 """
 
 import glob
@@ -23,7 +24,7 @@ def scratch_for(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}{_SUFFIX}{SCRATCH_SUFFIX}")
 
 
-def seal(trainer: tb.Trainer, scratch: Path) -> dict[str, Any] | None:
+def commit(trainer: tb.Trainer, scratch: Path) -> dict[str, Any] | None:
     """On every rank: sync and checksum the files. Return the list for the checkpoint's file."""
     trainer.barrier()
     files = [p for p in sorted(scratch.rglob("*")) if p.is_file()] if trainer.rank == 0 else []
@@ -48,8 +49,9 @@ def folder_of(path: Path, contents: Mapping[str, Any]) -> Path | None:
 
 def fault_in(path: Path, contents: Mapping[str, Any]) -> str | None:
     folder = folder_of(path, contents)
-    for name, checksum in () if folder is None else contents["annex"]["files"].items():
-        assert folder is not None
+    if folder is None:
+        return None
+    for name, checksum in contents["annex"]["files"].items():
         if not (folder / name).is_file():
             return f"{folder.name}/{name} is missing"
         if _checksum(folder / name) != checksum:

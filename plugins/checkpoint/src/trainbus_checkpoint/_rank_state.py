@@ -6,12 +6,16 @@ from typing import Any
 
 import trainbus as tb
 
-_OWN = ("gradients", "random", "data", "progress", "metrics")
+_PER_RANK = ("gradients", "random", "data", "progress", "metrics")
+
+
+def _plugins_per_rank(trainer: tb.Trainer) -> list[str]:
+    return [name for name, plugin in trainer.plugins.items() if tb.Traits.of(plugin).state_per_rank]
 
 
 def own_part(trainer: tb.Trainer, state: Mapping[str, Any]) -> dict[str, Any]:
-    names = [n for n, plugin in trainer.plugins.items() if getattr(plugin, "state_per_rank", False)]
-    return {key: state[key] for key in _OWN} | {"plugins": {n: state["plugins"][n] for n in names}}
+    plugins = {name: state["plugins"][name] for name in _plugins_per_rank(trainer)}
+    return {key: state[key] for key in _PER_RANK} | {"plugins": plugins}
 
 
 def for_this_rank(
@@ -29,7 +33,7 @@ def for_this_rank(
             "the split of its remaining data are not.",
             stacklevel=2,
         )
-    local = own_part(trainer, {**state, "plugins": dict.fromkeys(trainer.plugins)})["plugins"]
+    local = _plugins_per_rank(trainer)
     return {
         **state,
         "data": {**state["data"], "loader": None, "exhausted": False},

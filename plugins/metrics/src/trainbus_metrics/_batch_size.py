@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
-from trainbus_metrics._series import refusal
+from trainbus_metrics._series import metric_error
 
 
 def sizes_in(batch: Any) -> set[int]:
@@ -23,7 +23,7 @@ def _collect(part: Any, arrays: set[int], lists: set[int]) -> None:
         (arrays if shape else lists).add(shape[0] if shape else 1)
     elif isinstance(part, (str, Number)):
         lists.add(1)
-    elif hasattr(part, "batch_sizes"):  # a PackedSequence, whose tensors run over time steps
+    elif hasattr(part, "batch_sizes"):  # A PackedSequence's tensors run over time steps.
         arrays.add(int(part.batch_sizes[0]))
     elif isinstance(part, (list, tuple, Mapping)):
         items = part.values() if isinstance(part, Mapping) else part
@@ -39,7 +39,7 @@ def _collect(part: Any, arrays: set[int], lists: set[int]) -> None:
 
 def unknown_size(name: str, sizes: set[int]) -> Exception:
     found = f"its parts have the lengths {sorted(sizes)}" if sizes else "it holds no tensor"
-    return refusal(
+    return metric_error(
         name,
         f"is a mean over samples, but the batch's size is unclear: {found}. Pass `batch_size=` "
         "to `log`.",
@@ -52,5 +52,5 @@ def checked_size(name: str, given: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         size = math.nan
     if not 0 <= size < math.inf:
-        raise refusal(name, f"has batch_size={given!r}. Give one number, 0 or more.")
+        raise metric_error(name, f"has batch_size={given!r}. Give one number, 0 or more.")
     return size

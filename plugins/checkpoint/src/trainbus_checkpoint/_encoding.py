@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import trainbus as tb
+from trainbus.inspection import is_sharded
 
 TAG = "__trainbus__"
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
@@ -43,7 +44,7 @@ class Encoder:
 
     def __init__(self, *, copy: bool) -> None:
         self._copy = copy
-        self._seen: dict[object, tuple[Tensor, Tensor]] = {}  # so that tied weights stay one
+        self._seen: dict[object, tuple[Tensor, Tensor]] = {}  # Tied weights are saved once.
         self.shards: dict[str, Tensor] = {}
         """The DTensors that were met, by their keys. The encoded state only names them."""
 
@@ -51,7 +52,7 @@ class Encoder:
         kind = type(value)
         if kind in _PLAIN:
             return value
-        if isinstance(value, Tensor) and hasattr(value, "to_local"):
+        if isinstance(value, Tensor) and is_sharded(value):
             self.shards[key] = value.detach().clone() if self._copy else value.detach()
             return {TAG: "shards", "value": [key, list(value.shape), value.dtype]}
         if isinstance(value, Tensor):
@@ -132,7 +133,7 @@ def _like(original: Mapping[Any, Any], items: list[tuple[Any, Any]]) -> dict[Any
     if not isinstance(original, collections.OrderedDict):
         return dict(items)
     ordered = collections.OrderedDict(items)
-    if hasattr(original, "_metadata"):  # a module's state keeps its format versions there
+    if hasattr(original, "_metadata"):  # A module's state keeps its format versions there.
         vars(ordered)["_metadata"] = vars(original)["_metadata"]
     return ordered
 
