@@ -13,7 +13,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
-from trainbus_distributed._process_group import first_host
 
 import trainbus as tb
 from plugins.checkpoint import job
@@ -21,6 +20,7 @@ from support import Killed, Regressor, Scalar, Unsized, batches, dataset, mse, n
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP
+from trainbus_distributed._process_group import first_host
 from trainbus_lrfind import lr_find
 from trainbus_metrics import EarlyStopping
 from trainbus_optim import ClipGradients, SkipNonFinite

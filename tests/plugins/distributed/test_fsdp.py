@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from trainbus_distributed._fsdp_units import choose
 
 import trainbus as tb
 from plugins.distributed.sharded import (
@@ -29,6 +28,7 @@ from support import run_python, write
 from trainbus._command import main
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP, Lockstep
+from trainbus_distributed._fsdp_units import choose
 
 BATCHES = split([2] * 8, torch.float64)
 WINDOWS = [joined(BATCHES[at : at + 2]) for at in range(0, 8, 2)]

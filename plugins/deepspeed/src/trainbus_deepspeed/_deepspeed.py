@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_deepspeed import _config, _compatibility
+from trainbus_deepspeed import _compatibility, _config
 from trainbus_deepspeed._engine import Engine, import_deepspeed
 
 State = Mapping[str, Any]

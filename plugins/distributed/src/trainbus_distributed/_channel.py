@@ -18,14 +18,14 @@ from torch import Tensor
 
 import trainbus as tb
 
-_ROOM, _HEADER = 256, 8
+_SLOT_BYTES, _HEADER_BYTES = 256, 8
 
 Messages = list[tuple[str, Any]]
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, Tensor) and obj.is_cuda:  # to the receiver's own GPU
+        if isinstance(obj, Tensor) and obj.is_cuda:  # It arrives on the receiver's own GPU.
             return _to_gpu, (obj.detach().cpu(),)
         return NotImplemented
 
@@ -35,34 +35,34 @@ def _to_gpu(tensor: Tensor) -> Tensor:
 
 
 class Channel:
-    """A gloo group of its own, so that no message waits behind gradients or for a GPU."""
+    """Uses a gloo group of its own, so that no message waits behind gradients or for a GPU."""
 
     store: ClassVar[Any] = None
-    """The job's key-value store, if this package made it."""
+    """This is the job's key-value store, if this package made it."""
 
     def __init__(self, seconds: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._seconds = seconds
         self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=seconds))
-        self._out, self._in = bytearray(_ROOM), bytearray(_ROOM * self.size)
+        self._out, self._in = bytearray(_SLOT_BYTES), bytearray(_SLOT_BYTES * self.size)
         self._sent = torch.frombuffer(self._out, dtype=torch.uint8)
-        self._received = list(torch.frombuffer(self._in, dtype=torch.uint8).split(_ROOM))
+        self._received = list(torch.frombuffer(self._in, dtype=torch.uint8).split(_SLOT_BYTES))
 
     def close(self) -> None:
-        with contextlib.suppress(ValueError, AssertionError):  # the script may have destroyed all
+        with contextlib.suppress(ValueError, AssertionError):  # The group may be gone already.
             dist.destroy_process_group(self._group)
         self._group = None
 
     def exchange(self, purpose: str, value: Any) -> Messages:
-        """Return every rank's purpose and value. One collective, unless a value is large."""
+        """Return every rank's purpose and value. Only large values take a second collective."""
         return self.post(purpose, value)()
 
     def post(self, purpose: str, value: Any) -> Callable[[], Messages]:
-        """Begin an exchange, and return what ends it. No other may begin in between."""
+        """Begin an exchange, and return a function that ends it. Exchanges must not overlap."""
         buffer = io.BytesIO()
         _Pickler(buffer).dump((purpose, value))
         payload = buffer.getvalue()
-        start = len(payload).to_bytes(_HEADER) + payload[: _ROOM - _HEADER]
+        start = len(payload).to_bytes(_HEADER_BYTES) + payload[: _SLOT_BYTES - _HEADER_BYTES]
         self._out[: len(start)] = start
         began = time.monotonic()
         work = dist.all_gather(self._received, self._sent, self._group, async_op=True)
@@ -78,10 +78,10 @@ class Channel:
         return collect
 
     def _payload_of(self, rank: int, own: bytes) -> bytearray:
-        slot = self._in[rank * _ROOM : (rank + 1) * _ROOM]
-        length = int.from_bytes(slot[:_HEADER])
-        if length <= _ROOM - _HEADER:
-            return slot[_HEADER : _HEADER + length]
+        slot = self._in[rank * _SLOT_BYTES : (rank + 1) * _SLOT_BYTES]
+        length = int.from_bytes(slot[:_HEADER_BYTES])
+        if length <= _SLOT_BYTES - _HEADER_BYTES:
+            return slot[_HEADER_BYTES : _HEADER_BYTES + length]
         whole = bytearray(own if rank == self.rank else length)
         dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8), rank, self._group)
         return whole
@@ -98,7 +98,7 @@ class Channel:
         )
 
     def _absent(self) -> str:
-        """Every rank that timed out says so. The silent ones are the stalled ones."""
+        """Name the stalled ranks. They are those that do not report a time-out to the store."""
         with contextlib.suppress(Exception):
             self.store.set(f"waited/{self.rank}", "")
             time.sleep(1)
@@ -108,7 +108,7 @@ class Channel:
         return "another rank"
 
 
-def out_of_step(messages: Messages) -> tb.ConfigurationError:
+def out_of_step_error(messages: Messages) -> tb.ConfigurationError:
     places = "; ".join(
         f"rank {rank} waits for {purpose}" for rank, (purpose, _) in enumerate(messages)
     )

@@ -10,26 +10,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import trainbus as tb
+from trainbus import inspection
+from trainbus.options import Rule, flag, number
 from trainbus_distributed import _reduction, _replicas
-from trainbus_distributed._strategy import (
-    Strategy,
-    Wrapper,
-    at_step,
-    may_read_loss,
-    skip_if_any,
-    timed_out,
-)
+from trainbus_distributed._strategy import Strategy, Wrapper, noting_step, skip_if_any, timed_out
 
-_LONGEST_REASON = 100  # bytes, so that the message needs no second collective
-_OURS = {
-    "self",
-    "module",
-    "device_ids",
-    "output_device",
-    "init_sync",
-    "process_group",
-    "device_mesh",
-}
+_REASON_BYTES = 100  # A longer reason for a skip would need a second collective.
+_RESERVED = {"module", "device_ids", "output_device", "init_sync", "process_group", "device_mesh"}
+_COMM_HOOK = Rule(
+    lambda hook: callable(hook[1] if isinstance(hook, tuple) and len(hook) == 2 else hook),
+    "a communication hook, or (state, hook)",
+    optional=True,
+)
 
 
 class DDP(Strategy):
@@ -43,8 +35,8 @@ class DDP(Strategy):
         sync_batchnorm: Whether BatchNorm takes its statistics over all ranks. CUDA only.
         broadcast_buffers: Whether each window, like each evaluation, takes rank 0's buffers.
         comm_hook: A communication hook of torch's, or `(state, hook)`.
-        options: For `DistributedDataParallel`. `find_unused_parameters` and
-            `gradient_as_bucket_view` are on unless you say not.
+        options: These go to `DistributedDataParallel`. `find_unused_parameters` and
+            `gradient_as_bucket_view` are on by default.
     """
 
     name = "ddp"
@@ -61,29 +53,33 @@ class DDP(Strategy):
         **options: Any,
     ) -> None:
         super().__init__(processes, timeout, shard)
-        known = sorted(set(inspect.signature(DistributedDataParallel).parameters) - _OURS)
-        if unknown := [name for name in options if name not in known]:
-            raise tb.ConfigurationError(
-                f"{type(self).__name__} has no option {unknown[0]!r}. torch's are: {known}."
-            )
-        self.sync_batchnorm: bool = sync_batchnorm
-        self.broadcast_buffers: bool = broadcast_buffers
-        self.comm_hook: Any = comm_hook
+        kind = type(self).__name__
+        parameters = inspect.signature(DistributedDataParallel).parameters
+        known = sorted(parameters.keys() - _RESERVED)
+        for name, value in options.items():
+            if name not in known:
+                raise tb.ConfigurationError(f"{kind} has no option {name!r}. torch's are: {known}.")
+            if isinstance(parameters[name].default, bool) or name == "forward_sync_buffers":
+                flag().check(value, name, of=kind)
+        number(least=0, optional=True).check(options.get("bucket_cap_mb"), "bucket_cap_mb", of=kind)
+        self.sync_batchnorm: bool = flag().check(sync_batchnorm, "sync_batchnorm", of=kind)
+        self.broadcast_buffers: bool = flag().check(broadcast_buffers, "broadcast_buffers", of=kind)
+        self.comm_hook: Any = _COMM_HOOK.check(comm_hook, "comm_hook", of=kind)
         self.options: dict[str, Any] = options
 
     def _reset(self) -> None:
         super()._reset()
         self._overlaps: bool = False
-        self._overlapped: _reduction.Overlapped | None = None
+        self._reducer: _reduction.Reducer | None = None
         self._armed: bool = False
         self._synced_norms: bool = False
         self._backward_follows: bool = False
-        self._weighed: bool = False  # whether any rank has a loss in this window
-        self._means: list[float] = [0.0, 0.0]  # the ranks' mean weight in the last two windows
+        self._any_loss: bool = False  # It is true if any rank has a loss in this window.
+        self._means: list[float] = [0.0, 0.0]  # These are the last two windows' mean weights.
         self._posted: Callable[[], list[Any]] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"means": list(self._means)}  # they decide the rounding
+        return super().state_dict() | {"means": list(self._means)}  # They affect the rounding.
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -102,10 +98,10 @@ class DDP(Strategy):
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
-        self._means = trainer.broadcast(self._means)  # a rank that is new since a resume has none
+        self._means = trainer.broadcast(self._means)  # A rank added on resuming has none.
         own = set(model.parameters())
         _reduction.copy_from_rank_zero(
-            p for p in _reduction.parameters_of(trainer.optimizers) if p not in own
+            p for p in inspection.parameters_of(trainer.optimizers) if p not in own
         )
         step = trainer.provider("training_step")
         one_loss = len(trainer.optimizers) == 1 or not (step and "optimizer_idx" in step.arguments)
@@ -129,10 +125,10 @@ class DDP(Strategy):
         if runs and self.broadcast_buffers:
             _replicas.share_buffers(trainer, trainer.model)
         if runs and self._overlaps:
-            self._cover(trainer)
+            self._update_reduction(trainer)
         return runs
 
-    def _may_start_unasked(self) -> bool:
+    def _may_start_without_waiting(self) -> bool:
         return not self._synced_norms
 
     @tb.hookimpl(wrapper=True)
@@ -145,10 +141,10 @@ class DDP(Strategy):
         if self._manual:
             weight = self._weight(trainer.progress.batch_idx)
             return loss if weight == 1 else loss * weight
-        if self._overlapped is None or not self._backward_follows:
+        if self._reducer is None or not self._backward_follows:
             return loss
         self._armed, self._backward_follows = True, False
-        return self._overlapped.arm(loss)
+        return self._reducer.arm(loss)
 
     def sync_gradients(
         self,
@@ -160,10 +156,10 @@ class DDP(Strategy):
         if optimizer is not optimizers[0]:
             return
         if self._overlaps:
-            self._average_latecomers(trainer)
+            self._average_newly_unfrozen(trainer)
             self._agree_after_backward(trainer)
             return
-        parameters = _reduction.parameters_of(optimizers)
+        parameters = inspection.parameters_of(optimizers)
         mine = _reduction.usage(parameters), trainer.updates.skipping
         purpose = f"the step of optimizer {optimizer_idx}"
         usages, reasons = zip(*self._gather(trainer, purpose, mine), strict=True)
@@ -174,23 +170,23 @@ class DDP(Strategy):
     @tb.hookimpl(optionalhook=True)
     def window_weight(self, trainer: tb.Trainer, total: float, last: float) -> float:
         reason = trainer.updates.skipping
-        mine = total, reason and reason.encode()[:_LONGEST_REASON].decode(errors="ignore")
+        mine = total, reason and reason.encode()[:_REASON_BYTES].decode(errors="ignore")
         self._backward_follows = last > 0
-        steady = self._means[0] == self._means[1] > 0 and self._overlapped is not None
+        steady = self._means[0] == self._means[1] > 0 and self._reducer is not None
         if not (steady and _may_rescale(trainer)):
             mean = self._mean_weight(trainer, self._gather(trainer, "the forward pass", mine))
-            self._weighed = mean > 0
+            self._any_loss = mean > 0
             return mean
-        # Waiting here for the slowest rank would cost more than all else. So take the weight to
-        # be what it has been, and check that after the backward pass.
-        assert self._agreement is not None
-        self._posted, self._weighed = self._agreement.post("the forward pass", mine), True
+        # Waiting here for the slowest rank would be the largest cost of a step. So assume that
+        # the weight has not changed, and check that after the backward pass.
+        assert self._messenger is not None
+        self._posted, self._any_loss = self._messenger.post("the forward pass", mine), True
         return self._means[1]
 
     def _mean_weight(self, trainer: tb.Trainer, ranks: Sequence[tuple[float, str | None]]) -> float:
         weights, reasons = zip(*ranks, strict=True)
         skip_if_any(trainer, reasons)
-        self._means = [self._means[1], sum(weights) / len(weights)]  # the gradients get averaged
+        self._means = [self._means[1], sum(weights) / len(weights)]  # Gradients are averaged too.
         return self._means[1]
 
     @tb.hookimpl(wrapper=True)
@@ -200,7 +196,7 @@ class DDP(Strategy):
         except RuntimeError as error:
             # If a rank has stalled, the message that it never sent can say which.
             if self._posted is not None and timed_out(error):
-                with at_step(trainer):
+                with noting_step(trainer):
                     self._posted()
             raise
 
@@ -209,13 +205,13 @@ class DDP(Strategy):
     def window_loss(
         self, trainer: tb.Trainer, loss: Tensor | None, optimizers: Sequence[Optimizer]
     ) -> Tensor | None:
-        """The closure is done. If it had no last backward pass, the other ranks wait in theirs."""
+        """End the closure. A rank that made no last backward pass joins the other ranks' now."""
         armed, self._armed, self._backward_follows = self._armed, False, False
-        if self._overlapped is not None and self._weighed and not armed:
-            trainer.hook.backward(self._overlapped.stand_in(), None, trainer.progress.batch_idx, {})
+        if self._reducer is not None and self._any_loss and not armed:
+            trainer.hook.backward(self._reducer.stand_in(), None, trainer.progress.batch_idx, {})
         posted, self._posted, assumed = self._posted, None, self._means[1]
         if posted is not None:
-            with at_step(trainer):
+            with noting_step(trainer):
                 mean = self._mean_weight(trainer, posted())
             if not mean:
                 trainer.updates.skip("no batch of the window gave a loss")
@@ -225,7 +221,7 @@ class DDP(Strategy):
 
     def teardown(self, error: BaseException | None) -> None:
         super().teardown(error)
-        self._overlapped, self._armed, self._backward_follows = None, False, False
+        self._reducer, self._armed, self._backward_follows = None, False, False
         self._posted = None
         if error is not None and "ready only once" in str(error):
             error.add_note(
@@ -233,29 +229,28 @@ class DDP(Strategy):
                 "DDP(find_unused_parameters=False)"
             )
 
-    def _cover(self, trainer: tb.Trainer) -> None:
+    def _update_reduction(self, trainer: tb.Trainer) -> None:
         """Have the reduction cover the parameters that train now; some may have been unfrozen."""
-        training = [p for p in _reduction.parameters_of(trainer.optimizers) if p.requires_grad]
-        covered = () if self._overlapped is None else self._overlapped.parameters
+        training = [p for p in inspection.parameters_of(trainer.optimizers) if p.requires_grad]
+        covered = () if self._reducer is None else self._reducer.parameters
         if len(covered) != len(training) or not all(map(operator.is_, covered, training)):
-            self._overlapped = None  # its hooks go first
+            self._reducer = None  # The old reduction's hooks must be removed first.
             if training:
-                self._overlapped = _reduction.Overlapped(training, self.options, self.comm_hook)
+                self._reducer = _reduction.Reducer(training, self.options, self.comm_hook)
 
-    def _average_latecomers(self, trainer: tb.Trainer) -> None:
+    def _average_newly_unfrozen(self, trainer: tb.Trainer) -> None:
         """Average by hand what was unfrozen inside this window, after the reduction was set up."""
-        covered = set(() if self._overlapped is None else self._overlapped.parameters)
-        held = _reduction.parameters_of(trainer.optimizers)
+        covered = set(() if self._reducer is None else self._reducer.parameters)
+        held = inspection.parameters_of(trainer.optimizers)
         if late := [p for p in held if p.requires_grad and p not in covered]:
             usages = self._gather(trainer, "newly unfrozen parameters", _reduction.usage(late))
             _reduction.average(late, usages)
 
 
 def _may_rescale(trainer: tb.Trainer) -> bool:
-    """Whether a wrong divisor can be put right afterwards: it reaches only this window's loss."""
-    zeroing = trainer.provider("optimizer_zero_grad")
+    """Return whether a wrong divisor can be corrected after the backward pass, unnoticed."""
     return (
-        (zeroing is None or zeroing.plugin == "core")
+        not inspection.user_controls_gradients(trainer)
         and not trainer.listeners("after_backward")
-        and not any(map(may_read_loss, trainer.optimizers))
+        and all(map(inspection.evaluates_once, trainer.optimizers))
     )

@@ -1,10 +1,10 @@
 """The `fsdp` plugin."""
 
 import contextlib
+import dataclasses
 import datetime
 import functools
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +13,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_distributed import _replicas, _units
+from trainbus import inspection
+from trainbus.options import Rule, count, flag
+from trainbus_distributed import _fsdp_units, _replicas
 from trainbus_distributed._lockstep import Lockstep
 from trainbus_distributed._strategy import Wrapper, may_skip_alone
 
@@ -21,11 +23,22 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _ROOT = "_trainbus_fsdp"
-_OPTIONS = ("reshard_after_forward", "mp_policy", "offload_policy")
+_WRAP = Rule(_fsdp_units.is_wrap, "a module's class, several, or a test of a module", optional=True)
+_MESH = Rule(
+    lambda v: isinstance(v, (tuple, list)) and len(v) == 2 and all(map(count(least=1).accepts, v)),
+    "(replicas, shards), as in (2, 8)",
+    optional=True,
+)
+_INIT = Rule(callable, "a function that takes a module", optional=True)
+_TORCH_OPTIONS = {
+    "reshard_after_forward": Rule(lambda v: isinstance(v, int), "True, False or a count", True),
+    "mp_policy": Rule(lambda v: hasattr(v, "param_dtype"), "a MixedPrecisionPolicy"),
+    "offload_policy": Rule(dataclasses.is_dataclass, "an OffloadPolicy"),
+}
 
 
 class _Root(nn.Module):
-    """The outermost unit. Its forward pass is a whole step, which may call any submodule."""
+    """This is the outermost unit. Its forward pass is a whole step, and may call any submodule."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -35,8 +48,8 @@ class _Root(nn.Module):
         return step(*arguments) if self.running else self(functools.partial(step, *arguments))
 
     def forward(self, step: Callable[[], Any]) -> Any:
-        # Autocast's copy of a weight, kept from an earlier call of its module, would pass its
-        # gradient on after that module's were reduced.
+        # If autocast kept its copy of a weight from an earlier call of the module, that copy would
+        # pass its gradient on after the module's gradients had been reduced.
         self.running, cached = True, torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
@@ -50,7 +63,7 @@ class FSDP(Lockstep):
     """Shards parameters, gradients and optimizer state over the ranks, with torch's `fully_shard`.
 
     Args:
-        processes: As for DDP, like `timeout` and `shard`.
+        processes: This, `timeout` and `shard` mean what they do for DDP.
         wrap: The submodules that are fetched one at a time: a class, several, or a test. By
             default, the members of `ModuleList`s and `Sequential`s with 100,000 parameters or more.
         activation_checkpointing: Whether those submodules run again in the backward pass, in
@@ -66,36 +79,26 @@ class FSDP(Lockstep):
         *,
         timeout: float = 1800.0,
         shard: bool = True,
-        wrap: _units.Wrap | Sequence[type[nn.Module]] = None,
+        wrap: _fsdp_units.Wrap | Sequence[type[nn.Module]] = None,
         activation_checkpointing: bool = False,
         mesh: tuple[int, int] | None = None,
         init: Callable[[nn.Module], object] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(processes, timeout=timeout, shard=shard, name="fsdp")
+        for name, value in options.items():
+            if name not in _TORCH_OPTIONS:
+                raise tb.ConfigurationError(
+                    f"FSDP has no option {name!r}. torch's are: {tuple(_TORCH_OPTIONS)}."
+                )
+            _TORCH_OPTIONS[name].check(value, name, of="FSDP")
+        _WRAP.check(wrap, "wrap", of="FSDP")
+        flag().check(activation_checkpointing, "activation_checkpointing", of="FSDP")
         self.wrap: Any = tuple(wrap) if isinstance(wrap, (list, set, tuple)) else wrap
         self.activation_checkpointing: bool = activation_checkpointing
-        self.mesh: tuple[int, int] | None = mesh
-        self.init: Callable[[nn.Module], object] | None = init
+        self.mesh: tuple[int, int] | None = _MESH.check(mesh, "mesh", of="FSDP")
+        self.init: Callable[[nn.Module], object] | None = _INIT.check(init, "init", of="FSDP")
         self.options: dict[str, Any] = options
-        if unknown := [name for name in options if name not in _OPTIONS]:
-            raise tb.ConfigurationError(
-                f"FSDP has no option {unknown[0]!r}. torch's are: {_OPTIONS}."
-            )
-        kinds = self.wrap if isinstance(self.wrap, tuple) else ()
-        testable = wrap is None or (callable(wrap) and not isinstance(wrap, nn.Module))
-        if not (testable or (kinds and all(isinstance(kind, type) for kind in kinds))):
-            raise tb.ConfigurationError(
-                f"FSDP(wrap={wrap!r:.60}): give a module's class, several, or a test of a module."
-            )
-        if mesh is not None and not (
-            isinstance(mesh, (tuple, list))
-            and len(mesh) == 2
-            and all(isinstance(size, Integral) and size > 0 for size in mesh)
-        ):
-            raise tb.ConfigurationError(
-                f"FSDP(mesh={mesh!r}): give (replicas, shards), as in (2, 8)."
-            )
 
     def _reset(self) -> None:
         super()._reset()
@@ -115,11 +118,11 @@ class FSDP(Lockstep):
 
     @tb.provides
     def place_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
-        from torch.distributed.fsdp import FSDPModule  # noqa: PLC0415 (slow)
+        from torch.distributed.fsdp import FSDPModule  # noqa: PLC0415 (it is slow)
 
         if _ROOT not in vars(model):
             _replicas.check_alike(trainer, model)
-            vars(model)[_ROOT] = self._sharded(trainer, model)  # as no submodule
+            vars(model)[_ROOT] = self._sharded(trainer, model)  # `vars` avoids adding a submodule.
         self._root = vars(model)[_ROOT]
         self.watch(trainer, [model, *(m for m in model.modules() if isinstance(m, FSDPModule))])
 
@@ -131,8 +134,7 @@ class FSDP(Lockstep):
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
         for optimizer in trainer.optimizers:
-            held = (p for group in optimizer.param_groups for p in group["params"])
-            if not all(hasattr(parameter, "to_local") for parameter in held):
+            if not all(map(inspection.is_sharded, inspection.parameters_of([optimizer]))):
                 raise tb.ConfigurationError(
                     f"{type(optimizer).__name__} holds a tensor that 'fsdp' has not sharded, and "
                     "would not train it alike on all ranks. Build it in `configure_optimizers`, "
@@ -141,7 +143,7 @@ class FSDP(Lockstep):
 
     @tb.hookimpl(wrapper=True)
     def backward(self) -> Wrapper:
-        self._root.running = True  # activation checkpointing may call the model again
+        self._root.running = True  # Activation checkpointing may call the model again.
         try:
             return (yield)
         finally:
@@ -150,7 +152,7 @@ class FSDP(Lockstep):
     def sync_gradients(
         self, trainer: tb.Trainer, optimizer: Optimizer, optimizers: Sequence[Optimizer]
     ) -> None:
-        self._root.reshard()  # a forward pass with no backward pass has left a copy, soon stale
+        self._root.reshard()  # A forward pass without a backward pass leaves a copy behind.
         super().sync_gradients(trainer, optimizer, optimizers)
 
     @tb.hookimpl(wrapper=True)
@@ -187,16 +189,16 @@ class FSDP(Lockstep):
                 "`forward`. Call it, or leave it out with FSDP(wrap=...)."
             )
         with contextlib.suppress(RuntimeError):
-            getattr(root, "reset_iter_state", root.reshard)()  # newer than torch 2.9
+            getattr(root, "reset_iter_state", root.reshard)()  # torch 2.9 lacks the first.
 
     def _sharded(self, trainer: tb.Trainer, model: nn.Module) -> nn.Module:
-        from torch.distributed.fsdp import FSDPModule, fully_shard  # noqa: PLC0415 (slow)
+        from torch.distributed.fsdp import FSDPModule, fully_shard  # noqa: PLC0415 (it is slow)
 
         if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
             raise tb.ConfigurationError(
                 f"'fsdp' cannot shard {scalars[0]}, which has no dimension. Give it the shape (1,)."
             )
-        units = [u for u in _units.choose(model, self.wrap) if not isinstance(u, FSDPModule)]
+        units = [u for u in _fsdp_units.choose(model, self.wrap) if not isinstance(u, FSDPModule)]
         if self.activation_checkpointing and not units:
             raise tb.ConfigurationError(
                 "activation_checkpointing works on the wrapped submodules, and this model has none "
@@ -209,20 +211,20 @@ class FSDP(Lockstep):
         def visit(module: nn.Module) -> None:
             if module not in visited:
                 visited.add(module)
-                _units.prepare(names[module], module, self.init)
+                _fsdp_units.materialize(names[module], module, self.init)
                 if module in units:
-                    _units.align(module, trainer.device)
+                    _fsdp_units.move_and_broadcast(module, trainer.device)
                     if self.activation_checkpointing:
-                        _units.recompute_in_backward(module)
+                        _fsdp_units.recompute_in_backward(module)
                     fully_shard(module, mesh=mesh, **self.options)
 
         model.apply(visit)
-        _units.align(model, trainer.device)
+        _fsdp_units.move_and_broadcast(model, trainer.device)
         # The backward pass needs the outermost unit again at once.
         options: dict[str, Any] = self.options | {"reshard_after_forward": False}
         root: Any = fully_shard(_Root(model), mesh=mesh, **options)
         if not isinstance(model, FSDPModule):
-            _serve_direct_calls(root, model)
+            _allow_direct_calls(root, model)
         return root  # type: ignore[no-any-return]
 
     def _shape(self, trainer: tb.Trainer) -> tuple[int, int]:
@@ -235,30 +237,28 @@ class FSDP(Lockstep):
         return replicas, shards
 
 
-def _serve_direct_calls(root: Any, model: nn.Module) -> None:
+def _allow_direct_calls(root: Any, model: nn.Module) -> None:
     """Let all ranks call `model(x)` outside a step too, as in a hook or after the fit."""
     forward = model.forward
 
     @functools.wraps(forward)
-    def served(*arguments: Any, **options: Any) -> Any:
+    def forward_in_root(*arguments: Any, **options: Any) -> Any:
         if root.running:
             return forward(*arguments, **options)
         result = root(functools.partial(forward, *arguments, **options))
         root.reshard()
         return result
 
-    model.forward = served
+    model.forward = forward_in_root
 
 
 @functools.cache
 def _mesh(_job: object, device_type: str, shape: tuple[int, int], seconds: float) -> "DeviceMesh":
     """Return a mesh on groups of its own, since torch's would not have the time-out."""
-    from torch.distributed.device_mesh import DeviceMesh  # noqa: PLC0415 (slow)
+    from torch.distributed.device_mesh import DeviceMesh  # noqa: PLC0415 (it is slow)
 
-    grid, timeout = (
-        torch.arange(shape[0] * shape[1]).view(shape),
-        datetime.timedelta(seconds=seconds),
-    )
+    grid = torch.arange(shape[0] * shape[1]).view(shape)
+    timeout = datetime.timedelta(seconds=seconds)
     across, along = (
         dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)[0] for ranks in (grid.T, grid)
     )

@@ -19,10 +19,10 @@ import trainbus as tb
 PARENT = "TRAINBUS_PARENT"
 LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 10.0
-_FOLDER = Path.cwd()  # where the command line's relative paths lead from
+_FOLDER = Path.cwd()  # The command line's relative paths start here.
 
-cut_short = threading.Event()
-"""Set while this process's latest run is one that ended in an exception."""
+run_failed = threading.Event()
+"""This is set if the process's latest run ended in an exception."""
 
 
 def launch(processes: int, timeout: datetime.timedelta) -> dist.Store:
@@ -55,7 +55,7 @@ def launch(processes: int, timeout: datetime.timedelta) -> dist.Store:
         "MASTER_PORT": port,
         "WORLD_SIZE": processes,
     }
-    if "OMP_NUM_THREADS" not in os.environ:  # or every rank would take all the cores
+    if "OMP_NUM_THREADS" not in os.environ:  # Otherwise every rank would take all the cores.
         torch.set_num_threads(max(1, torch.get_num_threads() // processes))
         shared["OMP_NUM_THREADS"] = torch.get_num_threads()
     children = [
@@ -74,7 +74,7 @@ def launch(processes: int, timeout: datetime.timedelta) -> dist.Store:
 
 
 def follow_parent() -> None:
-    """In a launched rank: end this process when rank 0 is gone, however it went."""
+    """End this launched rank's process when rank 0 is gone, for whatever reason."""
 
     def watch(parent: int) -> None:
         while os.getppid() == parent:
@@ -88,18 +88,18 @@ def _watch(children: list[subprocess.Popen[bytes]]) -> None:
     while not any(child.poll() for child in children):
         time.sleep(0.2)
     failed = [child for child in children if child.returncode]
-    time.sleep(_GRACE_SECONDS)  # for this process to notice, and to tear down by itself
+    time.sleep(_GRACE_SECONDS)  # This process may notice by itself, and tear down.
     _fail(children, failed[0])
 
 
 def _at_exit(children: list[subprocess.Popen[bytes]], owner: int) -> None:
     if os.getpid() != owner:
         return
-    if getattr(sys, "last_value", None) is not None:  # an uncaught exception, already shown
+    if getattr(sys, "last_value", None) is not None:  # Python has shown an uncaught exception.
         _kill(children)
         return
     # After a run that was cut short, the others may wait in a reduction that will never come.
-    deadline = time.monotonic() + (_GRACE_SECONDS if cut_short.is_set() else math.inf)
+    deadline = time.monotonic() + (_GRACE_SECONDS if run_failed.is_set() else math.inf)
     while any(child.poll() is None for child in children):
         if time.monotonic() > deadline:
             print("trainbus: rank 0 left in mid-run, so the others are ended.", file=sys.stderr)

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_distributed._calls import Calls
+from trainbus import inspection, options
+from trainbus_distributed._module_calls import ModuleCalls
 from trainbus_distributed._stand_ins import CANDIDATES, StandIn
 from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any, timed_out
 
-_COVERED = "trainbus_distributed: the result of a step that a stand-in has followed"
+_OWN_RESULT = "trainbus_distributed: the result of a step that a stand-in has followed"
 _STEPS = {
     "train": "training_step",
     "validate": "validation_step",
@@ -32,8 +33,8 @@ class Lockstep(Strategy):
     A plugin for a sharding engine lists this one in its `companions`, and calls `watch`.
 
     Args:
-        processes: As for DDP, like `timeout` and `shard`.
-        name: The name to go by in errors and checkpoints.
+        processes: This, `timeout` and `shard` mean what they do for DDP.
+        name: The plugin's name in errors and checkpoints.
     """
 
     after = ("compile",)
@@ -47,26 +48,26 @@ class Lockstep(Strategy):
         name: str = "lockstep",
     ) -> None:
         super().__init__(processes, timeout, shard)
-        self.name = name
+        self.name = options.text().check(name, "name", of=type(self).__name__)
 
     def _reset(self) -> None:
         super()._reset()
         self.last_pass: bool = False
-        """Whether the coming backward pass is the window's last."""
-        self._calls: Calls | None = None
+        """It is true if the coming backward pass is the window's last."""
+        self._calls: ModuleCalls | None = None
         self._passes: int = 0
         self._training: StandIn = StandIn()
         self._evaluation: StandIn = StandIn()
-        self._rest: Sequence[object] = ()  # the running step's arguments after the batch's
-        self._entered: bool = False  # whether a step has run in this pass
+        self._step_arguments: Sequence[object] = ()  # These follow `batch` and `batch_idx`.
+        self._entered: bool = False  # It is true once a step has run in this pass.
         self._standing_in: bool = False
-        self._covering: bool = False  # standing in from inside a step
+        self._inside_step: bool = False  # It is true while a stand-in runs inside a step.
         self._spare_loss: Tensor | None = None
 
     def watch(self, trainer: tb.Trainer, units: Collection[nn.Module]) -> None:
-        """For this run, compare the ranks' calls. `units` fetch parameters when they are called.
+        """Compare the ranks' module calls in this run. `units` fetch parameters when called.
 
-        If the model itself is one, each step does. If there are none, ranks evaluate by themselves.
+        If the model itself is a unit, every step fetches. With no units, ranks evaluate alone.
         """
 
         def announce(name: str) -> None:
@@ -76,11 +77,11 @@ class Lockstep(Strategy):
 
         if self._calls is not None:
             self._calls.close()
-        self._calls = Calls(trainer.model, set(units), announce)
+        self._calls = ModuleCalls(trainer.model, set(units), announce)
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         super().prepare_model(trainer, model)
-        if trainer.stage == "train" and not getattr(model, "automatic_optimization", True):
+        if trainer.stage == "train" and not inspection.is_automatic(model):
             raise tb.ConfigurationError(
                 f"{self.name!r} needs automatic optimization, to give all ranks the same backward "
                 "passes. Return the loss from `training_step`, or use DDP or ZeRO."
@@ -116,11 +117,11 @@ class Lockstep(Strategy):
     ) -> Callable[..., Any]:
         """Follow a step that called no module with a stand-in: the other ranks wait in theirs.
 
-        It has to be here, inside the engine's own wrapper, which may have begun to fetch.
+        This must happen inside the engine's own wrapper, which may have begun to fetch parameters.
         """
 
-        def covered(*arguments: Any) -> Any:
-            if self._covering or (calls := self._calls) is None:
+        def step_or_stand_in(*arguments: Any) -> Any:
+            if self._inside_step or (calls := self._calls) is None:
                 return step(*arguments)
             self._entered = True
             calls.step_begins()
@@ -136,48 +137,49 @@ class Lockstep(Strategy):
             if done or calls.order:
                 return result
             calls.take()
-            self._covering = True
+            self._inside_step = True
             try:
-                return {_COVERED: result, "stand-in": self._stand_in(trainer)}
+                return {_OWN_RESULT: result, "stand-in": self._stand_in(trainer)}
             finally:
-                self._covering = False
+                self._inside_step = False
 
-        return covered
+        return step_or_stand_in
 
     def _stand_in(self, trainer: tb.Trainer) -> object:
         assert self._calls is not None
         calls, training = self._calls, trainer.stage == "train"
 
         def ran(result: object) -> bool:
-            if not self._covering:
-                return True  # the step's own cover has tried the others
+            if not self._inside_step:
+                return True  # `wrap_step` has already tried the other batches.
             return bool(calls.order) or (training and _loss_in(result) is not None)
 
         outer, self._standing_in = self._standing_in, True
         try:
             stand_in = self._training if training else self._evaluation
-            return stand_in.run(trainer, _STEPS[trainer.stage or ""], self._rest, ran)
+            return stand_in.run(trainer, _STEPS[trainer.stage or ""], self._step_arguments, ran)
         finally:
             self._standing_in = outer
 
-    # Training
+    # These methods give every rank the same training passes.
 
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
         runs = super().should_run_window(trainer, batches)
         if runs:
-            self._training.stock_up(trainer, batches, self._counts, trainer.progress.batch_idx)
+            self._training.borrow(trainer, batches, self._counts, trainer.progress.batch_idx)
         self._passes = 0
         return runs
 
     @tb.hookimpl(wrapper=True)
     def training_step(self, batch_idx: int, batch: Any, optimizer_idx: int | None) -> Wrapper:
-        entry, self._rest = self._training.entry(batch, batch_idx), [optimizer_idx]
+        entry = self._training.entry(batch, batch_idx)
+        self._step_arguments = [optimizer_idx]
         with self._recording():
             result = yield
-        if isinstance(result, dict) and _COVERED in result:
+        if isinstance(result, dict) and _OWN_RESULT in result:
             self._spare_loss = _loss_in(result["stand-in"])
-            return result[_COVERED]
+            return result[_OWN_RESULT]
         if _loss_in(result) is not None and not (self._training.settled and _weightless(result)):
             self._training.keep(entry)
         return self._weighted(result, batch_idx)
@@ -192,14 +194,14 @@ class Lockstep(Strategy):
     def align_pass(
         self, trainer: tb.Trainer, loss: Tensor | None, weight: float, optimizer_idx: int | None
     ) -> tuple[Tensor | None, float]:
-        self._rest = [optimizer_idx]
+        self._step_arguments = [optimizer_idx]
         if loss is None or not (weight or loss.isfinite()):
             loss = self._spare_loss if self._entered else self._stand_in_loss(trainer)
         weights, losses = self._compare(trainer, weight, loss)
         for _ in range(1 if self._training.settled else CANDIDATES):
             if all(losses):
                 break
-            # A step gave up after its forward pass, and can get another only if all make one.
+            # A step returned no loss after its forward pass. A second pass needs every rank.
             spare = self._stand_in_loss(trainer)
             loss = spare if loss is None else loss
             losses = self._compare(trainer, weight, loss)[1]
@@ -213,7 +215,7 @@ class Lockstep(Strategy):
         self._training.settled |= all(losses)
         self._passes += 1
         self.last_pass = self._passes % max(self._counts) == 0
-        return loss, sum(weights) / len(weights)  # the engines average over the ranks
+        return loss, sum(weights) / len(weights)  # The engines average over the ranks.
 
     def sync_gradients(
         self, trainer: tb.Trainer, optimizer: Optimizer, optimizers: Sequence[Optimizer]
@@ -241,7 +243,7 @@ class Lockstep(Strategy):
         self._entered, self._spare_loss = False, None
         skip_if_any(trainer, reasons)
         if len(set(calls) - (set() if all(losses) else {0})) > 1:
-            raise _different_modules()
+            raise _different_modules_error()
         if all(losses) and len(set(reached)) > 1:
             raise tb.ConfigurationError(
                 f"The ranks' losses depend on different parameters, and {self.name!r} would mix "
@@ -250,7 +252,7 @@ class Lockstep(Strategy):
             )
         return weights, losses
 
-    # Evaluation
+    # These methods give every rank the same evaluation steps.
 
     def eval_batch_start(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> None:
         self._any_batch(trainer, [batch], batch_idx)
@@ -264,14 +266,15 @@ class Lockstep(Strategy):
         loader_idx: int,
         loader_name: str | None,
     ) -> Wrapper:
-        entry, self._rest = self._evaluation.entry(batch, batch_idx), [loader_idx, loader_name]
+        entry = self._evaluation.entry(batch, batch_idx)
+        self._step_arguments = [loader_idx, loader_name]
         with self._recording():
             result = yield
-        if isinstance(result, dict) and _COVERED in result:
-            result = result[_COVERED]
+        if isinstance(result, dict) and _OWN_RESULT in result:
+            result = result[_OWN_RESULT]
         elif self._calls is not None and (self._calls.order or not self._calls.has_units):
             self._evaluation.keep(entry)
-        if not self._covering:
+        if not self._inside_step:
             self._finish_batch(trainer)
         return result
 
@@ -281,7 +284,7 @@ class Lockstep(Strategy):
         self, trainer: tb.Trainer, loader_idx: int, loader_name: str | None
     ) -> None:
         while self._any_batch(trainer, [], 0):
-            self._rest = [loader_idx, loader_name]
+            self._step_arguments = [loader_idx, loader_name]
             self._stand_in(trainer)
         self._evaluation = StandIn()
 
@@ -291,7 +294,7 @@ class Lockstep(Strategy):
         ranks = self._gather(trainer, "the next evaluation batch", (len(batches), batch_idx))
         counts, indices = zip(*ranks, strict=True)
         if any(counts):
-            self._evaluation.stock_up(trainer, batches, counts, max(indices))
+            self._evaluation.borrow(trainer, batches, counts, max(indices))
         return any(counts)
 
     def _finish_batch(self, trainer: tb.Trainer) -> None:
@@ -302,7 +305,7 @@ class Lockstep(Strategy):
         checksum = calls.take()
         if calls.fetches:
             if len(set(self._gather(trainer, "the evaluation step", checksum))) > 1:
-                raise _different_modules()
+                raise _different_modules_error()
             self._evaluation.settled |= bool(checksum) or not calls.has_units
 
     @contextlib.contextmanager
@@ -329,5 +332,5 @@ def _loss_in(result: object) -> Tensor | None:
     return None if _weightless(result) and not loss.isfinite().all() else loss
 
 
-def _different_modules() -> tb.ConfigurationError:
+def _different_modules_error() -> tb.ConfigurationError:
     return tb.ConfigurationError(f"The ranks called different modules. {_SAME_MODULES}")

@@ -7,12 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-
-def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+from trainbus.inspection import is_sharded
 
 
 class _Holder(nn.Module):
@@ -24,8 +20,8 @@ class _Holder(nn.Module):
         return loss
 
 
-class Overlapped:
-    """torch's DistributedDataParallel, around the parameters and not around the model.
+class Reducer:
+    """Puts torch's DistributedDataParallel around the parameters, and not around the model.
 
     Its forward pass only hands a finished loss through, which arms the reduction for that one
     backward pass. So earlier batches need no `no_sync`, a step may return None after its forward
@@ -73,7 +69,7 @@ def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]]) -> 
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if any(sparse >> at & 1 for _, sparse in usages):
             share = (gradient if gradient.is_sparse else gradient.to_sparse(1)).cpu() / ranks
-            dist.all_reduce(share)  # on the CPU, since NCCL has no sparse reduction
+            dist.all_reduce(share)  # This runs on the CPU, since NCCL has no sparse reduction.
             parameter.grad = share.to(parameter.device)
         else:
             parameter.grad = gradient
@@ -90,11 +86,10 @@ def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]]) -> 
 @torch.no_grad()
 def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        if tensor.layout is not torch.strided:
-            continue  # a sparse one, such as an adjacency matrix, is data that each rank builds
-        if hasattr(tensor, "to_local"):
-            continue  # each rank has its own shard
+        # Each rank keeps its own shards, and builds sparse data such as an adjacency matrix itself.
+        if tensor.layout is not torch.strided or is_sharded(tensor):
+            continue
         dense = tensor.detach().contiguous()
-        dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)  # gloo lacks some types
+        dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)  # gloo lacks some dtypes.
         if dense.data_ptr() != tensor.data_ptr():
             tensor.copy_(dense)

@@ -36,7 +36,7 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for buffer, kept in own:
             if buffer.shape == kept.shape:
-                buffer.data.copy_(kept)  # unseen by a backward pass that has saved the buffer
+                buffer.data.copy_(kept)  # `.data` hides this from autograd's version check.
 
 
 def _saved_buffers(model: nn.Module) -> list[Tensor]:
@@ -46,7 +46,7 @@ def _saved_buffers(model: nn.Module) -> list[Tensor]:
 
 
 def share_buffers(trainer: tb.Trainer, model: nn.Module) -> None:
-    """Copy rank 0's buffers, but for any that has grown to another shape on some rank."""
+    """Copy rank 0's buffers, except those whose shape differs between the ranks."""
     buffers = _saved_buffers(model)
     shapes = zip(*trainer.all_gather([tuple(buffer.shape) for buffer in buffers]), strict=True)
     copy_from_rank_zero(b for b, s in zip(buffers, shapes, strict=True) if len(set(s)) == 1)

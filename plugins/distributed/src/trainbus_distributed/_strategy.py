@@ -1,12 +1,12 @@
-"""What every strategy does: join the ranks, share out the data, and agree on what happens next."""
+"""The base of every strategy. It joins the ranks, shares out the data, and keeps them in step."""
 
 import contextlib
 import copy
 import itertools
+import math
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from numbers import Integral, Real
 from typing import Any, Self
 
 import torch
@@ -14,81 +14,79 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_distributed import _group, _launch, _reduction, _replicas, _sharding
-from trainbus_distributed._agreement import Agreement
-from trainbus_distributed._streams import Streams
+from trainbus import inspection, options
+from trainbus_distributed import _data_shards, _launch, _process_group, _reduction, _replicas
+from trainbus_distributed._messenger import Messenger
+from trainbus_distributed._random_streams import RandomStreams
 
 Wrapper = Generator[None, Any, Any]
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _BACKWARD_HOOKS = ("before_backward", "scale_loss", "backward", "after_backward")
 _GRADIENT_HOOKS = (
-    "sync_gradients",
-    "prepare_gradients",
-    "transform_gradients",
-    "before_optimizer_step",
-)
+    "sync_gradients", "prepare_gradients", "transform_gradients", "before_optimizer_step",
+)  # fmt: skip
 
 
 class Strategy:
-    """A subclass adds how gradients are combined."""
+    """Runs the ranks together. A subclass adds how their gradients are combined."""
 
     name: str
-    skips_alike = state_optional = state_per_rank = True
+    traits = tb.Traits(skips_alike=True, state_optional=True, state_per_rank=True)
 
     def __init__(self, processes: int | None, timeout: float, shard: bool) -> None:
         kind = type(self).__name__
-        if processes is not None and (not isinstance(processes, Integral) or processes < 1):
+        if processes is not None and not options.count(least=1).accepts(processes):
             raise tb.ConfigurationError(
                 f"{kind}(processes={processes!r}): give a count, 1 or more."
             )
-        if not isinstance(timeout, Real) or not timeout > 0:
+        if not options.number(above=0, below=math.inf).accepts(timeout):
             raise tb.ConfigurationError(f"{kind}(timeout={timeout!r}): give seconds, above 0.")
         self.processes: int | None = processes
         self.timeout: float = timeout
-        self.shard: bool = shard
+        self.shard: bool = options.flag().check(shard, "shard", of=kind)
         self._reset()
 
     def _reset(self) -> None:
         """Set everything that is not an option."""
-        self._agreement: Agreement | None = None
+        self._messenger: Messenger | None = None
         self._model: nn.Module | None = None
-        self._said: bool = False
-        self._train: tuple[object, Any] | None = None  # a loader, and this rank's share of it
-        self._shard: _sharding.Shard | None = None
-        self._streams: Streams = Streams()
+        self._warned: bool = False
+        self._train: tuple[object, Any] | None = None  # It pairs a loader with this rank's share.
+        self._shard: _data_shards.Shard | None = None
+        self._streams: RandomStreams = RandomStreams()
         self._manual: bool = False
-        self._counts: list[int] = []  # each rank's batches in this window
-        self._assured: int = 0  # a window of fewer batches is as long on every rank
+        self._counts: list[int] = []  # These are the ranks' numbers of batches in this window.
+        self._common_batches: int = 0  # Any shorter window is equally long on every rank.
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._reset()  # noqa: SLF001
-        return twin
+        forked = copy.copy(self)
+        forked._reset()  # noqa: SLF001
+        return forked
 
     @tb.provides
     def join_ranks(self, trainer: tb.Trainer) -> None:
-        channel, trainer.device = _group.join(self.processes, trainer.device, self.timeout)
+        channel, trainer.device = _process_group.join(self.processes, trainer.device, self.timeout)
         trainer.rank, trainer.world_size = channel.rank, channel.size
-        self._agreement = Agreement(channel)
-        _launch.cut_short.clear()
+        self._messenger = Messenger(channel)
+        _launch.run_failed.clear()
 
     def teardown(self, error: BaseException | None) -> None:
         if error is not None:
-            _launch.cut_short.set()
+            _launch.run_failed.set()
 
     def _gather(self, trainer: tb.Trainer, purpose: str, value: Any = None) -> list[Any]:
-        if self._agreement is None:
+        if self._messenger is None:
             trainer.hook.join_ranks()
-        assert self._agreement is not None
-        with at_step(trainer):
-            return self._agreement.gather(purpose, value)
+        assert self._messenger is not None
+        with noting_step(trainer):
+            return self._messenger.gather(purpose, value)
 
-    # The model
+    # These methods keep the ranks' models alike.
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's buffers and extra state, which training lets drift from rank 0's."""
-        if self._model is None or self._agreement is None or self._agreement.channel.rank == 0:
+        if self._model is None or self._messenger is None or self._messenger.channel.rank == 0:
             return {"model": {}}
         return {"model": _replicas.drifting_state(self._model)}
 
@@ -99,17 +97,17 @@ class Strategy:
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         _replicas.check_alike(trainer, model)
         _reduction.copy_from_rank_zero(model.parameters())
-        if model is not self._model:  # else each rank carries on with its own
+        if model is not self._model:  # In a later run, each rank keeps its own buffers.
             _replicas.share_buffers(trainer, model)
         self._model = model
         if trainer.stage == "train" and trainer.rank == 0 < trainer.world_size - 1:
-            if not self._said and any(isinstance(m, _BATCH_NORMS) for m in model.modules()):
+            if not self._warned and any(isinstance(m, _BATCH_NORMS) for m in model.modules()):
                 warnings.warn(
                     "BatchNorm sees only its own rank's batch, so the result differs from one "
                     "process's. On CUDA, DDP(sync_batchnorm=True) takes statistics over all ranks.",
                     stacklevel=2,
                 )
-            self._said = True
+            self._warned = True
 
     def evaluation_context(
         self, trainer: tb.Trainer, model: nn.Module
@@ -121,7 +119,7 @@ class Strategy:
         """Evaluate one model, rank 0's. Any averaged weights are in place by now."""
         _replicas.share_buffers(trainer, model)
 
-    # Collectives
+    # These methods provide the trainer's collectives.
 
     @tb.provides
     def ranks_barrier(self, trainer: tb.Trainer) -> None:
@@ -133,7 +131,7 @@ class Strategy:
 
     @tb.provides
     def ranks_broadcast(self, trainer: tb.Trainer, value: Any, source: int) -> Any:
-        if self._agreement is None:
+        if self._messenger is None:
             trainer.hook.join_ranks()
         if source not in range(trainer.world_size):
             raise tb.ConfigurationError(f"There is no rank {source} among {trainer.world_size}.")
@@ -151,12 +149,12 @@ class Strategy:
             return torch.stack(values).amin(0) if op == "min" else torch.stack(values).amax(0)
         return min(values) if op == "min" else max(values)
 
-    # Data
+    # These methods share out the data.
 
     def prepare_loader(self, trainer: tb.Trainer, loader: Iterable[Any], stage: str) -> Any:
         if stage == "train" and self._train is not None and self._train[0] is loader:
-            return self._train[1]  # with the random streams that the next epoch's order is in
-        shardable = self.shard and _sharding.can_shard(loader)
+            return self._train[1]  # Its random streams hold the next epoch's order.
+        shardable = self.shard and _data_shards.can_shard(loader)
         dataset: Any = getattr(loader, "dataset", None)
         size = len(dataset) if shardable and hasattr(dataset, "__len__") else shardable
         if len(set(sizes := trainer.all_gather(size))) > 1:
@@ -164,68 +162,68 @@ class Strategy:
                 f"The ranks' {stage} data differ in length, {sizes}: each keeps its own."
             )
         elif shardable:
-            share = _sharding.sharded(trainer, loader, training=stage == "train")
+            share = _data_shards.sharded(trainer, loader, training=stage == "train")
             self._train = (loader, share) if stage == "train" else self._train
             return share
         return None
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
-        self._manual = not getattr(model, "automatic_optimization", True)
-        self._shard = _sharding.shard_of(trainer.loaders["train"][None])
+        self._manual = not inspection.is_automatic(model)
+        self._shard = _data_shards.shard_of(trainer.loaders["train"][None])
         if self._manual:
             lengths = trainer.all_gather(trainer.batches("train"))
             if len(set(lengths) - {None}) > 1:
-                raise _uneven(lengths)
-        self._streams.part(trainer)
-        self._assured = 0
+                raise _uneven_error(lengths)
+        self._streams.separate(trainer)
+        self._common_batches = 0
         self.epoch_start(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
-        self._streams.join(trainer)
+        self._streams.synchronize(trainer)
 
     def epoch_start(self, trainer: tb.Trainer) -> None:
-        sampler = _sharding.distributed_sampler(trainer.loaders["train"][None])
+        sampler = _data_shards.distributed_sampler(trainer.loaders["train"][None])
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(trainer.progress.epoch)
 
     @tb.provides
     def gather_predictions(self, trainer: tb.Trainer, outputs: list[Any], loader: Any) -> list[Any]:
         ranks = self._gather(trainer, "the predictions", outputs)
-        if _sharding.distributed_sampler(loader) is None:
+        if _data_shards.distributed_sampler(loader) is None:
             return list(itertools.chain(*ranks))
         return [rank[at] for at in range(max(map(len, ranks))) for rank in ranks if at < len(rank)]
 
-    # Windows
+    # These methods keep the ranks in the same window.
 
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
-        if 0 < len(batches) < self._assured and self._may_start_unasked():
-            self._assured -= len(batches)
+        if 0 < len(batches) < self._common_batches and self._may_start_without_waiting():
+            self._common_batches -= len(batches)
             self._counts = [len(batches)] * trainer.world_size
-            # Nobody waits for the answer. It is sent for a rank that is asking to stop, since the
-            # step may begin with a collective of its own.
-            assert self._agreement is not None
-            self._agreement.post("the next window's batches", None)
+            # No rank waits for the answer. The message is sent because another rank may be asking
+            # to stop, and the step may begin with a collective of its own.
+            assert self._messenger is not None
+            self._messenger.post("the next window's batches", None)
             return True
         loader, done = trainer.loaders["train"][None], trainer.progress.batch_idx + len(batches)
-        left = (trainer.batches("train") or 0) - done if _sharding.knows_length(loader) else 0
+        left = (trainer.batches("train") or 0) - done if _data_shards.knows_length(loader) else 0
         counts, lefts = zip(
             *self._gather(trainer, "the next window's batches", (len(batches), left)), strict=True
         )
-        self._counts, self._assured = list(counts), 0
-        if len(set(counts)) == 1:  # if as many are left on all, they also run out together
-            self._assured = min(lefts) + (len(set(lefts)) == 1)
+        self._counts, self._common_batches = list(counts), 0
+        if len(set(counts)) == 1:  # Ranks with equally many batches left also run out together.
+            self._common_batches = min(lefts) + (len(set(lefts)) == 1)
         if self._manual and len(set(counts)) > 1:
-            raise _uneven(counts)
+            raise _uneven_error(counts)
         return any(counts)
 
-    def _may_start_unasked(self) -> bool:
-        """Whether a window may begin before the ranks have heard from one another."""
+    def _may_start_without_waiting(self) -> bool:
+        """Return whether a window may begin before the ranks have heard from one another."""
         return False
 
     @tb.provides
     def should_stop(self, requested: bool) -> bool:
-        return self._agreement is not None and self._agreement.should_stop(requested)
+        return self._messenger is not None and self._messenger.should_stop(requested)
 
     def _weighted(self, result: object, batch_idx: int) -> object:
         """Weigh the uneven parts of an epoch's last batch, unless the step gives its own weight."""
@@ -243,25 +241,25 @@ class Strategy:
     def window_loss(
         self, trainer: tb.Trainer, loss: Tensor | None, optimizers: Sequence[Optimizer]
     ) -> Tensor | None:
-        return self._mean_loss(trainer, loss) if may_read_loss(optimizers[0]) else loss
+        return loss if inspection.evaluates_once(optimizers[0]) else self._mean_loss(trainer, loss)
 
     @tb.hookimpl(wrapper=True)
     def manual_closure(self, trainer: tb.Trainer) -> Wrapper:
         loss = yield
-        if not any(map(may_read_loss, trainer.optimizers)):
+        if all(map(inspection.evaluates_once, trainer.optimizers)):
             return loss
         weight = self._weight(trainer.progress.batch_idx)
         return self._mean_loss(trainer, None if loss is None else loss * weight)
 
     def _mean_loss(self, trainer: tb.Trainer, loss: Any) -> Tensor | None:
-        """A line search must see one loss, or the ranks would take different steps."""
+        """Return the ranks' mean loss. A line search on their own losses would drive them apart."""
         mine = None if loss is None else float(loss.detach() if isinstance(loss, Tensor) else loss)
         losses = [x for x in self._gather(trainer, "the closure's loss", mine) if x is not None]
         return (
             torch.tensor(sum(losses) / trainer.world_size, dtype=torch.float64) if losses else None
         )
 
-    # Skips
+    # These methods make all ranks skip an update if one does.
 
     def _agree_after_backward(self, trainer: tb.Trainer) -> None:
         if may_skip_alone(trainer, _BACKWARD_HOOKS):
@@ -277,7 +275,7 @@ class Strategy:
 
 
 @contextlib.contextmanager
-def at_step(trainer: tb.Trainer) -> Iterator[None]:
+def noting_step(trainer: tb.Trainer) -> Iterator[None]:
     try:
         yield
     except (TimeoutError, ConnectionError) as error:
@@ -286,7 +284,7 @@ def at_step(trainer: tb.Trainer) -> Iterator[None]:
 
 
 def timed_out(error: BaseException) -> bool:
-    """gloo reports a time-out as a plain RuntimeError, in words that depend on who saw it first."""
+    """Recognize a time-out. gloo raises a plain RuntimeError, in one of two wordings."""
     words = ("imed out", "timeout caused pair closure")
     return isinstance(error, TimeoutError) or any(said in str(error) for said in words)
 
@@ -298,23 +296,15 @@ def skip_if_any(trainer: tb.Trainer, reasons: Iterable[str | None]) -> None:
 
 
 def may_skip_alone(trainer: tb.Trainer, hooks: Sequence[str]) -> bool:
-    """Whether code runs in these hooks that might raise `SkipUpdate` on only some ranks."""
-    plugins = trainer.plugins
+    """Return whether code in these hooks might raise `SkipUpdate` on only some ranks."""
     return any(
-        link is not None
-        and link.plugin != "core"
-        and not getattr(plugins.get(link.plugin), "skips_alike", False)
+        implementation is not None and not implementation.traits.skips_alike
         for hook in hooks
-        for link in (trainer.provider(hook), *trainer.listeners(hook))
+        for implementation in (trainer.provider(hook), *trainer.listeners(hook))
     )
 
 
-def may_read_loss(optimizer: Optimizer) -> bool:
-    torchs = type(optimizer).__module__.startswith("torch.")
-    return not torchs or isinstance(optimizer, torch.optim.LBFGS)
-
-
-def _uneven(counts: Sequence[int | None]) -> tb.ConfigurationError:
+def _uneven_error(counts: Sequence[int | None]) -> tb.ConfigurationError:
     return tb.ConfigurationError(
         f"Under manual optimization all ranks must have as many batches, but they have "
         f"{list(counts)}. Even them out, for a DataLoader with drop_last=True, or use automatic "

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import attrs
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus_distributed import _reduction
+from trainbus import inspection
 from trainbus_distributed._ddp import DDP
 
 State = Mapping[str, Any]
@@ -22,6 +23,7 @@ class ZeRO(DDP):
     """
 
     name = "zero"
+    traits = attrs.evolve(DDP.traits, standard_updates=True)
 
     def _reset(self) -> None:
         super()._reset()
@@ -55,24 +57,20 @@ class ZeRO(DDP):
         dist.gather_object(mine, None if trainer.rank else ranks)
         if trainer.rank:
             return state
-        return _with_states(
-            state,
-            [
-                dict(sorted(i for part in parts for i in part.items()))
-                for parts in zip(*ranks, strict=True)
-            ],
-        )
+        by_optimizer = zip(*ranks, strict=True)
+        whole = [dict(sorted(i for part in parts for i in part.items())) for parts in by_optimizer]
+        return _with_states(state, whole)
 
     @tb.hookimpl(optionalhook=True)
     def unpack_state(self, trainer: tb.Trainer, state: State) -> State:
         """Drop the other ranks' shares before they reach the device."""
         if len(state["optimizers"]) != len(trainer.optimizers):
-            return state  # for the trainer to refuse
+            return state  # The trainer will refuse this state.
         states = []
         for index, (optimizer, entry) in enumerate(
             zip(trainer.optimizers, state["optimizers"], strict=True)
         ):
-            own, held = self._share(optimizer, index).own, _reduction.parameters_of([optimizer])
+            own, held = self._share(optimizer, index).own, inspection.parameters_of([optimizer])
             keys = {key for key, parameter in enumerate(held) if parameter in own}
             states.append({k: v for k, v in entry["state"].get("state", {}).items() if k in keys})
         return _with_states(state, states)
@@ -85,14 +83,14 @@ class ZeRO(DDP):
 
 
 class _Share:
-    """The local optimizer of torch's ZeroRedundancyOptimizer: the user's, cut down for a step.
+    """Serves ZeroRedundancyOptimizer as its local optimizer, by narrowing the user's for a step.
 
     The user's optimizer thus stays the one that schedulers, handles and plugins know, and is
     never built again from guessed arguments.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        from torch.distributed.optim import ZeroRedundancyOptimizer  # noqa: PLC0415 (slow)
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # noqa: PLC0415 (it is slow)
 
         self._optimizer = optimizer
         self.param_groups: list[dict[str, Any]] = []
@@ -105,10 +103,9 @@ class _Share:
         return self
 
     def fits(self, optimizer: Optimizer) -> bool:
-        """Groups are dealt out in order, so one that is added moves no earlier parameter."""
-        return optimizer is self._optimizer and len(optimizer.param_groups) == len(
-            self.param_groups
-        )
+        """Return whether the share is current. Adding a group moves no earlier parameter."""
+        same_groups = len(optimizer.param_groups) == len(self.param_groups)
+        return optimizer is self._optimizer and same_groups
 
     def drop_others(self) -> None:
         for parameter in [p for p in self._optimizer.state if p not in self.own]:

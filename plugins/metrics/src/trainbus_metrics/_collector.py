@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus import options
-from trainbus_metrics import _torchmetrics, _serialization
-from trainbus_metrics._series_store import Entry, SeriesStore, row_at
-from trainbus_metrics._series import Series, leaves
+from trainbus_metrics import _serialization, _torchmetrics
 from trainbus_metrics._batch_size import checked_size, sizes_in, unknown_size
+from trainbus_metrics._series import Series, leaves
+from trainbus_metrics._series_store import Entry, SeriesStore, row_at
 from trainbus_metrics._totals import epoch_values
 from trainbus_metrics._training_states import TrainingStates
 
@@ -259,7 +259,10 @@ class Metrics:
     def state_dict(self) -> dict[str, Any]:
         attached = self._attached()
         with self._training_states.restored():
-            states = {path: _torchmetrics.on_host(_torchmetrics.snapshot(m)) for path, m in attached.items()}
+            states = {
+                path: _torchmetrics.on_host(_torchmetrics.snapshot(m))
+                for path, m in attached.items()
+            }
             return {"series": _serialization.dump(self._training, attached), "objects": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

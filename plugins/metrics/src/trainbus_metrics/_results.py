@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainbus import options
-from trainbus_metrics import _torchmetrics, _serialization
-from trainbus_metrics._series_store import SeriesStore
-from trainbus_metrics._series import Series, leaves
+from trainbus_metrics import _serialization, _torchmetrics
 from trainbus_metrics._batch_size import checked_size
+from trainbus_metrics._series import Series, leaves
+from trainbus_metrics._series_store import SeriesStore
 from trainbus_metrics._totals import epoch_values
 
 _MOST_PENDING = 1024

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainbus_metrics import _torchmetrics
-from trainbus_metrics._series_store import SeriesStore
 from trainbus_metrics._series import Series
+from trainbus_metrics._series_store import SeriesStore
 from trainbus_metrics._totals import epoch_values, metric_state
 
 _PLAIN = ("scope", "source", "name", "last", "total", "weight")

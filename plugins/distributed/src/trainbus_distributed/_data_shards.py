@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 import trainbus as tb
-from trainbus_distributed._streams import global_states, set_global_states
+from trainbus_distributed._random_streams import global_states, set_global_states
 
 _STEPS_AHEAD = 512
 
@@ -36,7 +36,7 @@ def can_shard(loader: object) -> bool:
 
 
 def knows_length(loader: Any) -> bool:
-    """Whether `len` can be trusted. A stream's or a custom sampler's may be a guess."""
+    """Return whether `len` is exact. For a stream or a custom sampler it may be a guess."""
     if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
         return type(loader) in (list, tuple)
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -61,7 +61,7 @@ def sharded(trainer: tb.Trainer, loader: Any, *, training: bool) -> Any:
     slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
     shard = Shard(getattr(loader, slot), trainer.rank, trainer.world_size, common, training)
     shard.after_seed, shard.seeds_once = loader.generator is None, loader.persistent_workers
-    vars(clone).update({slot: shard, "_iterator": None})  # a DataLoader forbids setting them
+    vars(clone).update({slot: shard, "_iterator": None})  # DataLoader forbids `setattr` here.
     if loader.generator is not None and trainer.rank:
         clone.worker_init_fn = _WorkerSeed(trainer.rank, loader.worker_init_fn)
     return clone
@@ -79,21 +79,16 @@ class Shard:
     ) -> None:
         self.sampler, self.rank, self.num_replicas = sampler, rank, ranks
         self.after_seed = False
-        """Whether the loader takes its workers' seed from the global stream, before the sampler."""
+        """It is true if the loader draws its workers' seed from the global stream first."""
         self.seeds_once = False
-        self.python, self.numpy, self.torch = (
-            random.Random(),
-            np.random.RandomState(),
-            torch.Generator(),
-        )
-        self._keep(states)
+        self.python = random.Random()
+        self.numpy = np.random.RandomState()
+        self.torch = torch.Generator()
+        self._set_states(states)
         self._given = self._resume_at = 0
-        # In training, a step's batches together stand for one large batch of torch's own making.
-        standard = (
-            type(sampler).__iter__.__module__.startswith("torch")
-            if isinstance(sampler, BatchSampler)
-            else False
-        )
+        # With torch's own BatchSampler, the ranks' training batches act as one large batch.
+        batched = isinstance(sampler, BatchSampler)
+        standard = batched and type(sampler).__iter__.__module__.startswith("torch")
         self._plain: Any = sampler if training and standard else None
 
     def __len__(self) -> int:
@@ -104,7 +99,7 @@ class Shard:
         return steps + bool(sizes[self.rank])
 
     def state_dict(self) -> dict[str, int]:
-        """For a StatefulDataLoader, which then need not read the batches that it skips."""
+        """Return the position, so that a StatefulDataLoader need not read what it skips."""
         return {"given": self._given}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -123,7 +118,7 @@ class Shard:
     def _shares(self) -> Iterator[Any]:
         ranks = self.num_replicas
         with self._common_streams():
-            if self.after_seed:  # draw what one process would have, to get its very order
+            if self.after_seed:  # Draw the seed as one process would, to get the same order.
                 torch.empty((), dtype=torch.int64).random_()
                 self.after_seed = not self.seeds_once
             batches = iter(self.sampler)
@@ -136,7 +131,7 @@ class Shard:
                 return
 
     def weight(self, batch_idx: int) -> float:
-        """Return this batch's size relative to the mean of its step's: 1 but at an uneven end."""
+        """Return this batch's size relative to the ranks' mean. It is 1 until an uneven end."""
         if self._plain is None or not hasattr(self._plain.sampler, "__len__"):
             return 1.0
         steps, sizes = self._last_step()
@@ -162,7 +157,7 @@ class Shard:
         each, extra = divmod(0 if dropped else samples, self.num_replicas)
         return [each + (rank < extra) for rank in range(self.num_replicas)]
 
-    def _keep(self, states: Any) -> None:
+    def _set_states(self, states: Any) -> None:
         self.python.setstate(states[0])
         self.numpy.set_state(states[1])
         self.torch.set_state(states[2])
@@ -174,12 +169,12 @@ class Shard:
         try:
             yield
         finally:
-            self._keep(global_states())
+            self._set_states(global_states())
             set_global_states(own)
 
 
 class _WorkerSeed:
-    """The ranks' workers get their seeds from one generator, and would all augment alike."""
+    """Reseeds a worker by its rank. Otherwise all ranks' workers would augment alike."""
 
     def __init__(self, rank: int, then: Callable[[int], None] | None) -> None:
         self._rank, self._then = rank, then

@@ -1,4 +1,4 @@
-"""Which modules a step called. Where parameters are sharded, the ranks must not differ in that."""
+"""Recording the modules that a step calls. With sharded parameters, the ranks must agree."""
 
 import functools
 import zlib
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 
-class Calls:
-    """Records the calls of `units`, which fetch their parameters, and which others were used."""
+class ModuleCalls:
+    """Records the calls of `units`, which fetch their parameters, and of other modules."""
 
     def __init__(
         self, model: nn.Module, units: Collection[nn.Module], announce: Callable[[str], None]
@@ -21,10 +21,10 @@ class Calls:
         self.order: list[str] = []
         self.used: set[str] = set()
         self._announce = announce
-        fetching = torch.compiler.disable(self._fetching)
+        on_fetch, on_use = torch.compiler.disable(self._record_fetch), self._record_use
         self._handles = [
             module.register_forward_pre_hook(
-                functools.partial(fetching if module in units else self._using, name), prepend=True
+                functools.partial(on_fetch if module in units else on_use, name), prepend=True
             )
             for name, module in model.named_modules()
             if module in units or any(p.requires_grad for p in module.parameters(recurse=False))
@@ -32,15 +32,15 @@ class Calls:
         self._model = model
         self._names: dict[Tensor, str] = {}
         self._named: set[str] = set()
-        naming = torch.compiler.disable(self._naming)
-        self._handles += [  # after the engine's hook, which may put other tensors in place
-            module.register_forward_pre_hook(functools.partial(naming, name))
+        record_names = torch.compiler.disable(self._record_names)
+        self._handles += [  # These run after the engine's hook, which may replace the tensors.
+            module.register_forward_pre_hook(functools.partial(record_names, name))
             for name, module in model.named_modules()
             if module in units
         ]
 
     def step_begins(self) -> None:
-        self._naming("", self._model)
+        self._record_names("", self._model)
 
     def reached(self, loss: Tensor | None) -> int:
         """Return a checksum of the parameters that `loss` will give a gradient."""
@@ -60,22 +60,22 @@ class Calls:
             handle.remove()
 
     def take(self) -> int:
-        """Return a checksum of the calls since the last one; 0 if there were none."""
+        """Return a checksum of the calls since the last `take`, or 0 if there were none."""
         text = "\n".join([*self.order, *sorted(self.used)]) if self.order or self.used else None
         self.order, self.used = [], set()
         return 0 if text is None else zlib.crc32(text.encode()) + 1
 
-    def _fetching(self, name: str, *_: object) -> None:
+    def _record_fetch(self, name: str, *_: object) -> None:
         if self.recording:
             self.order.append(name)
             self._announce(name)
 
-    def _naming(self, name: str, module: nn.Module, *_: object) -> None:
+    def _record_names(self, name: str, module: nn.Module, *_: object) -> None:
         if name not in self._named:
             self._named.add(name)
             self._names.update({p: key for key, p in module.named_parameters(name)})
 
-    def _using(self, name: str, *_: object) -> None:
-        # Only gradients depend on it. In a compiled step it would break the graph at each layer.
+    def _record_use(self, name: str, *_: object) -> None:
+        # Only gradients depend on this record. In a compiled step it would break the graph.
         if not torch.compiler.is_compiling() and self.recording and torch.is_grad_enabled():
             self.used.add(name)

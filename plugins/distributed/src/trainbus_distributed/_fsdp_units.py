@@ -12,13 +12,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import trainbus as tb
+from trainbus.inspection import is_sharded
 from trainbus_distributed._reduction import copy_from_rank_zero
 from trainbus_distributed._replicas import buffers_kept
 
 Wrap = type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
 
-_LEAST_PARAMETERS = 100_000  # below this, a fetch of its own costs more than it saves
+_LEAST_PARAMETERS = 100_000  # Fetching a smaller module by itself costs more than it saves.
 _SEQUENCES = (nn.ModuleList, nn.Sequential)
+
+
+def is_wrap(wrap: object) -> bool:
+    if isinstance(wrap, (list, set, tuple)):
+        return bool(wrap) and all(isinstance(kind, type) for kind in wrap)
+    return callable(wrap) and not isinstance(wrap, nn.Module)
 
 
 def choose(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
@@ -59,24 +66,24 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _uses(module: nn.Module) -> collections.Counter[Tensor]:
-    holders = module.modules()  # each once, however often it is used
+    holders = module.modules()  # A module that is used twice is listed once.
     return collections.Counter(p for holder in holders for p in holder.parameters(recurse=False))
 
 
-def prepare(name: str, module: nn.Module, init: Callable[[nn.Module], object] | None) -> None:
+def materialize(name: str, module: nn.Module, init: Callable[[nn.Module], object] | None) -> None:
     """Give the module's own tensors values if they are on the meta device. Children come first."""
     own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     empty = {key: tensor for key, tensor in own if tensor.is_meta}
     if not empty:
         return
     for tensor in empty.values():
-        # On the host, so that a seed gives the weights that it would without the meta device.
+        # The values are made on the host, so a seed gives the same weights as without `meta`.
         values = torch.full_like(
             tensor, math.nan if tensor.is_floating_point() else 0, device="cpu"
         )
         if isinstance(tensor, nn.Parameter):
             values = nn.Parameter(values, tensor.requires_grad)
-        torch.utils.swap_tensors(tensor, values)  # in place, which keeps ties
+        torch.utils.swap_tensors(tensor, values)  # Swapping in place keeps weights tied.
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     with torch.no_grad():
         if reset is not None:
@@ -91,9 +98,9 @@ def prepare(name: str, module: nn.Module, init: Callable[[nn.Module], object] | 
             )
 
 
-def align(module: nn.Module, device: torch.device) -> None:
+def move_and_broadcast(module: nn.Module, device: torch.device) -> None:
     """Move what is not yet sharded to the device, with rank 0's values."""
-    whole = [p for p in module.parameters() if not hasattr(p, "to_local")]
+    whole = [p for p in module.parameters() if not is_sharded(p)]
     for parameter in whole:
         parameter.data = parameter.data.to(device)
     copy_from_rank_zero(whole)
@@ -102,7 +109,7 @@ def align(module: nn.Module, device: torch.device) -> None:
 def recompute_in_backward(unit: nn.Module) -> None:
     """Keep no activations of the unit. Its name, class and state's keys stay as they are."""
 
-    def contexts() -> tuple[Any, Any]:  # the second pass must not count in BatchNorm's statistics
+    def contexts() -> tuple[Any, Any]:  # BatchNorm must not count the second pass.
         return contextlib.nullcontext(), buffers_kept(unit)
 
     unit.forward = functools.partial(

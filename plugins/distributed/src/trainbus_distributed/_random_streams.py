@@ -21,23 +21,24 @@ def set_global_states(states: tuple[Any, ...]) -> None:
     torch.set_rng_state(states[2])
 
 
-class Streams:
+class RandomStreams:
     """Between fits a script may split its data at random again, and every rank must split alike."""
 
     def __init__(self) -> None:
-        self._own: tuple[object, tuple[Any, ...]] | None = None  # what `join` left, and replaced
+        # `synchronize` stores the next common draws here, with the states that it replaced.
+        self._own: tuple[object, tuple[Any, ...]] | None = None
 
-    def part(self, trainer: tb.Trainer) -> None:
+    def separate(self, trainer: tb.Trainer) -> None:
         """Reseed each rank that shares a stream with an earlier one. Rank 0 keeps its own."""
         if self._own is not None and self._own[0] == _peek(trainer):
-            set_global_states(self._own[1])  # nothing was drawn since, so carry on exactly
+            set_global_states(self._own[1])  # Nothing has been drawn since the last fit.
         self._own, draws = None, _peek(trainer)
         earlier = trainer.all_gather(draws)[: trainer.rank]
-        # The last is torch's if it is shared, and that may be the only stream with a seed.
+        # torch's stream comes last and is preferred, because it may be the only seeded one.
         if shared := [d for at, d in enumerate(draws) if any(other[at] == d for other in earlier)]:
             tb.seed_everything(hash((shared[-1], trainer.rank)) % 2**32)
 
-    def join(self, trainer: tb.Trainer) -> None:
+    def synchronize(self, trainer: tb.Trainer) -> None:
         own = global_states()
         set_global_states(trainer.broadcast(own))
         self._own = _peek(trainer), own

@@ -1,4 +1,4 @@
-"""What cannot work while DeepSpeed holds the gradients, refused before the first batch."""
+"""Refusing, before the first batch, what cannot work while DeepSpeed holds the gradients."""
 
 import warnings
 
@@ -18,13 +18,13 @@ def check_plugins(trainer: tb.Trainer, config: Config) -> None:
             '"bf16" in the config.'
         )
     for hook in ("prepare_gradients", "transform_gradients"):
-        for link in trainer.listeners(hook):
-            if link.plugin not in ("precision", "clip-gradients"):
+        for listener in trainer.listeners(hook):
+            if listener.plugin not in ("precision", "clip-gradients"):
                 raise tb.ConfigurationError(
-                    f"{link.plugin!r} works on the gradients in `{hook}`, but 'deepspeed' keeps "
-                    "them in buffers of its own. Remove it, or use FSDP or ZeRO."
+                    f"{listener.plugin!r} works on the gradients in `{hook}`, but 'deepspeed' "
+                    "keeps them in buffers of its own. Remove it, or use FSDP or ZeRO."
                 )
-    others = sorted({link.plugin for link in trainer.listeners("evaluation_weights")} - {"optim"})
+    others = sorted({each.plugin for each in trainer.listeners("evaluation_weights")} - {"optim"})
     if others and config["zero_optimization"]["stage"] == 3:
         raise tb.ConfigurationError(
             f"{others[0]!r} needs whole parameters, and 'deepspeed' shards them at stage 3. Use "
@@ -32,11 +32,11 @@ def check_plugins(trainer: tb.Trainer, config: Config) -> None:
         )
 
 
-def warn_of_watchers(trainer: tb.Trainer) -> None:
-    watchers = [*trainer.listeners("after_backward"), *trainer.listeners("before_optimizer_step")]
-    if watchers and trainer.rank == 0:
+def warn_of_gradient_readers(trainer: tb.Trainer) -> None:
+    readers = [*trainer.listeners("after_backward"), *trainer.listeners("before_optimizer_step")]
+    if readers and trainer.rank == 0:
         warnings.warn(
-            f"Under 'deepspeed' the parameters have no `.grad` for {watchers[0]} to look at. Use "
+            f"Under 'deepspeed' the parameters have no `.grad` for {readers[0]} to look at. Use "
             "`deepspeed.utils.safe_get_full_grad`, on every rank.",
             stacklevel=2,
         )

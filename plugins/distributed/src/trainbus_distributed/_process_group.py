@@ -13,7 +13,7 @@ import trainbus as tb
 from trainbus_distributed import _launch
 from trainbus_distributed._channel import Channel
 
-_LEAST_START_SECONDS = 120  # the others may still be importing torch
+_LEAST_START_SECONDS = 120  # The other ranks may still be importing torch.
 
 _channels: dict[tuple[object, float], Channel] = {}
 
@@ -43,7 +43,7 @@ def join(
 
 
 def _from_launcher(env: Mapping[str, str], *, slurm: bool) -> dict[str, str]:
-    """Return torchrun's variables, or the same made from SLURM's; nothing if neither is there."""
+    """Return torchrun's variables, or the same made from SLURM's, or else an empty dict."""
     if "RANK" in env and "WORLD_SIZE" in env:
         return {name: env[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") if name in env}
     if not (slurm and "SLURM_PROCID" in env and "SLURM_NTASKS" in env):
@@ -122,7 +122,7 @@ def _initialise(
 
 
 def _close(key: tuple[object, float], owner: int) -> None:
-    """End the channel's threads. One that asks for the GIL after Python has ended aborts."""
+    """End the channel's threads. A thread that asks for the GIL after Python ends aborts."""
     if os.getpid() == owner:
         _channels.pop(key).close()
 
