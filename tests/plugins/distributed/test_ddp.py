@@ -20,7 +20,7 @@ from support import Killed, Regressor, Scalar, Unsized, batches, dataset, mse, n
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP
-from trainbus_distributed._group import first_host
+from trainbus_distributed._process_group import first_host
 from trainbus_lrfind import lr_find
 from trainbus_metrics import EarlyStopping
 from trainbus_optim import ClipGradients, SkipNonFinite

@@ -27,7 +27,7 @@ from ranks import Ranks
 from support import run_python, write
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP, Lockstep
-from trainbus_distributed._units import choose
+from trainbus_distributed._fsdp_units import choose
 from trainbus_tools.command import main
 
 BATCHES = split([2] * 8, torch.float64)

@@ -55,7 +55,7 @@ class Implementation:
     def is_provider(self) -> bool:
         return self.role == "provider"
 
-    @property
+    @functools.cached_property
     def traits(self) -> Traits:
         """The traits of the plugin that the function belongs to."""
         return Traits.of(self._owner)
