@@ -14,8 +14,8 @@ from trainbus_distributed import DDP, FSDP, ZeRO
 from trainbus_speed import Compile
 
 PACKAGES = (
-    "accumulate", "checkpoint", "deepspeed", "distributed", "lrfind", "metrics", "precision",
-    "report", "speed",
+    "accumulate", "checkpoint", "deepspeed", "distributed", "lrfind", "metrics", "optim",
+    "precision", "report", "speed",
 )  # fmt: skip
 NOT_PLUGINS = {"Results", "Sweep"}
 REQUIRED = {"directory": "runs", "factor": 2, "mode": "bf16", "monitor": "loss"}
@@ -45,6 +45,8 @@ def parameters_of(plugin):
 
 def build(plugin, **options):
     required = {p.name: REQUIRED[p.name] for p in parameters_of(plugin) if p.default is p.empty}
+    if plugin.__name__ == "ClipGradients":  # It needs one of its two limits.
+        options["norm"] = 1.0 if options.get("norm") is None else options["norm"]
     return plugin(**required | options)
 
 

@@ -58,9 +58,11 @@ class FitLoop:
             if active.step_done:
                 active.step_done(epoch_done)
             stopping = self._stop_is_due()
-            if not epoch_done and (self._out_of_epochs() or (stopping and self._out_of_steps())):
+            finished = self._out_of_epochs()
+            if not epoch_done and (finished or (stopping and self._out_of_steps())):
                 self._validate_epoch()  # The metrics must describe the final weights.
-            finished = self._offer_to_save(epoch_done, stopping)
+            if active.save_point:
+                finished = self._offer_to_save(epoch_done, stopping)
         self._idle.warn_if_nothing_was_applied()
         hook.fit_end()
 
@@ -106,7 +108,10 @@ class FitLoop:
             self._validate()
         if active.step_end:
             active.step_end(applied)
-        self._idle.count(applied)
+        if applied:
+            self._idle.in_a_row = 0
+        else:
+            self._idle.add_one()
 
     def _run_batch(self, window: Window, step: int) -> None:
         state, active, updates = self._state, self._active, self._updates
@@ -155,11 +160,10 @@ class FitLoop:
 
     def _offer_to_save(self, epoch_done: bool, stopping: bool) -> bool:
         """Emit `save_point`, and return whether the fit has run out of epochs."""
-        if self._active.save_point:
-            last = stopping or self._out_of_epochs()
-            self._active.save_point(epoch_done, last)
-            if not last and self._out_of_epochs():  # A listener has just lowered `max_epochs`.
-                self._active.save_point(epoch_done, True)
+        last = stopping or self._out_of_epochs()
+        self._hook.save_point(epoch_done, last)
+        if not last and self._out_of_epochs():  # A listener has just lowered `max_epochs`.
+            self._hook.save_point(epoch_done, True)
         return self._out_of_epochs()
 
     def _validate_epoch(self) -> None:

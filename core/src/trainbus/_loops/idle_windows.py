@@ -21,28 +21,28 @@ class IdleWindows:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._first_step = state.progress.step
-        self._in_a_row = 0
+        self.in_a_row = 0
 
-    def count(self, applied: bool) -> None:
-        self._in_a_row = 0 if applied else self._in_a_row + 1
-        if self._in_a_row == _TOO_MANY:
+    def add_one(self) -> None:
+        self.in_a_row += 1
+        if self.in_a_row == _TOO_MANY:
             self._refuse_if_endless()
             warnings.warn(
                 f"The last {_TOO_MANY} windows applied no update. {_ADVICE}", stacklevel=4
             )
 
     def check_epoch(self, batches: int) -> None:
-        if self._in_a_row >= max(_TOO_MANY_IF_A_WHOLE_EPOCH, batches):
+        if self.in_a_row >= max(_TOO_MANY_IF_A_WHOLE_EPOCH, batches):
             self._refuse_if_endless()
 
     def warn_if_nothing_was_applied(self) -> None:
-        if self._in_a_row and self._state.progress.step == self._first_step:
+        if self.in_a_row and self._state.progress.step == self._first_step:
             warnings.warn(f"This fit applied no update. {_ADVICE}", stacklevel=5)
 
     def _refuse_if_endless(self) -> None:
         limits = self._state.limits
         if limits.max_epochs is None and not limits.fast_dev_run:
             raise ConfigurationError(
-                f"max_steps={limits.max_steps} cannot be reached: the last {self._in_a_row} "
+                f"max_steps={limits.max_steps} cannot be reached: the last {self.in_a_row} "
                 f"windows applied no update. {_ADVICE} If this is meant, set `max_epochs` too."
             )

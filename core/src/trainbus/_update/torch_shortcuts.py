@@ -40,9 +40,9 @@ def quick_zero_grad(optimizer: Any) -> Callable[..., Any]:
 
 
 def quick_step(optimizer: Any) -> Callable[..., Any]:
-    """Return `optimizer.step`, less its wrapper whenever that has no hook or profiler to serve."""
+    """Return `optimizer.step`, less its wrappers unless a hook, profiler or compiler needs them."""
     whole: Any = optimizer.step
-    if not (_KNOWN and evaluates_once(optimizer)):
+    if not (_KNOWN and evaluates_once(optimizer)) or optimizer.defaults.get("differentiable"):
         return whole  # type: ignore[no-any-return]
     wrapper: Any = type(optimizer).step
     scheduled = _defined_in(whole, torch.optim.lr_scheduler)  # That only notes the first call.
@@ -51,15 +51,23 @@ def quick_step(optimizer: Any) -> Callable[..., Any]:
     if not (inner is wrapper and _defined_in(wrapper, module)):
         return whole  # type: ignore[no-any-return]
     bare = vars(wrapper)["__wrapped__"]
+    if _defined_in(bare, module):
+        bare = vars(bare)["__wrapped__"]  # This second wrapper only turns autograd off.
     before, after = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
 
     def step(*arguments: Any, **options: Any) -> Any:
         nonlocal scheduled
         own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        if own or before or after or scheduled or profiler._is_profiler_enabled:
+        watched = own or before or after or profiler._is_profiler_enabled
+        if watched or scheduled or torch.compiler.is_dynamo_compiling():
             scheduled = False
             return whole(*arguments, **options)
-        return bare(optimizer, *arguments, **options)
+        with_grad = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)
+            return bare(optimizer, *arguments, **options)
+        finally:
+            torch._C._set_grad_enabled(with_grad)
 
     return step
 

@@ -30,44 +30,49 @@ class Closure:
         optimizer_idx: int | None,
         on_skip: Callable[[], None],
     ) -> None:
-        assert trainer.window is not None
         self.indices = indices
+        self.window: Any = None
+        """The running window. Whoever sets another also calls `reset`."""
         self.output: Mapping[str, Any] = {}
         """What the latest batch gave on its first evaluation."""
-        self._trainer, self._window = trainer, trainer.window
+        self._trainer, self._hook, self._updates = trainer, trainer.hook, trainer.updates
         self._optimizer_idx, self._on_skip = optimizer_idx, on_skip
         self._optimizers = [trainer.optimizers[index] for index in indices]
+        self.reset()
+
+    def reset(self) -> None:
         self._next = 0
-        self._divisor = self._weight = 0.0
+        self._divisor = 0.0
+        self._weight = 0.0
         self._losses: list[tuple[Tensor, float]] = []
 
-    def __call__(self) -> Tensor | None:
+    def run(self) -> Tensor | None:
         """Run the batches that have arrived and not yet run; on a replay, all of them."""
-        trainer, window = self._trainer, self._window
-        if trainer.updates.replaying:
-            self._next, self._divisor, self._weight, self._losses = 0, 0.0, 0.0, []
+        window = self.window
+        if self._updates.replaying:
+            self.reset()
         if not window.batches:
             with self._revisiting():
-                self._clear()
+                for index in self.indices:
+                    self._updates.zero_grad(index)
                 self._add(None, 0.0, 0)
         elif self._optimizer_idx is None and self._next == window.position:
-            self._run(self._next)
+            self._run_batch(self._next)
         else:
             with self._revisiting():
                 while self._next <= window.position:
-                    trainer.progress.batch_idx = window.first_batch_idx + self._next
-                    self._run(self._next)
+                    self._trainer.progress.batch_idx = window.first_batch_idx + self._next
+                    self._run_batch(self._next)
         if self._next < len(window.batches):
             return None
-        loss: Tensor | None = trainer.hook.window_loss(self._mean_loss(), self._optimizers)
+        loss: Tensor | None = self._hook.window_loss(self._mean_loss(), self._optimizers)
         return loss
 
-    def _run(self, position: int) -> None:
-        trainer, window = self._trainer, self._window
-        updates = trainer.updates
+    def _run_batch(self, position: int) -> None:
+        window, updates = self.window, self._updates
         self._next = position + 1
         try:
-            result = trainer.hook.training_step(
+            result = self._hook.training_step(
                 window.batches[position], window.first_batch_idx + position, self._optimizer_idx
             )
         except tb.SkipUpdate as request:
@@ -80,36 +85,28 @@ class Closure:
         if not updates.replaying:
             self.output = output
         if position == 0:
-            self._clear()
+            for index in self.indices:
+                updates.zero_grad(index)
         self._add(loss, weight, position)
 
     def _add(self, loss: Tensor | None, weight: float, position: int) -> None:
-        count = len(self._window.batches)
+        count = len(self.window.batches)
         if position >= count - 1:
-            self._total_up(self._trainer.hook.window_weight(self._weight + weight, weight))
+            self._divide_by(self._hook.window_weight(self._weight + weight, weight))
         elif weight > self._divisor:
             self._divide_by(weight * count)
         self._weight += weight
         if loss is not None and weight:
-            self._backward(loss, weight)
-
-    def _backward(self, loss: Tensor, weight: float) -> None:
-        self._trainer.updates.backward(loss, self._optimizer_idx, self._divisor / weight)
-        self._losses.append((loss.detach(), weight))
-
-    def _clear(self) -> None:
-        for index in self.indices:
-            self._trainer.updates.zero_grad(index)
-
-    def _total_up(self, total: float) -> None:
-        if total:
-            self._divide_by(total)
-        else:
-            self._trainer.updates.skip("no batch of the window gave a loss")
+            self._updates.backward(loss, self._optimizer_idx, self._divisor / weight)
+            self._losses.append((loss.data, weight))
 
     def _divide_by(self, divisor: float) -> None:
+        """Make `divisor` what all of the window's losses are divided by, the earlier ones too."""
+        if not divisor:
+            self._updates.skip("no batch of the window gave a loss")
+            return
         if self._weight and divisor != self._divisor:
-            self._trainer.hook.rescale_gradients(self._optimizers, self._divisor / divisor)
+            self._hook.rescale_gradients(self._optimizers, self._divisor / divisor)
         self._divisor = divisor
 
     def _mean_loss(self) -> Tensor | None:

@@ -39,8 +39,7 @@ class Optimization:
     _separate: bool = attrs.field(default=False, init=False, repr=False)
     _engine_accumulates: bool = attrs.field(default=False, init=False, repr=False)
     _warned: bool = attrs.field(default=False, init=False, repr=False)
-    _closure_class: type[Closure] = attrs.field(default=Closure, init=False, repr=False)
-    _closure: Closure | None = attrs.field(default=None, init=False, repr=False)
+    _closures: list[Closure] = attrs.field(factory=list, init=False, repr=False)
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
     _losses: LossCheck = attrs.field(factory=LossCheck, init=False, repr=False)
@@ -56,7 +55,12 @@ class Optimization:
         self._engine_accumulates = any(
             tb.Traits.of(plugin).accumulates_gradients for plugin in trainer.plugins.values()
         )
-        self._closure_class = LockstepClosure if trainer.provider("window_passes") else Closure
+        kind = LockstepClosure if trainer.provider("window_passes") else Closure
+        indices = tuple(range(len(trainer.optimizers)))
+        if self._separate:
+            self._closures = [kind(trainer, (at,), at, self._warn_skipped) for at in indices]
+        else:
+            self._closures = [kind(trainer, indices, None, self._warn_skipped)]
         self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
         self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
@@ -75,27 +79,24 @@ class Optimization:
             if isinstance(loss, Tensor):
                 self.before_backward(trainer, loss)  # It may have bypassed `manual_backward`.
             return result
-        window, updates = trainer.window, trainer.updates
+        window, closure = trainer.window, self._closures[0]
         assert window is not None
-        closure = self._closure
-        if closure is None or window.position == 0:
-            closure = self._closure_for(trainer, 0)
+        if closure.window is not window:
+            closure.window = window
+            closure.reset()
         if window.position < len(window.batches) - 1:
-            self._closure = closure
             if self._engine_accumulates:
-                updates.step(closure.indices, closure, partial=True)
+                trainer.updates.step(closure.indices, closure.run, partial=True)
             else:
-                closure()
+                closure.run()
             return closure.output
-        self._closure, closure.output = None, {}
-        updates.step(closure.indices, closure)
-        return self._other_optimizers(trainer, closure.output) if self._separate else closure.output
+        output = _step(trainer, closure)
+        return self._other_optimizers(trainer, output) if self._separate else output
 
     @tb.provides(default=True)
     def train_empty_window(self, trainer: tb.Trainer) -> None:
-        for index in range(len(trainer.optimizers) if self._separate else 1):
-            closure = self._closure_for(trainer, index)
-            trainer.updates.step(closure.indices, closure)
+        for closure in self._closures:
+            _step_whole_window(trainer, closure)
 
     @tb.provides(default=True)
     def window_loss(self, loss: Tensor | None) -> Tensor | None:
@@ -144,27 +145,17 @@ class Optimization:
 
     def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
         # The weights that the user is left with are the ones meant for use.
-        switched, self._switched, self._closure = self._switched, [], None
+        switched, self._switched, self._closures = self._switched, [], []
         for optimizer in switched:
             optimizer.eval()
         losses, self._losses = self._losses, LossCheck()
         if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
             losses.check(trainer)  # A bad loss is the likely cause, and the core notes it.
 
-    def _closure_for(self, trainer: tb.Trainer, index: int) -> Closure:
-        if self._separate:
-            return self._closure_class(trainer, (index,), index, self._warn_skipped)
-        return self._closure_class(
-            trainer, range(len(trainer.optimizers)), None, self._warn_skipped
-        )
-
     def _other_optimizers(self, trainer: tb.Trainer, first: Mapping[str, Any]) -> dict[str, Any]:
         """Give each later optimizer the whole window, and merge the last batch's outputs."""
         outputs = [first]
-        for index in range(1, len(trainer.optimizers)):
-            closure = self._closure_for(trainer, index)
-            trainer.updates.step(closure.indices, closure)
-            outputs.append(closure.output)
+        outputs += [_step_whole_window(trainer, closure) for closure in self._closures[1:]]
         merged = {key: value for output in reversed(outputs) for key, value in output.items()}
         losses = {
             i: output["loss"].detach() for i, output in enumerate(outputs) if "loss" in output
@@ -179,6 +170,22 @@ class Optimization:
                 "return the loss. This is said once a run.",
                 stacklevel=2,
             )
+
+
+def _step(trainer: tb.Trainer, closure: Closure) -> Mapping[str, Any]:
+    """Step the closure's optimizers, and return the last batch's output."""
+    closure.output = {}
+    try:
+        trainer.updates.step(closure.indices, closure.run)
+        return closure.output
+    finally:
+        closure.window, closure.output = None, {}  # No batch or graph may outlive its window.
+
+
+def _step_whole_window(trainer: tb.Trainer, closure: Closure) -> Mapping[str, Any]:
+    closure.window = trainer.window
+    closure.reset()
+    return _step(trainer, closure)
 
 
 def _refuse_shared_replays(trainer: tb.Trainer) -> None:

@@ -33,7 +33,7 @@ def read_output(result: object) -> tuple[Tensor | None, float, dict[str, Any]]:
             raise _refusal(f'a {type(loss).__name__} as its "loss"')
         if "loss_weight" in result:
             weight = _read_weight(result["loss_weight"])
-    if loss.numel() != 1:
+    if loss.ndim and loss.numel() != 1:
         raise _refusal(f"a loss of shape {tuple(loss.shape)}, which needs a mean or a sum")
     if weight and not loss.requires_grad:
         raise _refusal("a loss with no graph: it is detached, or no parameter requires a gradient")
