@@ -37,8 +37,8 @@ class FitLoop:
     def run(self) -> None:
         hook, active = self._hook, self._active
         hook.fit_start()
-        hook.idle_hooks()
-        hook.step_done(False)
+        hook.idle_hooks()  # The answer is only a hint, and the loop has no use for it.
+        hook.step_done(epoch_done=False)  # This closes what `fit_start` has logged.
         stopping = self._stop_is_due()
         finished = self._out_of_epochs()
         while not finished:
@@ -137,7 +137,7 @@ class FitLoop:
                 raise
             result = None
         if updates.applied:
-            progress.step = step + 1
+            progress.step = step + 1  # The listeners of `batch_end` see the update counted.
         if active.batch_end:
             active.batch_end(batch, batch_idx, _as_output(result))
         elif type(result) not in (Tensor, dict):

@@ -32,7 +32,7 @@ def fit(
         hook.place_model()
         hook.prepare_model()
         start_training(state.model)
-        training.switches = training.switches or snapshot.switches(state.model)
+        training.initial_modes = training.initial_modes or snapshot.switches(state.model)
         training.cursor.attach(train, hook.prepare_loader(train, "train"))
         training.val_sources, training.val = val, {}
         state.loaders = {"train": {None: training.cursor.loader}, "validate": {}}

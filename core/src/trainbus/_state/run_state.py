@@ -35,7 +35,7 @@ class Training:
     """The validation data as `fit` was given it. `val` is what `prepare_loader` made of it."""
     val: Loaders = attrs.Factory(dict)
     metrics: dict[str, float] = attrs.Factory(dict)
-    switches: dict[str, bool] = attrs.Factory(dict)
+    initial_modes: dict[str, bool] = attrs.Factory(dict)
     """What was frozen, or in eval mode, when the first fit began."""
     batches_done: int = 0
     """The batches of the windows that will not run again."""

@@ -66,7 +66,7 @@ def gather(state: RunState, bus: Bus) -> dict[str, Any]:
     pending = model.named_parameters() if user_controls_gradients(bus, model) else ()
     return {
         "model": model.state_dict(),
-        "switches": dict(switches(model).items() - state.training.switches.items()),
+        "switches": dict(switches(model).items() - state.training.initial_modes.items()),
         "gradients": {name: p.grad for name, p in pending if p.grad is not None},
         "optimizers": [_typed(o, bus.hook.optimizer_state(o)) for o in state.optimizers],
         "schedulers": [_typed(s.scheduler, s.scheduler.state_dict()) for s in state.schedulers],

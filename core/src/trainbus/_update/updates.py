@@ -36,7 +36,7 @@ class _Step:
     indices: Sequence[int]
     closure: Callable[[], Any]
     partial: bool
-    evaluated: bool = False
+    closure_ran: bool = False
     loss: Any = None
     index: int = 0
     """The optimizer whose turn it is. The next two fields are about this optimizer."""
@@ -130,7 +130,7 @@ class Updates:
         dropped = False
         try:
             if self._hook.optimizer_step(optimizer, index, batch_idx, evaluate, options) is True:
-                step.stepped = True
+                step.stepped = True  # The provider has changed the parameters by itself.
         except SkipUpdate as request:
             if step.stepped or step.evaluations > 1:
                 raise
@@ -161,10 +161,11 @@ class Updates:
         if step.evaluations > 1:
             return self._replay(step)
         counter = self._state.progress.optimizers[step.index].step
-        counter.ready += not step.partial
-        if not step.evaluated:
-            step.evaluated = True
-            # A step that the closure itself makes is not the one that is awaited.
+        if not step.partial:
+            counter.ready += 1
+        if not step.closure_ran:
+            step.closure_ran = True
+            # An `optimizer.step` inside the closure must not be mistaken for this update's.
             awaited, self._awaited = self._awaited, None
             try:
                 step.loss = step.closure()
