@@ -53,7 +53,13 @@ def current():
                 if kind := getattr(spec, "trainbus_kind", None):
                     surface[f"hook {name} ({kind})"] = parameters(spec)
                     hooks.add(name)
-    for package in (*PACKAGES, "trainbus.testing", "trainbus.inspection", "trainbus.options"):
+    for package in (
+        *PACKAGES,
+        "trainbus.testing",
+        "trainbus.inspection",
+        "trainbus.options",
+        "trainbus.weights",
+    ):
         module = importlib.import_module(package)
         for name in module.__all__:
             item, path = getattr(module, name), f"{package}.{name}"

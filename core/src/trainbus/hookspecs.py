@@ -51,6 +51,14 @@ def join_ranks() -> None:
     """Set `trainer.rank`, `.world_size` and `.device`. By default there is one process."""
 
 
+@hookspec(kind="action", tier="engine")
+def expected_ranks() -> tuple[int, int] | None:
+    """Return the rank and the world size that `join_ranks` will set, without joining anyone.
+
+    It is emitted when the trainer is built, so that a script can split its data before `fit`.
+    """
+
+
 @hookspec
 def start_over() -> None:
     """`fit` got another model than last time, so forget what was learned about the old one."""
@@ -166,6 +174,7 @@ def epoch_start() -> None:
     """An epoch begins, before its data is opened.
 
     Use it to change what depends on `trainer.progress.epoch`, such as an augmentation's strength.
+    The trainer has just called the loader's `set_epoch` methods, so a call of your own wins.
     A run that has to reopen the data in mid-epoch emits it again, with `progress.batch_idx` above
     0, and then undoes any change that it made to the trainer's saved state.
     """

@@ -1,8 +1,9 @@
 """Single functions as plugins, for `trainer.on` and `trainer.provide`."""
 
 import functools
-import itertools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import attrs
@@ -13,8 +14,9 @@ from trainbus._bus.signatures import Implementation, Precedence, Spec, read_impl
 from trainbus._errors import ConfigurationError
 from trainbus._markers import PROJECT
 from trainbus._state.progress import Progress
+from trainbus._state.run_state import RunState
 
-# Counting by the trainer's own counters keeps the rhythm across a resume.
+# On these hooks `every` goes by the trainer's own counters. On the others it counts the calls.
 _COUNTERS: dict[str, Callable[[Progress], int]] = {
     "batch_start": lambda progress: progress.batches.ready,
     "batch_end": lambda progress: progress.batches.ready,
@@ -30,41 +32,77 @@ SHAPING = frozenset({
 """Listeners on these hooks are taken to change the result, so they follow into a fork."""
 
 
-def script_plugin(
-    name: str, spec: Spec, function: Callable[..., Any], *, provider: bool, every: int = 1
-) -> Plugin:
-    options.count(least=1).check(every, "every")
-    marks = getattr(function, f"{PROJECT}_impl", {})
-    implementation = read_implementation(
-        spec, name, function, marks, Precedence.EXPLICIT if provider else None
-    )
-    if every > 1:
-        if implementation.role == "wrapper":
-            raise ConfigurationError(
-                f"The wrapper {implementation} cannot skip calls. Remove `every`."
-            )
-        implementation = _every_nth_call(implementation, every)
-    plugin = Plugin(name, None, "script", "script")
-    plugin.implementations.append(implementation)
-    return plugin
+@attrs.frozen(eq=False)
+class AttachedFunction:
+    """A function that a script has attached to a hook."""
+
+    function: Callable[..., Any]
+    spec: Spec
+    provider: bool
+    every: int
+    follows_into_forks: bool
+
+    def as_plugin(self, name: str, state: RunState) -> Plugin:
+        options.count(least=1).check(self.every, "every")
+        marks = getattr(self.function, f"{PROJECT}_impl", {})
+        precedence = Precedence.EXPLICIT if self.provider else None
+        implementation = read_implementation(self.spec, name, self.function, marks, precedence)
+        if self.every > 1:
+            implementation = _every_nth_call(implementation, self.every, state)
+        plugin = Plugin(name, None, "script", "script")
+        plugin.implementations.append(implementation)
+        return plugin
+
+    def redefines(self, other: "AttachedFunction") -> bool:
+        """Return whether this is `other` defined again, as when a notebook's cell is run again.
+
+        Closures from one factory or loop share their code, and two functions of one script are
+        compiled together. Both kinds stay distinct.
+        """
+        new, old = inspect.unwrap(self.function), inspect.unwrap(other.function)
+        if self.spec.name != other.spec.name or not (
+            hasattr(new, "__code__") and hasattr(old, "__code__")
+        ):
+            return False
+        same_name = (new.__module__, new.__qualname__) == (old.__module__, old.__qualname__)
+        if not same_name or new.__code__ is old.__code__ or _compiled_together(new, old):
+            return False
+        return new.__name__ not in ("<lambda>", "_") or new.__code__ == old.__code__
 
 
-def _every_nth_call(implementation: Implementation, every: int) -> Implementation:
-    calls = itertools.count(1)
-    counter = _COUNTERS.get(implementation.hook, lambda _: next(calls))
-    extra = ("trainer", "applied") if implementation.hook == "step_end" else ("trainer",)
-    arguments = (
-        *implementation.arguments,
-        *(name for name in extra if name not in implementation.arguments),
-    )
-    trainer_at, wanted = arguments.index("trainer"), len(implementation.arguments)
-    applied_at = arguments.index("applied") if implementation.hook == "step_end" else None
+def _compiled_together(new: Any, old: Any) -> bool:
+    code, other, frame = new.__code__, old.__code__, inspect.currentframe()
+    if code.co_filename != other.co_filename:
+        return False
+    if new.__globals__.get("__file__") == code.co_filename:
+        return bool(code.co_firstlineno != other.co_firstlineno)
+    while frame is not None and not {id(code), id(other)} <= set(map(id, _nested(frame.f_code))):
+        frame = frame.f_back
+    return frame is not None
 
-    @functools.wraps(implementation.function)
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield inner
+            yield from _nested(inner)
+
+
+def _every_nth_call(implementation: Implementation, every: int, state: RunState) -> Implementation:
+    if implementation.role == "wrapper":
+        raise ConfigurationError(f"The wrapper {implementation} cannot skip calls. Remove `every`.")
+    hook, function, wanted = implementation.hook, implementation.function, implementation.arguments
+    key = f"{hook} {implementation.plugin}"
+    arguments = (*wanted, "applied") if hook == "step_end" and "applied" not in wanted else wanted
+
+    @functools.wraps(function)
     def sometimes(*values: Any) -> Any:
-        progress = values[trainer_at].progress
-        if counter(progress) % every == 0 and (applied_at is None or values[applied_at]):
-            return implementation.function(*values[:wanted])
-        return None
+        if hook == "step_end" and not values[arguments.index("applied")]:
+            return None
+        if hook in _COUNTERS:
+            count = _COUNTERS[hook](state.progress)
+        else:
+            count = state.call_counts[key] = state.call_counts.get(key, 0) + 1
+        return None if count % every else function(*values[: len(wanted)])
 
     return attrs.evolve(implementation, function=sometimes, arguments=arguments)

@@ -6,24 +6,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import attrs
 import torch
 from torch import nn
 
+from trainbus._api.attachment import Attachment
 from trainbus._errors import ConfigurationError
-from trainbus._state.log_router import LogRouter
 from trainbus.inspection import is_automatic
 
 if TYPE_CHECKING:
     from trainbus._api.trainer import Trainer
-
-
-@attrs.frozen(eq=False)
-class Attachment:
-    """What a trainer leaves on the modules that it runs."""
-
-    trainer: "Trainer"
-    logs: LogRouter
 
 
 class Module(nn.Module):
@@ -46,14 +37,15 @@ class Module(nn.Module):
                 f"This {type(self).__name__} has no trainer yet. Use `self.trainer` in a hook, "
                 "such as `setup` or `configure_optimizers`."
             )
-        return self._attachment.trainer
+        trainer: Trainer = self._attachment.trainer
+        return trainer
 
     @property
     def device(self) -> torch.device:
         """Where the model's tensors are."""
         for tensor in itertools.chain(self.parameters(), self.buffers()):
             return tensor.device
-        return torch.device("cpu") if self._attachment is None else self.trainer.device
+        return torch.device("cpu") if self._attachment is None else self._attachment.state.device
 
     def log(
         self,
@@ -114,5 +106,5 @@ def attached(model: nn.Module, attachment: Attachment) -> Iterator[None]:
         yield
     finally:
         for module, owner in zip(modules, earlier, strict=True):
-            if attachment.trainer.is_fork or (owner and owner.trainer.stage is not None):
+            if attachment.state.is_fork or (owner and owner.state.stage is not None):
                 module["_attachment"] = owner

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from trainbus import hookspecs
-from trainbus._api.function_plugins import script_plugin
+from trainbus._api.function_plugins import AttachedFunction
 from trainbus._api.module import Module
 from trainbus._bus import ordering
 from trainbus._bus.bus import Bus
@@ -30,7 +30,7 @@ class Registry:
         self._core = Plugin("core", defaults, "core", "core")
         self._uncollected = Plugin("core (log)", Uncollected(), "core", "core")
         self._model: list[Plugin] = []
-        self.functions: dict[Plugin, bool] = {}  # The flag says whether it follows into a fork.
+        self.functions: dict[Plugin, AttachedFunction] = {}
         bus.add_specs(hookspecs)
 
     def activate(
@@ -48,7 +48,11 @@ class Registry:
         self.listed = ordering.active_plugins(
             plugins, autoload=False, disable=(), inherited=inherited
         )
-        self.functions = {plugin: True for plugin, follows in parent.functions.items() if follows}
+        self.functions = {
+            attached.as_plugin(plugin.name, self._state): attached
+            for plugin, attached in parent.functions.items()
+            if attached.follows_into_forks
+        }
         self.register()
 
     def decorator(
@@ -58,19 +62,24 @@ class Registry:
         spec = self.bus.spec(hook)
 
         def add(function: F) -> F:
-            name = ordering.free_name(getattr(function, "__name__", "script"), self.bus.plugins)
-            plugin = script_plugin(name, spec, function, provider=provider, every=every)
-            self.functions[plugin] = follows
+            new, before = AttachedFunction(function, spec, provider, every, follows), self.functions
+            replaced = [plugin for plugin, old in before.items() if new.redefines(old)]
+            others = (plugin for plugin in self.bus.plugins if plugin not in replaced)
+            name = ordering.free_name(getattr(function, "__name__", "script"), others)
+            entries = [entry for entry in before.items() if entry[0] not in replaced]
+            place = list(before).index(replaced[0]) if replaced else len(entries)
+            entries.insert(place, (new.as_plugin(name, self._state), new))
+            self.functions = dict(entries)
             try:
                 self.register()
             except ConfigurationError:
-                del self.functions[plugin]
+                self.functions = before
                 raise
             return function
 
         return add
 
-    def bind(self, model: nn.Module) -> None:
+    def bind(self, model: nn.Module | None) -> None:
         """Make `model` the one that hooks are given, and add its own hooks."""
         before = self._state.model, self._model
         original = uncompiled(model)
@@ -93,6 +102,11 @@ class Registry:
         finally:
             self._state.model, self._model = before
             self.register()
+
+    def unbind(self) -> None:
+        """Let go of the model. No hook can be emitted until the next `bind`."""
+        self._state.model, self._model = None, []
+        self.bus.clear()
 
     def register(self) -> None:
         for plugin in self.listed:

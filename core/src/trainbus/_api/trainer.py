@@ -1,6 +1,7 @@
 """The trainer: the object that scripts call and plugins cooperate through."""
 
 import contextlib
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,9 +12,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainbus import options
+from trainbus._api.attachment import Attachment
 from trainbus._api.explain import explain
 from trainbus._api.function_plugins import SHAPING
-from trainbus._api.module import Attachment, Module, attached
+from trainbus._api.module import Module, attached
 from trainbus._api.registry import Registry
 from trainbus._bus.bus import Bus
 from trainbus._bus.signatures import Implementation
@@ -27,8 +30,10 @@ from trainbus._state.loaders import Loaders, holds_workers, length, named_loader
 from trainbus._state.log_router import LogRouter
 from trainbus._state.progress import Progress
 from trainbus._state.rng import RandomStreams
-from trainbus._state.run_state import RunState, Window
+from trainbus._state.run_state import RunState, Training, Window
+from trainbus._state.total_steps import total_steps
 from trainbus._update.optimizer_config import Schedule
+from trainbus._update.optimizer_handle import make_handles
 from trainbus._update.updates import Updates
 from trainbus.inspection import uncompiled
 
@@ -60,7 +65,7 @@ def _limit(name: str) -> Any:
         if self.stage is not None and not compared:
             RULES[name].check(value, name)
         setattr(self._state.limits, name, value)
-        self._total_steps = ()
+        self._state.known_total = ()
 
     return property(read, write)
 
@@ -130,8 +135,10 @@ class Trainer:
             self._state, self._bus, Defaults(self._state, self.hook, self.updates)
         )
         self._registry.activate(plugins, autoload=autoload, disable=disable)
-        self._total_steps: tuple[int | None, ...] = ()
         self._keep_workers: Any = None
+        self._attachment = Attachment(self, self._state, self._logs)
+        if self._bus.active.expected_ranks and (expected := self.hook.expected_ranks()):
+            self.rank, self.world_size = expected
 
     def fit(
         self,
@@ -233,22 +240,12 @@ class Trainer:
     @property
     def total_steps(self) -> int | None:
         """How many updates the whole training makes if none is skipped; None if unknowable."""
-        if not self._total_steps:
-            if "train" not in self.loaders:
-                raise ConfigurationError(
-                    "`total_steps` depends on the training data. Read it in `configure_optimizers` "
-                    "or a later hook."
-                )
-            totals = [] if self.max_steps is None else [self.max_steps]
-            epochs = 1 if self.fast_dev_run else self.max_epochs
-            batches, limit = self._state.longest_epoch, self._state.limits.batches("train")
-            if epochs is not None and batches is not None:
-                batches = min(batches, limit or batches)
-                # Each epoch makes a step at least, so later ones than `max_steps` cannot matter.
-                sizes = map(self.hook.window_size, range(int(min([epochs, *totals]))))
-                totals.append(sum(-(-batches // size) for size in sizes))
-            self._total_steps = (min(totals, default=None),)
-        return self._total_steps[0]
+        if "train" not in self.loaders:
+            raise ConfigurationError(
+                "`total_steps` depends on the training data. Read it in `configure_optimizers` "
+                "or a later hook."
+            )
+        return total_steps(self._state, self._bus)
 
     def batches(self, stage: str) -> int | None:
         """Return how many batches one pass of `stage` takes in this run; None if unsized."""
@@ -308,21 +305,28 @@ class Trainer:
     def preserve_random(self, *owners: object) -> AbstractContextManager[None]:
         """Return a context that restores the global random streams, and the owners' generators."""
         named = {str(number): owner for number, owner in enumerate(owners)}
-        return RandomStreams(self.device, named).preserved()
+        return RandomStreams(self.device, named, {}).preserved()
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that an exact resume needs. As in torch, its tensors are the live ones."""
         return snapshot.take(self._state, self._bus)
 
-    def load_state_dict(self, state: Mapping[str, Any], *, replay_workers: bool = True) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, replay_workers: bool = True, new_schedule: bool = False
+    ) -> None:
         """Make `fit` carry on from `state`. Before the first fit, the state waits for its model.
 
         A loader with workers is replayed up to its place even if it has a `state_dict`, which
         leaves out the workers' random states. `replay_workers=False` trades those for speed.
+
+        With `new_schedule=True`, rates and schedules that the script has changed since the save
+        replace the saved ones, from the saved step on. The optimizers keep their moments.
         """
         snapshot.check_keys(state)
-        if not replay_workers:
+        if not options.flag().check(replay_workers, "replay_workers"):
             state = {**state, "data": {**state["data"], "replay_workers": False}}
+        if options.flag().check(new_schedule, "new_schedule"):
+            state = {**state, "new_schedule": True}
         snapshot.load(self._state, self._bus, state)
 
     def _evaluate(self, stage: str, model: nn.Module, data: Data) -> list[list[Any]]:
@@ -342,9 +346,8 @@ class Trainer:
             )
         self._bus.get_trainer = weakref.ref(self)
         self._registry.bind(model)
-        self._total_steps = ()
         try:
-            with attached(model, Attachment(self, self._logs)):
+            with attached(model, self._attachment):
                 yield
         finally:
             self._keep_workers_out_of_cycles()
@@ -356,3 +359,32 @@ class Trainer:
             if self._keep_workers is not None:
                 self._keep_workers.detach()
             self._keep_workers = weakref.finalize(self, held.clear)
+
+    def __del__(self) -> None:
+        """Untie the trainer's parts from the model, so that each is freed when its owner goes."""
+        if sys.is_finalizing() or "_attachment" not in vars(self):
+            return
+        state, training = self._state, self._state.training
+        models = [
+            None if model is None else weakref.ref(model) for model in (state.model, training.model)
+        ]
+        self._registry.unbind()
+        self.updates.handles, training.model = (), None
+        if self._keep_workers is not None:
+            state.loaders, training.val, training.val_sources = {}, {}, {}
+            training.cursor.attach(None, ())
+        kind, parts = type(self), {k: v for k, v in vars(self).items() if k != "_attachment"}
+
+        def revive(attachment: Attachment) -> Trainer:
+            trainer: Trainer = object.__new__(kind)
+            vars(trainer).update(parts, _attachment=attachment)
+            trainer._bus.get_trainer = weakref.ref(trainer)
+            model, training.model = (reference and reference() for reference in models)
+            if training.model is None and models[1] is not None:
+                state.training, state.optimizers, state.schedulers = Training(), [], []
+                state.progress = Progress()
+            trainer._registry.bind(model)
+            trainer.updates.handles = make_handles(state, trainer.hook, trainer.updates)
+            return trainer
+
+        self._attachment.revive = revive

@@ -60,6 +60,8 @@ class Bus:
         self.specs: dict[str, Spec] = {}
         self.namespaces: list[Any] = []
         self.plugins: Sequence[Plugin] = ()
+        self.result_watchers: dict[str, Callable[[Any], None]] = {}
+        """By action, who is told a plugin's provider's result before any listener can fail."""
         self._manager = pluggy.PluginManager(PROJECT)
         self._place = place
         self.get_trainer = get_trainer
@@ -153,6 +155,14 @@ class Bus:
             if first is not error:
                 raise first
 
+    def clear(self) -> None:
+        """Let go of every plugin, until the next `register`."""
+        for name, _ in self._manager.list_name_plugin():
+            self._manager.unregister(name=name)
+        self.plugins, self._providers, self._call_wrappers, self._call_order = (), [], [], {}
+        vars(self.hook).clear()
+        vars(self.active).update(dict.fromkeys(self.specs))
+
     def _rebuild(self) -> None:
         """Register everything with pluggy, which decides the order, and resolve each hook."""
         manager = self._manager
@@ -163,6 +173,8 @@ class Bus:
             self._add(plugin.name, [i for i in plugin.implementations if not i.is_provider])
         for provider in self._providers:
             function = self._wrapped_steps.get(provider.hook, provider.function)
+            if provider.hook in self.result_watchers and provider.precedence != Precedence.CORE:
+                function = _reporting(function, self.result_watchers[provider.hook])
             wrapped = attrs.evolve(provider, function=function)
             self._add(f"{provider.plugin} ({provider.hook})", [wrapped])
         if self._trace:
@@ -230,6 +242,15 @@ class Bus:
         if stage not in (None, "train"):
             batch = f"{stage} batch {progress.eval_batch_idx}"
         error.add_note(f"{_NOTE}hook {source}, at epoch {progress.epoch}, {batch}")
+
+
+def _reporting(function: Callable[..., Any], report: Callable[[Any], None]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        result = function(*arguments)
+        report(result)
+        return result
+
+    return call
 
 
 def _choose_providers(implementations: Iterable[Implementation]) -> list[Implementation]:

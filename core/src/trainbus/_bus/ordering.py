@@ -114,6 +114,11 @@ def _as_list(items: Iterable[object], argument: str) -> list[object]:
 def _listed(item: object, catalogue: Catalogue) -> Plugin:
     if isinstance(item, str):
         return _installed(item, catalogue, "listed")
+    if item is None or type(item) in (bool, int, float, list, tuple):
+        raise ConfigurationError(
+            f"The plugin list holds {item!r:.60}, which is no plugin. Leave it out, or unpack it "
+            "with `*` if it is a list."
+        )
     if inspect.isclass(item):
         raise ConfigurationError(
             f"The plugin list holds the class {item.__name__}. Pass an instance: {item.__name__}()."

@@ -2,14 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainbus._bus.bus import Bus
-from trainbus._loops import preflight
 from trainbus._state.loaders import Loaders, empty
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
@@ -17,7 +17,13 @@ from trainbus._state.transfer import move
 STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
-def evaluate(state: RunState, bus: Bus, stage: str, loaders: Loaders) -> list[list[Any]]:
+def evaluate(
+    state: RunState,
+    bus: Bus,
+    stage: str,
+    loaders: Loaders,
+    around_batches: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+) -> list[list[Any]]:
     """Run `stage` over each loader. For "predict", return each loader's outputs."""
     hook, model = bus.hook, state.model
     with contextlib.ExitStack() as stack:
@@ -29,28 +35,13 @@ def evaluate(state: RunState, bus: Bus, stage: str, loaders: Loaders) -> list[li
         stack.enter_context(_eval_mode(model))
         stack.enter_context(torch.set_grad_enabled(getattr(model, "evaluate_with_grad", False)))
         hook.evaluation_start(stage)
-        outputs = [
-            _run_loader(state, bus, stage, loader, index, name)
-            for index, (name, loader) in enumerate(loaders.items())
-        ]
+        with around_batches():
+            outputs = [
+                _run_loader(state, bus, stage, loader, index, name)
+                for index, (name, loader) in enumerate(loaders.items())
+            ]
         hook.evaluation_end(stage)
     return outputs
-
-
-def prepare_validation(state: RunState, bus: Bus) -> bool:
-    """Return whether the fit validates. Its loaders are prepared the first time that it does."""
-    training = state.training
-    if not training.val_sources or state.limits.limit_val_batches == 0:
-        return False
-    if not training.val:
-        preflight.require_provider(state, bus, "validation_step")
-        preflight.check_not_empty(state, training.val_sources, "validation")
-        training.val = {
-            name: bus.hook.prepare_loader(source, "validate")
-            for name, source in training.val_sources.items()
-        }
-        state.loaders = {**state.loaders, "validate": training.val}
-    return True
 
 
 def _run_loader(

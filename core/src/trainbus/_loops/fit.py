@@ -16,9 +16,9 @@ from torch import Tensor
 from trainbus import options
 from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError, SkipUpdate
-from trainbus._loops.evaluate import evaluate, prepare_validation
 from trainbus._loops.idle_windows import IdleWindows
 from trainbus._loops.open_epoch import open_epoch
+from trainbus._loops.validation import Validation
 from trainbus._state.loaders import empty
 from trainbus._state.run_state import RunState, Window
 from trainbus._state.transfer import move
@@ -33,6 +33,7 @@ class FitLoop:
         self._hook, self._active = bus.hook, bus.active
         self._first_epoch = state.progress.epoch
         self._idle = IdleWindows(state)
+        self._validation = Validation(state, bus)
 
     def run(self) -> None:
         hook, active = self._hook, self._active
@@ -60,10 +61,12 @@ class FitLoop:
             stopping = self._stop_is_due()
             finished = self._out_of_epochs()
             if not epoch_done and (finished or (stopping and self._out_of_steps())):
-                self._validate_epoch()  # The metrics must describe the final weights.
+                self._validation.at_epoch_end()  # The metrics must describe the final weights.
             if active.save_point:
                 finished = self._offer_to_save(epoch_done, stopping)
         self._idle.warn_if_nothing_was_applied()
+        if finished or self._out_of_steps():
+            self._validation.warn_if_unused()
         hook.fit_end()
 
     def _fetch_window(self) -> list[Any]:
@@ -76,7 +79,7 @@ class FitLoop:
                 options.count(least=1).check(size, "window_size")
         if (limit := state.limits.batches("train")) is not None:
             size = max(0, min(size, limit - state.progress.batch_idx))
-        return state.training.cursor.fetch(size)
+        return state.training.cursor.fetch(size, state.progress.batch_idx)
 
     def _run_window(self, batches: list[Any]) -> None:
         state, active = self._state, self._active
@@ -104,8 +107,8 @@ class FitLoop:
             del training.cursor.pending[:done]
         if active.window_end:
             active.window_end(applied)
-        if training.val_sources and self._should_validate(applied, False):
-            self._validate()
+        if training.val_sources:
+            self._validation.run_if_due(applied, epoch_done=False)
         if active.step_end:
             active.step_end(applied)
         if applied:
@@ -151,7 +154,7 @@ class FitLoop:
             cursor.release()
             raise empty(cursor.loader, f"training data of epoch {progress.epoch}")
         self._idle.check_epoch(batches)
-        self._validate_epoch()
+        self._validation.at_epoch_end()
         self._hook.epoch_end()
         self._hook.step_schedulers("epoch", None)
         cursor.end_epoch(progress.batch_idx)
@@ -165,18 +168,6 @@ class FitLoop:
         if not last and self._out_of_epochs():  # A listener has just lowered `max_epochs`.
             self._hook.save_point(epoch_done, True)
         return self._out_of_epochs()
-
-    def _validate_epoch(self) -> None:
-        if not self._state.progress.validated and self._should_validate(False, True):
-            self._validate()
-
-    def _should_validate(self, applied: bool, epoch_done: bool) -> bool:
-        ready = prepare_validation(self._state, self._bus)
-        return ready and self._hook.should_validate(applied, epoch_done)
-
-    def _validate(self) -> None:
-        evaluate(self._state, self._bus, "validate", self._state.training.val)
-        self._state.progress.validated = True
 
     def _epoch_is_over(self) -> bool:
         state = self._state

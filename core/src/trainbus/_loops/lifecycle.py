@@ -11,14 +11,16 @@ from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._logging import record
 from trainbus._loops import preflight
-from trainbus._loops.evaluate import STEPS, evaluate, prepare_validation, start_training
+from trainbus._loops.evaluate import STEPS, evaluate, start_training
 from trainbus._loops.fit import FitLoop
+from trainbus._loops.validation import prepare_validation
 from trainbus._state import snapshot
-from trainbus._state.loaders import Loaders, length
+from trainbus._state.loaders import Loaders, is_list_of_loaders, length, list_of_loaders
 from trainbus._state.progress import OptimizerProgress, Progress, forget_unfinished
 from trainbus._state.run_state import RunState, Training
+from trainbus._state.setup_record import record_setup
 from trainbus._update.optimizer_config import read_optimizers
-from trainbus._update.optimizer_handle import make_handle
+from trainbus._update.optimizer_handle import make_handles
 from trainbus._update.updates import Updates
 from trainbus.inspection import uncompiled
 
@@ -32,7 +34,9 @@ def fit(
         hook.place_model()
         hook.prepare_model()
         start_training(state.model)
-        training.initial_modes = training.initial_modes or snapshot.switches(state.model)
+        if not training.initial_modes:
+            training.initial_modes = snapshot.switches(state.model)
+            training.initial_shapes = snapshot.buffer_shapes(state.model)
         training.cursor.attach(train, hook.prepare_loader(train, "train"))
         training.val_sources, training.val = val, {}
         state.loaders = {"train": {None: training.cursor.loader}, "validate": {}}
@@ -41,6 +45,9 @@ def fit(
         state.longest_epoch = None if None in lengths else max(lengths)
         if optimizers is not None or not state.optimizers:
             configure_optimizers(state, bus, updates, optimizers)
+            training.setup = record_setup(state, bus)
+        else:
+            preflight.check_new_parameters(state)
         _restore(state, bus)
         hook.tune(train)
         bus.wrap_steps("training_step", *(["validation_step"] if training.val else []))
@@ -64,7 +71,12 @@ def evaluate_once(state: RunState, bus: Bus, stage: str, data: Loaders) -> list[
         loaders = {name: bus.hook.prepare_loader(loader, stage) for name, loader in data.items()}
         state.loaders = {stage: loaders}
         bus.wrap_steps(STEPS[stage])
-        return evaluate(state, bus, stage, loaders)
+        try:
+            return evaluate(state, bus, stage, loaders)
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            if is_list_of_loaders(data.get(None)) and not isinstance(error, ConfigurationError):
+                raise list_of_loaders(stage) from error
+            raise
 
 
 def configure_optimizers(state: RunState, bus: Bus, updates: Updates, given: object) -> None:
@@ -83,7 +95,8 @@ def configure_optimizers(state: RunState, bus: Bus, updates: Updates, given: obj
         )
     preflight.check_parameters(state.model, optimizers)
     state.optimizers, state.schedulers = optimizers, schedulers
-    updates.handles = [make_handle(at, state, bus.hook, updates) for at in range(len(optimizers))]
+    state.training.trainable = {id(p) for p in state.model.parameters() if p.requires_grad}
+    updates.handles = make_handles(state, bus.hook, updates)
     counters = state.progress.optimizers
     counters[:] = [*counters, *(OptimizerProgress() for _ in optimizers)][: len(optimizers)]
 
@@ -94,7 +107,7 @@ def _running(state: RunState, bus: Bus, stage: str, optimizers: object = None) -
     error: BaseException | None = None
     try:
         state.stage = "train" if stage == "fit" else stage
-        state.loaders = {}
+        state.loaders, state.known_total = {}, ()
         active = {p.name: p.origin for p in bus.plugins if p.kind in ("plugin", "script")}
         record("run", stage=stage, plugins=active)
         preflight.check_unique(bus)
@@ -124,7 +137,7 @@ def _carry_on_or_start_over(state: RunState, bus: Bus) -> None:
     earlier = state.training
     if earlier.model is not None and uncompiled(earlier.model) is not uncompiled(state.model):
         state.training = Training(waiting=earlier.offered)
-        state.progress = Progress()
+        state.progress, state.call_counts = Progress(), {}
         state.optimizers, state.schedulers = [], []
         bus.hook.start_over()
     state.training.model = state.model

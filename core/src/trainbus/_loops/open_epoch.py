@@ -4,29 +4,34 @@ from torch import Tensor
 
 from trainbus._bus.bus import Bus
 from trainbus._state import snapshot
-from trainbus._state.data_resume import place_of, seek
+from trainbus._state.data_cursor import Pass
+from trainbus._state.data_place import place_of
+from trainbus._state.data_resume import Seek
 from trainbus._state.run_state import RunState
+from trainbus._state.set_epoch import set_epoch
 
 
 def open_epoch(state: RunState, bus: Bus) -> None:
     training, cursor = state.training, state.training.cursor
-    streams = training.streams(state.device, state.model)
     if training.resume is not None:
-        streams.restore(training.resume["random"])
-        seek(state, training.resume["data"], streams, lambda: _start_epoch_again(state, bus))
+        seek = Seek(state, training.resume["data"], lambda: _start_epoch_again(state, bus))
+        seek.run(training.resume["random"])
         training.resume = None
-    elif state.progress.batch_idx:
+    elif state.progress.batch_idx or cursor.current.offset:
         bus.notify(
             f"Carrying on in mid-epoch: the data's first {state.progress.batch_idx} batches "
             "count as done, and are skipped."
         )
         # What `epoch_start` did in this process still stands.
-        place = place_of(cursor, state.world_size, with_loader=False)
-        seek(state, place, streams, lambda: streams.restore(place["opened"]))
+        place, streams = place_of(state), training.streams(state.device, state.model)
+        seek = Seek(state, place, lambda: streams.restore(place["opened"]))
+        seek.run(streams.capture())
     if cursor.iterator is None:
-        cursor.origin = streams.capture()
+        streams = training.streams(state.device, state.model)
+        cursor.current = Pass(origin=streams.capture())
+        set_epoch(cursor, state.progress.epoch)
         bus.hook.epoch_start()
-        cursor.opened = streams.capture()
+        cursor.current.opened = streams.capture()
         cursor.iterator = iter(cursor.loader)
         cursor.used = True
 

@@ -11,7 +11,15 @@ from trainbus._bus.bus import Bus
 from trainbus._bus.signatures import Implementation
 from trainbus._errors import ConfigurationError
 from trainbus._state.limits import Limits
-from trainbus._state.loaders import Loaders, check_loader, check_separate, empty, length
+from trainbus._state.loaders import (
+    Loaders,
+    check_loader,
+    check_separate,
+    empty,
+    is_list_of_loaders,
+    length,
+    list_of_loaders,
+)
 from trainbus._state.run_state import RunState
 from trainbus._traits import Traits
 from trainbus.inspection import is_automatic, parameters_of, uncompiled
@@ -23,6 +31,9 @@ def check_fit_arguments(limits: Limits, train: Any, val: Loaders) -> None:
     check_loader(train, "training")
     if limits.limit_val_batches != 0:
         check_separate(train, val)
+        # If the training batches are loaders too, as in meta-learning, the list is meant.
+        if is_list_of_loaders(val.get(None)) and not is_list_of_loaders(train):
+            raise list_of_loaders("validation")
     if not val and limits.validate_every is not None:
         warnings.warn("validate_every is set, but `fit` got no validation data.", stacklevel=3)
 
@@ -83,6 +94,19 @@ def check_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
             "No optimizer holds a parameter of this model, so the model will not change. Build "
             "the optimizer from the parameters of the model that is passed to `fit`.",
             stacklevel=5,
+        )
+
+
+def check_new_parameters(state: RunState) -> None:
+    """Warn if a fit that keeps the last one's optimizers has parameters that they lack."""
+    known = state.training.trainable | set(map(id, parameters_of(state.optimizers)))
+    named = uncompiled(state.model).named_parameters()
+    if new := [name for name, p in named if p.requires_grad and id(p) not in known]:
+        warnings.warn(
+            f"No optimizer holds {len(new)} parameters that have become trainable, such as "
+            f"{new[0]}, so they will not change. A second `fit` keeps the optimizers of the "
+            "first. Pass new ones, as in `fit(..., optimizers=model.configure_optimizers())`.",
+            stacklevel=4,
         )
 
 

@@ -1,10 +1,41 @@
 """The place in the training data."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import attrs
+
+from trainbus._state.data_digest import excerpt
 from trainbus._state.loaders import holds_workers, length
+from trainbus._state.object_search import small_values
+
+
+@attrs.define(eq=False)
+class Pass:
+    """What it takes to go through one epoch's data again, and to tell whether it is the same."""
+
+    origin: dict[str, Any] | None = None
+    """The random states from which the epoch began."""
+    opened: dict[str, Any] | None = None
+    """The same after `epoch_start`, when the data was opened."""
+    excerpts: dict[int, Any] = attrs.Factory(dict)
+    """An excerpt, or a digest, of batch 0 and of each batch whose index is a power of two."""
+    offset: int = 0
+    """How many samples come before batch 0, after a resume with batches of another size."""
+    batches: int = 0
+    """How many batches the epoch had, once it has ended."""
+
+
+@attrs.define(eq=False)
+class LookAhead:
+    """The next batch, if it was fetched early so that a saved state could describe it."""
+
+    loader_state: Any
+    batches: list[Any]
+    error: Exception | None
+    hand_over: Callable[[], None]
+    """It moves the random streams on, as the fetch would have."""
 
 
 class Cursor:
@@ -17,47 +48,69 @@ class Cursor:
         self.iterator: Iterator[Any] | None = None
         self.pending: list[Any] = []
         """Batches that were fetched and have not been trained on."""
+        self.ahead: LookAhead | None = None
         self.exhausted = False
         self.used = False
         """Whether `loader` has been iterated."""
-        self.origin: dict[str, Any] | None = None
-        """The random states from which this epoch began."""
-        self.opened: dict[str, Any] | None = None
-        """The same after `epoch_start`, when the data was opened."""
+        self.current = Pass()
+        self.previous: Pass | None = None
         self.epoch_lengths: list[int] = []
         """For an iterator that spans epochs, the batches that each earlier epoch took."""
         self.first_origin: dict[str, Any] | None = None
         """The random states with which such an iterator was opened."""
+        self.fresh_values: dict[str, Any] = {}
+        """The source's small values before it was first iterated."""
+        self.full_length: int | None = None
+        """The loader's length with no offset."""
+        self.undo_offset: Callable[[], None] | None = None
+        self.next_excerpt = 0
 
     def attach(self, source: object, loader: Iterable[Any]) -> None:
         if source is not self.source:
             self.release()
-            self.epoch_lengths, self.used = [], False
+            self.epoch_lengths, self.used, self.previous = [], False, None
+            self.current.excerpts = {}
+            self.fresh_values = small_values(source)
         self.source, self.loader = source, loader
 
     def release(self) -> None:
-        self.iterator, self.pending, self.exhausted = None, [], False
+        self.iterator, self.pending, self.ahead, self.exhausted = None, [], None, False
+        self.next_excerpt = 0
+        if self.undo_offset is not None:
+            self.undo_offset()
+            self.undo_offset = None
 
     def pause(self) -> None:
         """End the workers that only the open iterator keeps alive. Carrying on replays them."""
-        if getattr(self.loader, "num_workers", 0) and not holds_workers(self.loader):
+        workers = getattr(self.loader, "num_workers", 0) and not holds_workers(self.loader)
+        if workers or self.undo_offset is not None:
             self.release()
 
-    def fetch(self, size: int) -> list[Any]:
-        """Return the next `size` batches, or as many as are left.
+    def length(self) -> int | None:
+        return length(self.loader) if self.undo_offset is None else self.full_length
+
+    def fetch(self, size: int, done: int) -> list[Any]:
+        """Return the next `size` batches, or as many as are left, after `done` others.
 
         They stay pending until their window has run, so an exception loses none.
         """
         pending = self.pending
         if len(pending) < size and self.iterator is not None and not self.exhausted:
             try:
-                pending.extend(itertools.islice(self.iterator, size - len(pending)))
+                if self.ahead is not None:
+                    self._take_look_ahead(self.ahead)
+                if not self.exhausted:
+                    pending.extend(itertools.islice(self.iterator, size - len(pending)))
             except BaseException:
                 # An iterator that has raised may skip a batch or end early: open a new one.
                 if not isinstance(self.loader, Iterator):
                     self.release()
                 raise
             self.exhausted = len(pending) < size
+            while (index := self.next_excerpt) < done + len(pending):
+                if index >= done:
+                    self.current.excerpts.setdefault(index, excerpt(pending[index - done]))
+                self.next_excerpt = 2 * index or 1
         return pending[:size]
 
     def at_end(self, done: int, limit: int | None) -> bool:
@@ -71,9 +124,18 @@ class Cursor:
 
     def end_epoch(self, done: int) -> None:
         if isinstance(self.loader, Iterator) and not self.exhausted:
-            self.first_origin = self.first_origin if self.epoch_lengths else self.opened
+            self.first_origin = self.first_origin if self.epoch_lengths else self.current.opened
             self.epoch_lengths.append(done)
         else:
             self.epoch_lengths = []
-        self.origin = self.opened = None
+        self.current.batches = done
+        self.previous, self.current = self.current, Pass()
         self.release()
+
+    def _take_look_ahead(self, ahead: LookAhead) -> None:
+        self.ahead = None
+        ahead.hand_over()
+        if ahead.error is not None:
+            raise ahead.error
+        self.pending += ahead.batches
+        self.exhausted = not ahead.batches

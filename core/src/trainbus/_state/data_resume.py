@@ -1,6 +1,9 @@
-"""Saving the place in the training data, and finding it again."""
+"""Finding a saved place in the training data again, and checking that the data is the same.
 
-import collections
+Whatever the loader drew before that place, it draws again from the same random states. That gives
+it the same order and the same worker seeds, without running the model.
+"""
+
 import inspect
 import itertools
 import warnings
@@ -10,102 +13,268 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainbus._errors import ConfigurationError
-from trainbus._state.data_cursor import Cursor
+from trainbus._state.data_cursor import Pass
+from trainbus._state.data_digest import digest, excerpt
+from trainbus._state.data_place import loader_state, pass_from
 from trainbus._state.loaders import length
-from trainbus._state.progress import Progress
+from trainbus._state.object_search import small_values
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
+from trainbus._state.sample_offset import leave_out
+from trainbus._state.set_epoch import set_epoch
+
+_GLOBAL_STREAMS = ("python", "numpy", "torch")
+_ENOUGH_TO_COMPARE = 5
 
 
-def place_of(cursor: Cursor, ranks: int, *, with_loader: bool = True) -> dict[str, Any]:
-    loader: Any = cursor.loader
-    # Asked before its first pass, a loader may start one. With batches pending it is ahead of us.
-    fit_to_ask = not cursor.pending and (cursor.iterator is not None or cursor.origin is None)
-    ask = with_loader and fit_to_ask and cursor.used and hasattr(loader, "state_dict")
-    return {
-        "origin": cursor.origin,
-        "opened": cursor.opened,
-        "exhausted": cursor.exhausted and not cursor.pending,
-        "laps": list(cursor.epoch_lengths),
-        "first_origin": cursor.first_origin if cursor.epoch_lengths else None,
-        "loader": loader.state_dict() if ask else None,
-        "ranks": ranks,
-        "length": length(loader),
-        "batch_size": getattr(loader, "batch_size", None),
-    }
+class Seek:
+    """One search for a place. `start_epoch` emits `epoch_start` for what it sets up."""
 
+    def __init__(
+        self, state: RunState, place: Mapping[str, Any], start_epoch: Callable[[], None]
+    ) -> None:
+        self._state, self._place, self._start_epoch = state, place, start_epoch
+        self._cursor = state.training.cursor
+        self._loader: Any = self._cursor.loader
+        self._comparable = True  # It is false if the batches are known to have changed.
+        self._workers_started = False
 
-def seek(
-    state: RunState,
-    place: Mapping[str, Any],
-    streams: RandomStreams,
-    start_epoch: Callable[[], None],
-) -> None:
-    """Bring the cursor to `place`, and leave the random streams as they are now.
-
-    Whatever the loader drew before `place`, it draws again from the same states. That gives it
-    the same order and the same worker seeds, without running the model.
-    """
-    cursor, progress = state.training.cursor, state.progress
-    loader: Any = cursor.loader
-    done = _converted(place, loader, state.world_size, progress)
-    own_state = place["loader"] if _can_load(place, loader) else None
-    replays = own_state is None and bool(place["laps"] or (done and not place["exhausted"]))
-    if replays and inspect.isgenerator(loader):
-        _check_fresh(loader)
-    if own_state is None and (part := _stateful_part(loader)):
-        _warn(
-            f"the loader's {part} has a state, which the loader does not save",
-            "Use torchdata's StatefulDataLoader.",
-        )
-    now = streams.capture()
-    try:
-        if getattr(loader, "persistent_workers", False) and progress.epoch > 0:
-            iter(loader)  # Only the pass that starts the workers draws their seed.
-            _warn("the loader's persistent workers keep random states that cannot be saved", _FRESH)
+    def run(self, random: Mapping[str, Any]) -> None:
+        """Bring the cursor to the place, and leave the random streams in the states `random`."""
+        cursor, place, progress = self._cursor, self._place, self._state.progress
+        self._streams().restore(random)
+        self._now = {**random, **self._streams().capture()}
+        cursor.current = pass_from(place)
+        cursor.previous = place.get("previous") and pass_from(place["previous"])
         cursor.epoch_lengths, cursor.first_origin = list(place["laps"]), place["first_origin"]
-        if cursor.epoch_lengths and own_state is None:
-            streams.restore(place["first_origin"])
-            for count in cursor.epoch_lengths:
-                _skip(iter(loader), count)
-        if done:
-            cursor.origin, cursor.opened = place["origin"], place["opened"]
-            streams.restore(place["origin"])
-            start_epoch()
-        if own_state is not None:
-            loader.load_state_dict(own_state)
-        if done and not place["exhausted"]:
-            cursor.iterator = iter(loader)
+        self._follow_changed_batches()
+        own_state = place["loader"] if self._can_load() else None
+        begun = bool(progress.batch_idx or cursor.current.offset)
+        if own_state is None and (place["laps"] or (begun and not place["exhausted"])):
+            _check_fresh(self._loader)
+        try:
             if own_state is None:
-                _replay(cursor, cursor.iterator, done, streams, now)
-        else:
-            if own_state is not None and isinstance(loader, DataLoader):
-                iter(loader)  # It applies a state on its next pass, and that pass is over.
-            if done:
+                self._replay_spanned_epochs()
+            if begun:
+                self._enter(cursor.current, progress.epoch)
+            elif self._may_remember(own_state):
+                self._replay_previous_epoch()
+            if own_state is None:
+                self._start_persistent_workers(progress.epoch)
+            else:
+                self._loader.load_state_dict(own_state)
+            if begun and not place["exhausted"]:
+                self._reopen(replay=own_state is None)
+            elif own_state is not None and isinstance(self._loader, DataLoader):
+                iter(self._loader)  # It applies a state on its next pass, and that pass is over.
+            if begun and place["exhausted"]:
                 cursor.iterator, cursor.exhausted = iter(()), True
-        cursor.used = True
-    except BaseException:
-        cursor.release()
-        raise
-    finally:
-        streams.restore(now)
+            if not begun:
+                cursor.current = Pass()
+            cursor.used = True
+        except BaseException:
+            cursor.release()
+            raise
+        finally:
+            self._streams().restore(self._now)
+        if own_state is not None and place.get("next") is not None:
+            self._check_next_batch()
+
+    def _streams(self) -> RandomStreams:
+        """Search anew each time, since starting an epoch may replace a generator."""
+        return self._state.training.streams(self._state.device, self._state.model)
+
+    def _follow_changed_batches(self) -> None:
+        """Convert the place to this run's batches, and say so if they are other ones."""
+        place, progress, current = self._place, self._state.progress, self._cursor.current
+        old, new = place["batch_size"], getattr(self._loader, "batch_size", None)
+        if not (isinstance(old, int) and isinstance(new, int)):
+            old = new = 1
+        if (old, place["ranks"]) != (new, self._state.world_size):
+            old, new = old * place["ranks"], new * self._state.world_size
+            if old != new:
+                _warn(f"the batch size changed from {old} to {new}", "The new one is used.")
+            seen = progress.batch_idx * old + current.offset
+            progress.batch_idx, current.offset = divmod(seen, new)
+            self._comparable = False
+        elif place["length"] != (batches := length(self._loader)):
+            cause = f"the loader's length changed from {place['length']} to {batches}"
+            _warn(cause, f"The new loader is used, from its batch {progress.batch_idx}.")
+            self._comparable = False
+        if not self._comparable:
+            current.excerpts, self._cursor.previous = {}, None
+
+    def _can_load(self) -> bool:
+        """Return whether to use the loader's own state, which leaves out its workers' streams."""
+        workers = getattr(self._loader, "num_workers", 0) > 0
+        if not (self._comparable and hasattr(self._loader, "load_state_dict")):
+            return False
+        if workers:
+            return not self._place.get("replay_workers", True)
+        return not _would_fast_forward(self._place["loader"], self._loader)
+
+    def _replay_spanned_epochs(self) -> None:
+        if self._cursor.epoch_lengths:
+            self._streams().restore(self._place["first_origin"])
+            for count in self._cursor.epoch_lengths:
+                for _ in itertools.islice(self._loader, count):
+                    pass
+
+    def _start_persistent_workers(self, epoch: int) -> None:
+        """Only the pass that starts them draws their seed, and that was the first epoch's."""
+        if getattr(self._loader, "persistent_workers", False) and epoch > 0:
+            if not self._workers_started:
+                with self._streams().preserved():
+                    iter(self._loader)
+            if not self._workers_started and "digests" not in self._place:
+                _warn(_WORKERS, _WORKERS_ADVICE)  # An older state has nothing to compare with.
+            self._workers_started = True
+
+    def _enter(self, one: Pass, epoch: int) -> None:
+        """Start an epoch again, up to the point where its data was opened."""
+        self._streams().restore(one.origin or {})
+        set_epoch(self._cursor, epoch)
+        self._start_epoch()
+        if not self._comparable and one.opened:
+            one.opened = _for_these_ranks(one.opened, self._streams().capture())
+            self._streams().restore(one.opened)
+            one.origin = {**(one.origin or {}), **_private_copies(one.opened)}
+            one.origin |= {name: one.opened[name] for name in _GLOBAL_STREAMS if name in one.opened}
+        if one.offset:
+            self._cursor.full_length = length(self._loader)
+            self._cursor.undo_offset = leave_out(self._loader, one.offset, self._state.rank)
+            if self._cursor.undo_offset is None:
+                _warn("this loader can skip only whole batches", "A few samples are repeated.")
+                one.offset = 0
+
+    def _reopen(self, *, replay: bool) -> None:
+        cursor, done = self._cursor, self._state.progress.batch_idx
+        restored = bool(self._place.get("memory")) and not self._forgotten()
+        cursor.iterator = iter(self._loader)
+        if not replay:
+            return
+        found, differing, shared = self._replay(cursor.iterator, cursor.current, done)
+        if found < done and self._comparable:
+            _warn(f"the data ended after {found} of the {done} batches done", "The epoch ends.")
+        # Whoever restored the loader's memory may have changed it in mid-epoch, as a curriculum.
+        elif differing is not None and not (restored and not self._forgotten()):
+            self._warn_of_other_data(f"batch {differing} of this epoch")
+        elif shared in _GLOBAL_STREAMS and not _ordered_in_advance(self._loader):
+            _warn(
+                f"the data and the model both draw from the global {shared} random stream",
+                "If the data's order depends on those draws, give it a generator of its own.",
+            )
+
+    def _replay(
+        self, batches: Iterator[Any], one: Pass, count: int
+    ) -> tuple[int, int | None, str | None]:
+        """Pass over batches, and return how many there were and the first that has changed.
+
+        The third result names a stream that both the data and the model draw from.
+        """
+        found, differing, first = 0, [], {}
+        for found, batch in enumerate(itertools.islice(batches, count), 1):
+            saved = one.excerpts.get(found - 1)
+            if saved is not None and digest(saved) != digest(excerpt(batch)):
+                differing.append(found - 1)
+            if found == 1:
+                first = self._streams().capture()
+        last = self._streams().capture() if found else {}
+        drawn = (name for name in last if not same_state(last[name], first.get(name)))
+        shared = next((n for n in drawn if not same_state(last[n], self._now.get(n))), None)
+        # The model's draws are not replayed, so on a shared stream only the first batch is alike.
+        differing = [index for index in differing if shared is None or index == 0]
+        return found, next(iter(differing), None), shared
+
+    def _forgotten(self) -> list[str]:
+        """Return the values that the saved run's loader had changed, and this one's lacks."""
+        memory = self._place.get("memory") or {}
+        values = small_values(self._cursor.source) if memory else {}
+        return [path for path, value in memory.items() if values.get(path) != value]
+
+    def _may_remember(self, own_state: object) -> bool:
+        """Return whether the loader may have carried something over from the last epoch."""
+        if not self._cursor.previous or isinstance(self._loader, Iterator):
+            return False
+        set_epoch(self._cursor, self._state.progress.epoch - 1)
+        if own_state is not None:
+            self._loader.load_state_dict(own_state)
+            if not isinstance(self._loader, DataLoader):
+                return False  # Such a loader answers for all of its own state.
+            iter(self._loader)
+        return getattr(self._loader, "persistent_workers", False) or bool(self._forgotten())
+
+    def _replay_previous_epoch(self) -> None:
+        """Go through the last epoch again, to find out whether the loader's memory matters.
+
+        The first epoch is replayed whole, which restores that memory. Of a later epoch a few
+        batches are enough to compare.
+        """
+        progress, previous = self._state.progress, self._cursor.previous
+        assert previous is not None
+        progress.epoch, progress.batch_idx = progress.epoch - 1, previous.batches
+        try:
+            self._start_persistent_workers(progress.epoch)
+            self._enter(previous, progress.epoch)
+            whole = progress.epoch == 0
+            count = previous.batches if whole else min(previous.batches, _ENOUGH_TO_COMPARE)
+            batches = iter(self._loader)
+            self._workers_started = True
+            _, differing, _ = self._replay(batches, previous, count)
+            if whole and previous.batches != self._state.limits.batches("train"):
+                next(batches, None)  # A sampler may count a pass when the pass ends.
+        finally:
+            progress.epoch, progress.batch_idx = progress.epoch + 1, 0
+            self._cursor.release()
+        if differing is not None:
+            self._warn_of_other_data(f"batch {differing} of the last epoch")
+
+    def _check_next_batch(self) -> None:
+        if loader_state(self._state, self._streams()).get("next") not in (
+            None,
+            self._place["next"],
+        ):
+            _warn_not_exact(
+                "after loading its own state, the loader gives another batch than the saved run's",
+                "That state leaves something out, such as a shuffle buffer. Save it too, or use a "
+                "plain DataLoader: a resume replays its epoch, and so fills such a buffer again.",
+            )
+
+    def _warn_of_other_data(self, batch: str) -> None:
+        cause = "The data or its order has changed, or depends on a state that is not saved."
+        if forgotten := self._forgotten():
+            cause = f"The likely cause is a state that is not saved, such as `{forgotten[0]}`."
+        advice = (
+            "Derive such a state from the epoch in a `set_epoch` method, or draw from a seeded "
+            "generator that the dataset or the sampler holds."
+        )
+        if getattr(self._loader, "persistent_workers", False):
+            cause, advice = f"The likely cause is that {_WORKERS}.", _WORKERS_ADVICE
+        _warn_not_exact(f"{batch} is not the one that the saved run had", f"{cause} {advice}")
 
 
-_FRESH = "If the dataset draws random numbers, set persistent_workers=False."
+_WORKERS = "the loader's persistent workers keep random states that cannot be saved"
+_WORKERS_ADVICE = "If the dataset draws random numbers, set persistent_workers=False."
 
 
-def _can_load(place: Mapping[str, Any], loader: Any) -> bool:
-    """Whether to use the loader's own state, which leaves out its workers' random states."""
-    same = place["length"] == length(loader) and hasattr(loader, "load_state_dict")
-    workers = getattr(loader, "num_workers", 0) > 0
-    same_size = place["batch_size"] == getattr(loader, "batch_size", None)
-    if workers and place.get("replay_workers", True):
-        return False
-    return same and same_size and (workers or not _would_fast_forward(place["loader"], loader))
+def _private_copies(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the copies of the global streams on which a sampler that deals to ranks runs."""
+    names = (f"train.{s}.{n}" for s in ("sampler", "batch_sampler") for n in _GLOBAL_STREAMS)
+    return {name: states[name] for name in names if name in states}
+
+
+def _for_these_ranks(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """Return states that give the saved order, if only one of the two runs has such copies."""
+    states, old, new = dict(saved), _private_copies(saved), _private_copies(live)
+    for name in old.keys() - new.keys():
+        states[name.rpartition(".")[2]] = states.pop(name)
+    for name in new.keys() - old.keys():
+        states[name] = saved[name.rpartition(".")[2]]
+    return states
 
 
 def _would_fast_forward(state: Any, loader: Any) -> bool:
-    """Whether torchdata would itself replay a stream or a sampler that has no state.
+    """Return whether torchdata would itself replay a stream or a sampler that has no state.
 
     It then counts a stream's batches twice, and runs a sampler from the wrong random states.
     """
@@ -118,83 +287,27 @@ def _would_fast_forward(state: Any, loader: Any) -> bool:
     return not (hasattr(loader.dataset, "load_state_dict") or fetcher.get("dataset_iter_state"))
 
 
-def _stateful_part(loader: Any) -> str | None:
-    for name in ("sampler", "batch_sampler", "dataset") if isinstance(loader, DataLoader) else ():
-        part = getattr(loader, name)
-        if (
-            hasattr(part, "state_dict")
-            and not hasattr(loader, "state_dict")
-            and not _is_known(part)
-        ):
-            return name
-    return None
-
-
-def _is_known(part: object) -> bool:
-    return type(part).__module__.startswith(("torch", "trainbus"))
-
-
-def _converted(place: Mapping[str, Any], loader: Any, ranks: int, progress: Progress) -> int:
-    old, new = place["batch_size"], getattr(loader, "batch_size", None)
-    if not (isinstance(old, int) and isinstance(new, int)):
-        old = new = 1
-    if (old, place["ranks"]) != (new, ranks):
-        old, new = old * place["ranks"], new * ranks
-        if old != new:
-            _warn(
-                f"the batch size changed from {old} to {new}", "It goes on from the nearest sample."
-            )
-        progress.batch_idx = progress.batch_idx * old // new
-    elif progress.batch_idx and place["length"] != length(loader):
-        cause = f"the loader's length changed from {place['length']} to {length(loader)}"
-        _warn(cause, f"It goes on from batch {progress.batch_idx}.")
-    return progress.batch_idx
-
-
-def _replay(
-    cursor: Cursor,
-    batches: Iterator[Any],
-    done: int,
-    streams: RandomStreams,
-    now: Mapping[str, Any],
-) -> None:
-    found = _skip(batches, 1)
-    first = streams.capture()
-    found += _skip(batches, done - 1)
-    last = streams.capture()
-    if found < done:
-        _warn(f"the data ended after {found} of the {done} batches already done", "The epoch ends.")
-    # What a map-style dataset drew for earlier samples has no bearing on later ones.
-    if not _ordered_in_advance(cursor.loader):
-        for name in ("python", "numpy", "torch"):
-            if name in last and not any(same_state(last[name], s.get(name)) for s in (first, now)):
-                _warn(
-                    f"the data and the model both draw from the global {name} random stream",
-                    "If the data's order depends on those draws, give it a generator of its own.",
-                )
-
-
 def _ordered_in_advance(loader: object) -> bool:
+    """Return whether what was drawn for earlier samples has no bearing on later ones."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
-    samplers = (loader.sampler, loader.batch_sampler)
-    return all(s is None or _is_known(s) for s in samplers)
+    samplers = (s for s in (loader.sampler, loader.batch_sampler) if s is not None)
+    return all(type(s).__module__.startswith(("torch", "trainbus")) for s in samplers)
 
 
-def _check_fresh(generator: Any) -> None:
-    if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
+def _check_fresh(loader: object) -> None:
+    if inspect.isgenerator(loader) and inspect.getgeneratorstate(loader) != inspect.GEN_CREATED:
         raise ConfigurationError(
             "The run resumes by skipping the batches it has seen, but the training generator has "
             "been started already. Pass a new one."
         )
 
 
-def _skip(batches: Iterator[Any], count: int) -> int:
-    last = collections.deque(enumerate(itertools.islice(batches, count), 1), maxlen=1)
-    return last[0][0] if last else 0
-
-
 def _warn(cause: str, advice: str) -> None:
     warnings.warn(
         f"The resumed run may differ from an uninterrupted one: {cause}. {advice}", stacklevel=2
     )
+
+
+def _warn_not_exact(finding: str, advice: str) -> None:
+    warnings.warn(f"The resume is not exact: {finding}. {advice}", stacklevel=2)

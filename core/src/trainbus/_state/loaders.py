@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from trainbus._errors import ConfigurationError
 
 Loaders = Mapping[str | None, Iterable[Any]]
@@ -44,6 +46,18 @@ def named_loaders(data: Any, stage: str) -> Loaders:
     for loader in loaders.values():
         check_loader(loader, stage)
     return loaders
+
+
+def is_list_of_loaders(data: object) -> bool:
+    listed = isinstance(data, (list, tuple)) and len(data) > 0
+    return listed and all(isinstance(item, DataLoader) for item in data)  # type: ignore[attr-defined]
+
+
+def list_of_loaders(stage: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The {stage} data is a list of DataLoaders, and a list's items are taken for batches. "
+        'To use several loaders, name them in a dict, as in {"first": ..., "second": ...}.'
+    )
 
 
 def check_separate(train: object, val: Loaders) -> None:

@@ -5,14 +5,13 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from numbers import Integral
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from trainbus._errors import ConfigurationError
-
-_SHORT = 64  # A longer list holds data, and is not searched for generators.
+from trainbus._state.object_search import all_generators, public_generators
+from trainbus.weights import plain_name
 
 
 def seed_everything(seed: int) -> int:
@@ -31,24 +30,32 @@ def seed_everything(seed: int) -> int:
 class RandomStreams:
     """The global random streams, and the generators that some loaders and modules own."""
 
-    def __init__(self, device: torch.device, loaders: Mapping[str, object]) -> None:
+    def __init__(
+        self, device: torch.device, owners: Mapping[str, object], deep: Mapping[str, object]
+    ) -> None:
+        """`deep` holds the owners whose private attributes and closures are searched too."""
         self._streams: dict[str, Any] = {"python": random, "torch": torch.default_generator}
         if numpy := sys.modules.get("numpy"):
             self._streams["numpy"] = numpy.random
         if device.type not in ("cpu", "meta"):
             self._streams[device.type] = _DeviceStream(device)
         seen: set[int] = set()
-        for name, loader in loaders.items():
-            self._streams.update(_generators(loader, name, seen))
+        for name, owner in owners.items():
+            self._streams.update(public_generators(owner, plain_name(name), seen))
+        known = set(map(id, self._streams.values()))
+        known |= {id(vars(random)["_inst"]), id(numpy and numpy.random.rand.__self__)}
+        for path, generator in all_generators(deep).items():
+            if id(generator) not in known:
+                self._streams.setdefault(plain_name(path), generator)
 
     def capture(self) -> dict[str, Any]:
         """Return every state, as tensors and plain Python values."""
         return {name: _get_state(stream) for name, stream in self._streams.items()}
 
     def restore(self, states: Mapping[str, Any]) -> None:
-        for name, stream in self._streams.items():
-            if name in states:
-                _set_state(stream, states[name])
+        for name, state in states.items():
+            if stream := self._streams.get(plain_name(name)):
+                _set_state(stream, state)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -74,27 +81,6 @@ class _DeviceStream:
 
     def set_state(self, state: torch.Tensor) -> None:
         self._backend.set_rng_state(state, self._device)
-
-
-def _generators(
-    owner: object, path: str, seen: set[int], depth: int = 6
-) -> Iterator[tuple[str, object]]:
-    """Search an object's attributes, and what its public ones and their short lists hold."""
-    if id(owner) in seen or isinstance(owner, (type, ModuleType, torch.Tensor)):
-        return
-    seen.add(id(owner))
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy := sys.modules.get("numpy"):
-        kinds += (numpy.random.Generator, numpy.random.RandomState)
-    if isinstance(owner, (list, tuple)):
-        parts = {str(at): part for at, part in enumerate(owner if len(owner) <= _SHORT else ())}
-    else:
-        parts = getattr(owner, "__dict__", {})
-    for name, value in parts.items():
-        if isinstance(value, kinds) and not isinstance(value, random.SystemRandom):
-            yield f"{path}.{name}", value
-        elif depth and not name.startswith("_") and not isinstance(value, (str, int, float)):
-            yield from _generators(value, f"{path}.{name}", seen, depth - 1)
 
 
 def _get_state(stream: Any) -> Any:

@@ -37,6 +37,12 @@ class Training:
     metrics: dict[str, float] = attrs.Factory(dict)
     initial_modes: dict[str, bool] = attrs.Factory(dict)
     """What was frozen, or in eval mode, when the first fit began."""
+    initial_shapes: dict[str, Any] = attrs.Factory(dict)
+    """The shapes that the buffers had then."""
+    setup: Mapping[str, Any] = attrs.Factory(dict)
+    """The rates, schedules and window sizes as they were configured."""
+    trainable: set[int] = attrs.Factory(set)
+    """The ids of the parameters that were trainable when the optimizers were built."""
     batches_done: int = 0
     """The batches of the windows that will not run again."""
     waiting: Mapping[str, Any] | None = None
@@ -50,9 +56,12 @@ class Training:
         """Return the random streams of this training, with or without its validation data's."""
         owners: dict[str, object] = {"train": self.cursor.loader, "source": self.cursor.source}
         owners |= {f"model.{name}": part for name, part in uncompiled(model).named_modules()}
+        deep: dict[str, object] = {"source": self.cursor.source}
         if val:
             owners |= {f"val[{name}]": loader for name, loader in self.val.items()}
-        return RandomStreams(device, owners)
+            deep |= {f"val[{name}]": loader for name, loader in self.val_sources.items()}
+            deep["model"] = uncompiled(model)
+        return RandomStreams(device, owners, deep)
 
 
 @attrs.define(eq=False)
@@ -74,5 +83,9 @@ class RunState:
     schedulers: Sequence[Any] = attrs.Factory(list)
     training: Training = attrs.Factory(Training)
     stop_requested: bool = False
+    call_counts: dict[str, int] = attrs.Factory(dict)
+    """How often the hooks of the functions with `every=` have been emitted."""
+    known_total: tuple[int | None, ...] = ()
+    """It holds `total_steps` once that is worked out, until a limit changes."""
     longest_epoch: int | None = None
     """The most batches that any rank's training loader has; None if one is unsized."""

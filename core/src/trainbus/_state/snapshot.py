@@ -6,15 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
-import torch
 from torch import nn
 
+from trainbus import weights
 from trainbus._bus.bus import Bus
 from trainbus._bus.plugin import Plugin
 from trainbus._errors import ConfigurationError
-from trainbus._state.data_resume import place_of
+from trainbus._state import optimizer_state, setup_record
+from trainbus._state.data_place import loader_state, place_of
 from trainbus._state.progress import load_progress
 from trainbus._state.run_state import RunState
+from trainbus._state.total_steps import total_steps
 from trainbus._traits import Traits
 from trainbus.inspection import uncompiled, user_controls_gradients
 
@@ -36,10 +38,14 @@ def take(state: RunState, bus: Bus) -> dict[str, Any]:
         )
     bus.hook.flush_metrics(training.metrics)
     saved = {"metrics": dict(training.metrics)} | gather(state, bus)
+    saved["setup"] = training.setup and {**training.setup, "total_steps": total_steps(state, bus)}
     if training.resume is not None:
         return saved | dict(training.resume)
-    random = training.streams(state.device, training.model).capture()
-    return saved | {"random": random, "data": place_of(training.cursor, state.world_size)}
+    streams = training.streams(state.device, training.model)
+    return saved | {
+        "random": streams.capture(),
+        "data": place_of(state) | loader_state(state, streams),
+    }
 
 
 def load(state: RunState, bus: Bus, saved: Mapping[str, Any]) -> None:
@@ -50,7 +56,14 @@ def load(state: RunState, bus: Bus, saved: Mapping[str, Any]) -> None:
     if training.model is None or not state.optimizers:
         training.waiting = saved
         return
-    apply(state, bus, saved)
+    asked = saved.get("new_schedule", False)
+    _check(state, saved, schedulers=not asked)
+    renew = setup_record.compare_setup(state, bus, saved, renew=asked)
+    apply(state, bus, saved, schedulers=not renew)
+    if renew:
+        setup_record.renew_schedules(state, saved)
+    elif saved.get("setup") and training.setup:  # The saved rates are the ones in use.
+        training.setup = {**saved["setup"], "windows": training.setup["windows"]}
     training.cursor.release()
     training.resume = {"random": saved["random"], "data": saved["data"]}
     training.waiting = None
@@ -62,15 +75,20 @@ def load(state: RunState, bus: Bus, saved: Mapping[str, Any]) -> None:
 def gather(state: RunState, bus: Bus) -> dict[str, Any]:
     """Return all but the metrics, the random streams and the place in the data."""
     model = uncompiled(state.training.model)
+    shapes = state.training.initial_shapes
     # Where the user decides when gradients are cleared, they may be half accumulated.
     pending = model.named_parameters() if user_controls_gradients(bus, model) else ()
     return {
-        "model": model.state_dict(),
+        "model": weights.state_of(model),
+        "resized": [k for k, v in buffer_shapes(model).items() if v != shapes.get(k)],
         "switches": dict(switches(model).items() - state.training.initial_modes.items()),
-        "gradients": {name: p.grad for name, p in pending if p.grad is not None},
-        "optimizers": [_typed(o, bus.hook.optimizer_state(o)) for o in state.optimizers],
+        "gradients": {
+            weights.plain_name(name): p.grad for name, p in pending if p.grad is not None
+        },
+        "optimizers": [optimizer_state.describe(o, model, bus) for o in state.optimizers],
         "schedulers": [_typed(s.scheduler, s.scheduler.state_dict()) for s in state.schedulers],
         "progress": attrs.asdict(state.progress),
+        "call_counts": dict(state.call_counts),
         "plugins": {
             plugin.name: {
                 "version": _version(plugin),
@@ -87,7 +105,13 @@ def switches(model: nn.Module) -> dict[str, bool]:
     """Return what is frozen and what is in eval mode. A state keeps those that training changed."""
     model = uncompiled(model)
     flags = {f"{name}.requires_grad": p.requires_grad for name, p in model.named_parameters()}
-    return flags | {f"{name}.training": module.training for name, module in model.named_modules()}
+    flags |= {f"{name}.training": module.training for name, module in model.named_modules()}
+    return _plainly_named(flags)
+
+
+def buffer_shapes(model: nn.Module) -> dict[str, Any]:
+    buffers = uncompiled(model).named_buffers(remove_duplicate=False)
+    return _plainly_named({k: v.shape for k, v in buffers if not nn.parameter.is_lazy(v)})
 
 
 def check_keys(state: object) -> None:
@@ -99,39 +123,48 @@ def check_keys(state: object) -> None:
         )
 
 
-def apply(state: RunState, bus: Bus, saved: Mapping[str, Any]) -> None:
-    """Undo `gather`. What does not fit is refused before anything changes."""
+def apply(state: RunState, bus: Bus, saved: Mapping[str, Any], *, schedulers: bool = True) -> None:
+    """Undo `gather`."""
     model = uncompiled(state.training.model)
-    schedulers = [schedule.scheduler for schedule in state.schedulers]
-    _check_types("optimizers", state.optimizers, saved)
-    _check_types("schedulers", schedulers, saved)
-    for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):
-        _check_groups(optimizer, entry["state"])
     apply_weights(model, bus.plugins, saved)
-    # Optimizers and schedulers keep the tensors and lists that they are given, and change them.
     for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):
-        bus.hook.load_optimizer_state(optimizer, copy.deepcopy(entry["state"]))
-    for scheduler, entry in zip(schedulers, saved["schedulers"], strict=True):
-        scheduler.load_state_dict(copy.deepcopy(entry["state"]))
+        optimizer_state.load(optimizer, model, bus, entry)
+    for schedule, entry in zip(state.schedulers, saved["schedulers"], strict=False):
+        if schedulers:  # A scheduler keeps the lists that it is given, and goes on to change them.
+            schedule.scheduler.load_state_dict(copy.deepcopy(entry["state"]))
     load_progress(state.progress, saved["progress"])
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(
-            saved["switches"].get(f"{name}.requires_grad", parameter.requires_grad)
-        )
-        gradient = saved["gradients"].get(name)
+    state.call_counts = dict(saved.get("call_counts", {}))
+    modes, gradients = _plainly_named(saved["switches"]), _plainly_named(saved["gradients"])
+    for name, parameter in _plainly_named(dict(model.named_parameters())).items():
+        parameter.requires_grad_(modes.get(f"{name}.requires_grad", parameter.requires_grad))
+        gradient = gradients.get(name)
         parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
     for name, module in model.named_modules():
-        module.training = saved["switches"].get(f"{name}.training", module.training)
+        module.training = modes.get(weights.plain_name(f"{name}.training"), module.training)
 
 
-def apply_weights(model: nn.Module, plugins: Sequence[Plugin], state: Mapping[str, Any]) -> None:
+def apply_weights(model: nn.Module, plugins: Sequence[Plugin], saved: Mapping[str, Any]) -> None:
     """Load what evaluation depends on: the model and the plugins."""
-    model = uncompiled(model)
-    _check_model(model.state_dict(), state["model"])
-    states = _plugin_states([plugin for plugin in plugins if plugin.stateful], state["plugins"])
-    model.load_state_dict(state["model"])
-    for plugin, saved in states:
-        plugin.target.load_state_dict(saved)
+    weights.check_fit(model, saved["model"], saved.get("resized", ()))
+    states = _plugin_states([plugin for plugin in plugins if plugin.stateful], saved["plugins"])
+    weights.load(uncompiled(model), saved["model"], saved.get("resized", ()))
+    for plugin, state in states:
+        plugin.target.load_state_dict(state)
+
+
+def _check(state: RunState, saved: Mapping[str, Any], *, schedulers: bool) -> None:
+    """Refuse a state that does not fit, before anything changes."""
+    model = uncompiled(state.training.model)
+    _check_types("optimizers", state.optimizers, saved)
+    if schedulers:
+        _check_types("schedulers", [schedule.scheduler for schedule in state.schedulers], saved)
+    weights.check_fit(model, saved["model"], saved.get("resized", ()))
+    for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):
+        optimizer_state.matched(optimizer, model, entry)
+
+
+def _plainly_named(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {weights.plain_name(name): value for name, value in values.items()}
 
 
 def _typed(target: object, state: object) -> dict[str, Any]:
@@ -149,39 +182,6 @@ def _check_types(key: str, live: Sequence[object], state: Mapping[str, Any]) -> 
             f"The state holds the {key} {saved}, but this run has {have}. Configure the same "
             "ones, or load the weights alone into the model."
         )
-
-
-def _check_groups(optimizer: Any, saved: Mapping[str, Any]) -> None:
-    have = [len(group["params"]) for group in optimizer.param_groups]
-    sizes = [len(group["params"]) for group in saved.get("param_groups", optimizer.param_groups)]
-    if have != sizes:
-        raise ConfigurationError(
-            f"The saved {type(optimizer).__name__} has parameter groups of the sizes {sizes}, but "
-            f"this run's has {have}. Build the same groups, or load the weights alone."
-        )
-
-
-def _check_model(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    faults = [f"{key} is not in the state" for key in live if key not in saved]
-    for key, value in saved.items():
-        if key not in live:
-            faults.append(f"{key} is not in the model")
-        elif not key.endswith("_extra_state"):
-            shapes = _shape(value), _shape(live[key])
-            if None not in shapes and shapes[0] != shapes[1]:
-                faults.append(f"{key} has the shape {shapes[0]}, but {shapes[1]} in the model")
-    if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise ConfigurationError(
-            f"The saved state does not fit this model: {'; '.join(faults[:3])}{more}. Build the "
-            "model as it was when the state was saved."
-        )
-
-
-def _shape(value: object) -> tuple[int, ...] | None:
-    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
-        return tuple(value.shape)
-    return None
 
 
 def _plugin_states(

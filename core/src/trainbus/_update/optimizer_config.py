@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainbus import options
 from trainbus._errors import ConfigurationError
+from trainbus._state.object_search import numbers_in
 from trainbus._update.optimizer_handle import raw
 
 _FORMS = (
@@ -39,6 +40,10 @@ class Schedule:
             raise ConfigurationError(
                 f'{name} needs a metric to watch. Give {{"scheduler": ..., "monitor": "val_loss"}}.'
             )
+
+    def numbers(self) -> dict[str, float]:
+        """Return the scheduler's numbers by their paths, also those inside its functions."""
+        return numbers_in(self.scheduler)
 
 
 def read_optimizers(given: object) -> tuple[list[Optimizer], list[Schedule]]:

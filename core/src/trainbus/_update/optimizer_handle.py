@@ -71,12 +71,14 @@ class Handle:
         return f"Handle of {self.raw!r}"
 
 
-def make_handle(index: int, state: RunState, hook: Hooks, updates: Updates) -> Any:
-    """Return a handle that is an instance of the optimizer's own class."""
-    kind = type(state.optimizers[index])
-    handle: Any = object.__new__(type(f"{kind.__name__}Handle", (Handle, kind), {}))
-    Handle.__init__(handle, index, state, hook, updates)
-    return handle
+def make_handles(state: RunState, hook: Hooks, updates: Updates) -> list[Any]:
+    """Return a handle for each optimizer, which is an instance of that optimizer's own class."""
+    handles = []
+    for index, kind in enumerate(map(type, state.optimizers)):
+        handle: Any = object.__new__(type(f"{kind.__name__}Handle", (Handle, kind), {}))
+        Handle.__init__(handle, index, state, hook, updates)
+        handles.append(handle)
+    return handles
 
 
 def raw(optimizer: Any) -> Any:

@@ -75,3 +75,12 @@ def quick_step(optimizer: Any) -> Callable[..., Any]:
 def _defined_in(function: object, module: Any) -> bool:
     """Unlike `__module__`, this sees through `functools.wraps`."""
     return inspect.isfunction(function) and function.__globals__ is vars(module)
+
+
+def changes_in_place(optimizer: Any) -> int:
+    """Return a number that grows whenever one of the optimizer's parameters is written to."""
+    total = 0
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            total += parameter._version
+    return total

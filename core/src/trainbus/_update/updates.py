@@ -25,6 +25,7 @@ from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._state.log_router import LogRouter
 from trainbus._state.run_state import RunState
 from trainbus._update.call_counting import closure_parameter, counting_calls
+from trainbus._update.torch_shortcuts import changes_in_place
 
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
@@ -39,9 +40,11 @@ class _Step:
     closure_ran: bool = False
     loss: Any = None
     index: int = 0
-    """The optimizer whose turn it is. The next two fields are about this optimizer."""
+    """The optimizer whose turn it is. The next fields are about this optimizer."""
     evaluations: int = 0
     stepped: bool = False
+    changes: int | None = None
+    """What `changes_in_place` said when the gradients were ready."""
 
 
 class Updates:
@@ -60,6 +63,7 @@ class Updates:
         self._skipping_window: str | None = None
         self._awaited: _Step | None = None  # This is set while `optimizer.step` is expected.
         self._warned = False
+        bus.result_watchers["optimizer_step"] = self._note_result
 
     def zero_grad(self, optimizer_idx: int, options: Mapping[str, Any] = _NO_OPTIONS) -> None:
         """Emit `before_zero_grad` and `optimizer_zero_grad`."""
@@ -125,12 +129,13 @@ class Updates:
     def _step_optimizer(self, step: _Step, index: int, options: Mapping[str, Any]) -> None:
         optimizer, batch_idx = self._state.optimizers[index], self._state.progress.batch_idx
         evaluate = functools.partial(self._evaluate, step)
-        step.index, step.evaluations, step.stepped = index, 0, False
+        step.index, step.evaluations = index, 0
+        step.stepped, step.changes = False, None
         outer, self._awaited = self._awaited, step
         dropped = False
         try:
             if self._hook.optimizer_step(optimizer, index, batch_idx, evaluate, options) is True:
-                step.stepped = True  # The provider has changed the parameters by itself.
+                step.stepped = True  # A provider or a wrapper has changed the parameters itself.
         except SkipUpdate as request:
             if step.stepped or step.evaluations > 1:
                 raise
@@ -179,6 +184,7 @@ class Updates:
             counter.started += 1
             if self.skipping is not None:
                 raise SkipUpdate(self.skipping)
+            step.changes = changes_in_place(self._state.optimizers[step.index])
         return step.loss
 
     def _finish_gradients(self, indices: Sequence[int]) -> None:
@@ -242,6 +248,8 @@ class Updates:
 
     def _interrupted(self, step: _Step, error: BaseException) -> None:
         optimizer = self._state.optimizers[step.index]
+        if step.evaluations == 1 and step.changes not in (None, changes_in_place(optimizer)):
+            step.stepped = True  # The step was cut short, and must not be made a second time.
         if step.stepped and not step.partial:  # A listener failed, but the update stands.
             self._count(step.index, True, announce=False)
         elif step.evaluations > 1 and not step.stepped:
@@ -299,6 +307,11 @@ class Updates:
             for index in range(len(self._state.optimizers)):
                 stack.enter_context(counting_calls(self._state, index, self._saw_step))
             yield
+
+    def _note_result(self, result: object) -> None:
+        """A provider of `optimizer_step` returns True if it has changed the parameters itself."""
+        if result is True and self._awaited is not None:
+            self._awaited.stepped = True
 
     def _saw_step(self, index: int) -> None:
         """Note that an optimizer's real `step` has returned, whoever called it."""

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from trainbus._api.trainer import Trainer
+from trainbus.inspection import local_shard
 
 Outcome = dict[tuple[str, str], object]
 """Values by their part and their path. The parts are "training", "metrics", "state", "attribute"
@@ -34,6 +36,24 @@ def read_outcome(trainer: Trainer, names: Collection[str]) -> Outcome:
                 part = "private" if key.startswith("_") else "attribute"
                 parts.append((part, f"{name}.{key}", value))
     return {(part, at): leaf for part, path, value in parts for at, leaf in _leaves(path, value)}
+
+
+def read_training(trainer: Trainer) -> Outcome:
+    """Return what `trainer` trained. A tensor is given as its sum and a checksum of its values."""
+    state = trainer.state_dict()
+    keys = ("model", "optimizers", "schedulers", "progress", "metrics")
+    leaves = (leaf for key in keys for leaf in _leaves(key, _summarized(state[key])))
+    return {("training", path): leaf for path, leaf in leaves}
+
+
+def _summarized(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.numel() > 1 and not value.is_quantized:
+        values = local_shard(value).detach().to_dense().flatten().cpu()
+        checksum = zlib.crc32(values.contiguous().view(torch.uint8).numpy())
+        return f"a tensor with the sum {values.double().sum():.9g} and the checksum {checksum:x}"
+    if isinstance(value, Mapping):
+        return {key: _summarized(item) for key, item in value.items()}
+    return [_summarized(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def differences(first: Outcome, second: Outcome) -> list[tuple[str, str]]:

@@ -76,6 +76,8 @@ class Checkpoint:
         background: Whether to write in a thread, so that training waits only for a copy.
         replay_workers: False trusts the `state_dict` of a loader with workers. That is quick, but
             their random augmentation then differs for the rest of the epoch.
+        new_schedule: Whether rates and schedules that the script has changed since the save
+            replace the saved ones, from the saved step on. The optimizers keep their moments.
     """
 
     name: ClassVar[str] = "checkpoint"
@@ -92,6 +94,7 @@ class Checkpoint:
     overwrite: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     background: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     replay_workers: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
+    new_schedule: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
 
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
@@ -179,7 +182,9 @@ class Checkpoint:
     def _load(self, trainer: tb.Trainer, path: Path, contents: Mapping[str, Any]) -> None:
         try:
             state = _packing.unpack(trainer, path, contents)
-            trainer.load_state_dict(state, replay_workers=self.replay_workers)
+            trainer.load_state_dict(
+                state, replay_workers=self.replay_workers, new_schedule=self.new_schedule
+            )
         except tb.ConfigurationError as error:
             raise tb.ConfigurationError(f"{path} cannot be resumed. {error}") from error
         progress = trainer.progress

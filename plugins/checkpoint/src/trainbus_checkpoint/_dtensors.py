@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus.inspection import is_sharded, parameters_of, uncompiled
+from trainbus.inspection import is_sharded
+from trainbus.weights import plain_name, saved_order
 from trainbus_checkpoint._encoding import decode
 
 _SUBFOLDER = "tensors"
@@ -64,8 +65,8 @@ def read(encoded: Any, folder: Path | None, model: nn.Module | None) -> Any:
 
 def shard_weights(weights: Mapping[str, Any], model: nn.Module) -> Any:
     """Return saved weights or gradients, sharded wherever the model's parameters are."""
-    live = dict(uncompiled(model).named_parameters(remove_duplicate=False))
-    sharded = {key: _shard_like(value, live.get(key)) for key, value in weights.items()}
+    live = {plain_name(k): v for k, v in model.named_parameters(remove_duplicate=False)}
+    sharded = {key: _shard_like(value, live.get(plain_name(key))) for key, value in weights.items()}
     return weights if all(sharded[key] is weights[key] for key in sharded) else sharded
 
 
@@ -73,7 +74,7 @@ def shard_state(state: Mapping[str, Any], model: nn.Module, optimizers: Sequence
     if not sharded_in(model):
         return state
     for optimizer, entry in zip(optimizers, state["optimizers"], strict=False):
-        for index, parameter in enumerate(parameters_of([optimizer])):
+        for index, parameter in enumerate(saved_order(model, optimizer, entry)):
             values = entry["state"].get("state", {}).get(index, {})
             values.update({name: _shard_like(value, parameter) for name, value in values.items()})
     return {**state, **{key: shard_weights(state[key], model) for key in ("model", "gradients")}}

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str]) -> None:
     output: Path = options.output
     if output.exists():
         raise tb.ConfigurationError(f"{output} exists. Remove it, or choose another name.")
-    path, weights = read_weights(options.checkpoint, None, best=not options.latest)
+    path, weights, _ = read_weights(options.checkpoint, None, best=not options.latest)
     with output.open("xb") as file:
         try:
             torch.save(weights, file)

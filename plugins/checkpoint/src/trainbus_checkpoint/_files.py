@@ -13,7 +13,7 @@ import torch
 import trainbus as tb
 from trainbus_checkpoint import _shard_folder
 
-FORMAT, VERSION = "trainbus-checkpoint", 1
+FORMAT, VERSION = "trainbus-checkpoint", 2
 
 
 class DamagedError(tb.ConfigurationError):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
-from trainbus.inspection import uncompiled
+from trainbus.weights import state_of
 from trainbus_checkpoint import _dtensors, _files, _rank_state, _shard_folder
 from trainbus_checkpoint._encoding import Encoder
 
@@ -46,7 +46,7 @@ def _encoded(
         for context in (contexts := trainer.hook.evaluation_weights()):
             stack.enter_context(context)
         if contexts:
-            evaluated = copier(uncompiled(trainer.model).state_dict(), "evaluated")
+            evaluated = copier(state_of(trainer.model), "evaluated")
     state, encode = trainer.state_dict(), Encoder(copy=copy)
     if scratch is not None:
         state = trainer.hook.pack_state(state, scratch)

@@ -6,7 +6,7 @@ from typing import Any
 
 import trainbus as tb
 
-_PER_RANK = ("gradients", "random", "data", "progress", "metrics")
+_PER_RANK = ("gradients", "random", "data", "progress", "metrics", "call_counts")
 
 
 def _plugins_per_rank(trainer: tb.Trainer) -> list[str]:
@@ -30,7 +30,7 @@ def for_this_rank(
         warnings.warn(
             f"The checkpoint is from {saved} ranks and this run has {trainer.world_size}. Weights, "
             "optimizers and counters are exact; random streams, the unfinished epoch's metrics and "
-            "the split of its remaining data are not.",
+            "the batches that its remaining samples fall into are not.",
             stacklevel=2,
         )
     local = _plugins_per_rank(trainer)

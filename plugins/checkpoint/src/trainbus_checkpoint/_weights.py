@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 import trainbus as tb
-from trainbus import inspection, options
+from trainbus import inspection, options, weights
 from trainbus_checkpoint import _dtensors, _files, _restoring, _run_folder, _shard_folder
 
 
@@ -26,26 +26,18 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool
             "DeepSpeed holds this model's parameters in shards of its own, which loading would "
             "not reach. Build a new model, and load the weights into that."
         )
-    path, weights = read_weights(source, model, best=best)
-    original = inspection.uncompiled(model)
-    live = original.state_dict()
-    misfits = sorted(live.keys() ^ weights.keys()) or [
-        key
-        for key, value in live.items()
-        if _shape(key, value) not in (None, _shape(key, weights[key]))
-    ]
-    if misfits:
-        raise tb.ConfigurationError(
-            f"{path} does not fit this model: they differ in the names or shapes of "
-            f"{', '.join(misfits[:5])}. Build the model as it was when the file was saved."
-        )
-    original.load_state_dict(_dtensors.shard_weights(weights, model))
+    path, saved, resized = read_weights(source, model, best=best)
+    try:
+        weights.load(inspection.uncompiled(model), _dtensors.shard_weights(saved, model), resized)
+    except tb.ConfigurationError as error:
+        raise tb.ConfigurationError(f"{path} cannot be loaded. {error}") from error
     return path
 
 
 def read_weights(
     source: str | os.PathLike[str], model: nn.Module | None, *, best: bool
-) -> tuple[Path, Any]:
+) -> tuple[Path, Any, list[str]]:
+    """Return a checkpoint's path, its weights, and the buffers that training has resized."""
     given = Path(source).expanduser()
     path, contents = None, None
     if not given.is_dir():
@@ -58,12 +50,8 @@ def read_weights(
         raise tb.ConfigurationError(f"There is no checkpoint in {given}. Check the path.")
     contents = contents or _files.read(path)
     encoded = contents["evaluated"] or contents["state"]["model"]
-    return path, _dtensors.read(encoded, _shard_folder.folder_of(path, contents), model)
-
-
-def _shape(key: str, value: object) -> object:
-    sized = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    return getattr(value, "shape", None) if sized and not key.endswith("_extra_state") else None
+    saved = _dtensors.read(encoded, _shard_folder.folder_of(path, contents), model)
+    return path, saved, contents["state"].get("resized", [])
 
 
 def _best_in(folder: Path) -> Path | None:

@@ -42,6 +42,14 @@ def join(
     return _channels[key], device
 
 
+def expected(processes: int | None) -> tuple[int, int]:
+    """Return the rank and the world size that `join` will find."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    found = _from_launcher(os.environ, slurm=processes is None)
+    return int(found.get("RANK", 0)), int(found.get("WORLD_SIZE", processes or 1))
+
+
 def _from_launcher(env: Mapping[str, str], *, slurm: bool) -> dict[str, str]:
     """Return torchrun's variables, or the same made from SLURM's, or else an empty dict."""
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -83,8 +91,8 @@ def _initialise(
     processes: int | None, found: Mapping[str, str], device: torch.device, seconds: float
 ) -> None:
     patience = datetime.timedelta(seconds=max(seconds, _LEAST_START_SECONDS))
-    rank, size = int(found.get("RANK", 0)), int(found.get("WORLD_SIZE", processes or 0))
-    if not size:
+    rank, size = expected(processes)
+    if not (found or processes):
         raise tb.ConfigurationError(
             "There are no other ranks to join: neither torchrun nor SLURM started this process. "
             "Use one of them, or pass `processes=2` to launch from here."

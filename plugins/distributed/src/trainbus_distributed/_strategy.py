@@ -65,6 +65,10 @@ class Strategy:
         return forked
 
     @tb.provides
+    def expected_ranks(self) -> tuple[int, int]:
+        return _process_group.expected(self.processes)
+
+    @tb.provides
     def join_ranks(self, trainer: tb.Trainer) -> None:
         channel, trainer.device = _process_group.join(self.processes, trainer.device, self.timeout)
         trainer.rank, trainer.world_size = channel.rank, channel.size
@@ -176,15 +180,9 @@ class Strategy:
                 raise _uneven_error(lengths)
         self._streams.separate(trainer)
         self._common_batches = 0
-        self.epoch_start(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
         self._streams.synchronize(trainer)
-
-    def epoch_start(self, trainer: tb.Trainer) -> None:
-        sampler = _data_shards.distributed_sampler(trainer.loaders["train"][None])
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(trainer.progress.epoch)
 
     @tb.provides
     def gather_predictions(self, trainer: tb.Trainer, outputs: list[Any], loader: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus import inspection
+from trainbus.weights import saved_order
 from trainbus_distributed._ddp import DDP
 
 State = Mapping[str, Any]
@@ -70,7 +70,10 @@ class ZeRO(DDP):
         for index, (optimizer, entry) in enumerate(
             zip(trainer.optimizers, state["optimizers"], strict=True)
         ):
-            own, held = self._share(optimizer, index).own, inspection.parameters_of([optimizer])
+            own, held = (
+                self._share(optimizer, index).own,
+                saved_order(trainer.model, optimizer, entry),
+            )
             keys = {key for key, parameter in enumerate(held) if parameter in own}
             states.append({k: v for k, v in entry["state"].get("state", {}).items() if k in keys})
         return _with_states(state, states)

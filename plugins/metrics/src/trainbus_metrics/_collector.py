@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import weakref
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ class Metrics:
         self._training = self._store = SeriesStore(shared_names)
         self._training_states = TrainingStates()
         self._local = contextlib.ExitStack()
-        self._model: nn.Module | None = None
+        self._model: weakref.ref[nn.Module] | None = None
         self._known: dict[tuple[Any, ...], Entry] = {}  # The keys are the arguments of `log` calls.
         self._loader: str | None = None
         self._batch: Any = None  # This is set only during an evaluation's batch.
@@ -55,7 +56,7 @@ class Metrics:
         self._training, self._training_states = SeriesStore(self._shared_names), TrainingStates()
 
     def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str) -> None:
-        self._model = model
+        self._model = weakref.ref(model)
         self._store = self._training if stage == "fit" else SeriesStore(self._shared_names)
         self._known.clear()
         self._compute_locally(trainer)
@@ -285,7 +286,8 @@ class Metrics:
         return list(self._training.logged_metrics.get("train", {}).values())
 
     def _attached(self) -> dict[str, Any]:
-        return {} if self._model is None else _torchmetrics.metrics_in(self._model)
+        model = self._model and self._model()
+        return {} if model is None else _torchmetrics.metrics_in(model)
 
     def _switch_loader(self, name: str | None) -> None:
         """Set aside what the last loader gave, so that one object can serve every loader."""

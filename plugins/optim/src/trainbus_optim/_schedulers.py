@@ -40,22 +40,31 @@ class Stepper:
 def check_horizons(trainer: tb.Trainer) -> None:
     """Warn of a schedule that is laid out in steps but left at the default interval."""
     for schedule in trainer.schedulers:
-        lengths = {
-            getattr(schedule.scheduler, n, 0) for n in ("total_steps", "T_max", "total_iters")
-        }
-        steps, epochs = trainer.total_steps, trainer.max_epochs
-        if (
-            schedule.interval == "epoch"
-            and steps in lengths
-            and epochs
-            and steps
-            and steps > epochs
-        ):
+        if schedule.interval == "epoch" and (steps := _length_in_steps(trainer, schedule)):
             warnings.warn(
                 f"{type(schedule.scheduler).__name__} is laid out for {steps} steps, but steps "
-                f'once in each of {epochs} epochs. Add "interval": "step" beside "lr_scheduler".',
+                'only once an epoch. Add "interval": "step" beside "lr_scheduler".',
                 stacklevel=2,
             )
+
+
+def _length_in_steps(trainer: tb.Trainer, schedule: tb.Schedule) -> int | None:
+    """Return a length of the schedule that is a number of updates or batches, not of epochs."""
+    total, batches = trainer.total_steps, trainer.batches("train")
+    epochs = trainer.max_epochs
+    if trainer.fast_dev_run or batches == 1:
+        return None
+    if epochs is None:  # With no size to go by, the fit may well be one pass over a stream.
+        updates = batches and -(-batches // trainer.hook.window_size(0))
+        epochs = -(-(total or 1) // updates) if updates else 1
+    numbers = {k: v for k, v in schedule.numbers().items() if type(v) is int}
+    # transformers' schedules and `OneCycleLR` say by a name that they count steps.
+    named = [v for k, v in numbers.items() if k.endswith("_steps") and v > max(epochs, 2)]
+    lengths = [v for k, v in numbers.items() if "last_epoch" not in k and "_step_count" not in k]
+    parts = [v for k, v in numbers.items() if k.endswith(("T_max", "total_iters"))]
+    runs = {total, batches and batches * epochs}
+    matching = [n for n in (*lengths, sum(parts)) if n in runs and n > epochs]
+    return max([*matching, *named], default=None)
 
 
 def _watches(schedule: tb.Schedule) -> bool:

@@ -1,0 +1,85 @@
+"""Describing the place in the training data, for a saved state."""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from trainbus._state.data_cursor import Cursor, LookAhead, Pass
+from trainbus._state.data_digest import digest, excerpt
+from trainbus._state.object_search import small_values
+from trainbus._state.rng import RandomStreams, same_state
+from trainbus._state.run_state import RunState
+
+
+def place_of(state: RunState) -> dict[str, Any]:
+    """Return the place, as far as it can be found again by replaying the data."""
+    cursor = state.training.cursor
+    values = small_values(cursor.source)
+    return {
+        **_described(cursor.current),
+        "exhausted": cursor.exhausted and not cursor.pending,
+        "laps": list(cursor.epoch_lengths),
+        "first_origin": cursor.first_origin if cursor.epoch_lengths else None,
+        "loader": None,
+        "next": None,
+        "ranks": state.world_size,
+        "length": cursor.length(),
+        "batch_size": getattr(cursor.loader, "batch_size", None),
+        "memory": {k: v for k, v in values.items() if cursor.fresh_values.get(k) != v},
+        "previous": cursor.previous and _described(cursor.previous),
+    }
+
+
+def loader_state(state: RunState, streams: RandomStreams) -> dict[str, Any]:
+    """Return the loader's own state, with a digest of the batch that must follow from it."""
+    cursor = state.training.cursor
+    loader: Any = cursor.loader
+    # Asked before its first pass, a loader may start one. With batches pending it is ahead of us.
+    in_step = not cursor.pending and (cursor.iterator is not None or cursor.current.origin is None)
+    if not (in_step and cursor.used and hasattr(loader, "state_dict")) or cursor.current.offset:
+        return {}
+    in_process = isinstance(loader, DataLoader) and not loader.num_workers
+    over = cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
+    if cursor.ahead is None and in_process and cursor.iterator is not None and not over:
+        cursor.ahead = _look_ahead(cursor, copy.deepcopy(loader.state_dict()), streams)
+    if (ahead := cursor.ahead) is None:
+        return {"loader": loader.state_dict()}
+    following = None if ahead.error else digest(excerpt(ahead.batches))
+    return {"loader": ahead.loader_state, "next": following}
+
+
+def pass_from(saved: Mapping[str, Any]) -> Pass:
+    """Undo `_described`. A state of the first release has only the random states."""
+    digests, offset = dict(saved.get("digests", {})), saved.get("offset", 0)
+    return Pass(saved["origin"], saved["opened"], digests, offset, saved.get("batches", 0))
+
+
+def _described(one: Pass) -> dict[str, Any]:
+    one.excerpts = {index: digest(parts) for index, parts in one.excerpts.items()}
+    return {
+        "origin": one.origin,
+        "opened": one.opened,
+        "digests": dict(one.excerpts),
+        "offset": one.offset,
+        "batches": one.batches,
+    }
+
+
+def _look_ahead(cursor: Cursor, own_state: Any, streams: RandomStreams) -> LookAhead:
+    """Fetch one batch early. Its draws and its error count only once the loop asks for it."""
+    before, batches, error = streams.capture(), [], None
+    try:
+        batches = list(itertools.islice(cursor.iterator or (), 1))
+    except Exception as raised:
+        error = raised
+    after = streams.capture()
+    streams.restore(before)
+
+    def hand_over() -> None:
+        now = streams.capture()
+        streams.restore({k: v for k, v in after.items() if same_state(now[k], before[k])})
+
+    return LookAhead(own_state, batches, error, hand_over)

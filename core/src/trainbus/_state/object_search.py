@@ -1,0 +1,192 @@
+"""Searching a loader, a model or a scheduler for the generators and numbers that it holds."""
+
+import collections
+import functools
+import itertools
+import random
+import sys
+import types
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from trainbus._state.sample_offset import Offset
+
+_SHORT = 64  # A longer container is taken to hold data, unless its first items hold generators.
+_MOST_OBJECTS = 20_000
+_PLAIN = (bool, int, float, str, bytes, type(None))
+_CONTAINERS = (list, tuple, dict, set, collections.deque)
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules"}
+_LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
+# The search does not enter the first packages' objects, nor read the second packages' own values.
+_CLOSED = ("trainbus", "logging", "threading", "multiprocessing", "pathlib", "_pytest", "unittest")
+_LIBRARIES = (*sys.stdlib_module_names, "torch", "torchdata", "numpy", "pandas", "pyarrow")
+
+
+def is_generator(value: object) -> bool:
+    kinds: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy := sys.modules.get("numpy"):
+        kinds += (numpy.random.Generator, numpy.random.RandomState)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def public_generators(
+    owner: object, path: str, seen: set[int], depth: int = 6
+) -> Iterator[tuple[str, object]]:
+    """Search an object's attributes, and what its public ones and their short lists hold.
+
+    Checkpoints know these generators by their paths, so this search must keep its order.
+    """
+    owner = owner.items if isinstance(owner, Offset) else owner
+    if id(owner) in seen or isinstance(owner, (type, types.ModuleType, torch.Tensor)):
+        return
+    seen.add(id(owner))
+    if isinstance(owner, (list, tuple)):
+        parts = {str(at): part for at, part in enumerate(owner if len(owner) <= _SHORT else ())}
+    else:
+        parts = getattr(owner, "__dict__", {})
+    for name, value in parts.items():
+        if isinstance(value, _PLAIN):
+            continue
+        if is_generator(value):
+            yield f"{path}.{name}", value
+        elif depth and not name.startswith("_"):
+            yield from public_generators(value, f"{path}.{name}", seen, depth - 1)
+
+
+def all_generators(owners: Mapping[str, object]) -> dict[str, object]:
+    """Search private attributes, mappings, closures and the globals that methods use, too."""
+    return {path: value for path, value, _ in _Search().through(owners) if is_generator(value)}
+
+
+def small_values(owner: object) -> dict[str, Any]:
+    """Return what could be a loader's memory: its counters, flags, and containers' summaries."""
+    found = {}
+    for path, value, holder in _Search().through({"loader": owner}):
+        if _package(type(holder)) in ("torch", "torchdata"):
+            continue
+        if isinstance(value, _PLAIN):
+            found[path] = repr(value)[:80]
+        elif isinstance(value, _CONTAINERS):
+            found[path] = f"{len(value)} items"
+        elif isinstance(value, torch.Tensor) or _package(type(value)) == "numpy":
+            found[path] = _summary(value)
+        elif isinstance(value, Iterator):
+            found[path] = repr(value) if isinstance(value, itertools.count) else "an iterator"
+    return found
+
+
+def numbers_in(scheduler: object) -> dict[str, float]:
+    """Return the numbers that shape a schedule, also those inside its functions."""
+    found = _Search(modules=False).through({"": scheduler})
+    return {path[1:]: value for path, value, _ in found if type(value) in (int, float)}
+
+
+class _Search:
+    """A walk through all that objects refer to, which runs none of their code."""
+
+    def __init__(self, *, modules: bool = True) -> None:
+        self._closed: tuple[type, ...] = (type, types.ModuleType, torch.Tensor, Optimizer)
+        self._closed += () if modules else (nn.Module,)
+        self._seen: dict[int, object] = {}  # It holds the objects, so that no id is reused.
+        self._generators = 0
+
+    def through(self, owners: Mapping[str, object]) -> Iterator[tuple[str, Any, object]]:
+        """Yield each value with its path and the object that holds it."""
+        for path, owner in owners.items():
+            yield from self._visit(path, owner, None, 10)
+
+    def _visit(
+        self, path: str, value: Any, holder: object, depth: int
+    ) -> Iterator[tuple[str, Any, object]]:
+        value = value.items if isinstance(value, Offset) else value
+        if isinstance(value, _PLAIN):
+            yield path, value, holder
+            return
+        if id(value) in self._seen or len(self._seen) > _MOST_OBJECTS + 20 * self._generators:
+            return
+        self._seen[id(value)] = value
+        yield path, value, holder
+        if is_generator(value):
+            self._generators += 1
+        elif depth and not isinstance(value, self._closed):
+            before = self._generators
+            for at, (name, part) in enumerate(_items(value)):
+                if at == _SHORT and self._generators == before:
+                    break
+                yield from self._visit(f"{path}.{name}", part, holder, depth - 1)
+            for name, part in _attributes(value):
+                yield from self._visit(f"{path}.{name}", part, value, depth - 1)
+
+
+def _items(value: Any) -> Iterator[tuple[object, Any]]:
+    if isinstance(value, dict):
+        for at, (key, item) in enumerate(dict.items(value)):
+            yield key if isinstance(key, (str, int)) else at, item
+    for kind in (list, tuple, collections.deque):
+        if isinstance(value, kind):
+            yield from enumerate(kind.__iter__(value))
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if kind in _CONTAINERS or _package(kind).startswith(_CLOSED):
+        return []
+    if isinstance(value, functools.partial):
+        return [("func", value.func), ("args", value.args), *value.keywords.items()]
+    if isinstance(value, types.FunctionType):
+        return [] if _package(value) in _LIBRARIES else _referred_to_by(value)
+    if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
+        return [("self", value.__self__), ("func", getattr(value, "__func__", None))]
+    if _package(kind) in ("numpy", "pandas", "pyarrow"):
+        return []
+    found = dict(getattr(value, "__dict__", {}))
+    if isinstance(value, nn.Module):
+        found = {name: part for name, part in found.items() if name not in _MODULE_INTERNALS}
+        found |= found.pop("_modules", {})
+    elif isinstance(value, DataLoader):
+        found = {name: found.get(name) for name in _LOADER_PARTS}
+    for base in kind.__mro__:
+        own = _package(base) not in _LIBRARIES and not _package(base).startswith(_CLOSED)
+        for name, member in vars(base).items() if own else ():
+            if isinstance(member, types.MemberDescriptorType):
+                found.setdefault(name, getattr(value, name, None))
+            elif isinstance(member, types.FunctionType) or not name.startswith("__"):
+                found.setdefault(name, member)
+    return list(found.items())
+
+
+def _referred_to_by(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """Return a function's defaults, its closure, and the globals that its code names."""
+    found: dict[str, Any] = {"defaults": function.__defaults__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if cell != types.CellType():  # An empty cell has no contents to read.
+            found[name] = cell.cell_contents
+    codes = [function.__code__]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        for name in filter(function.__globals__.__contains__, code.co_names):
+            value = function.__globals__[name]
+            if not callable(value) or getattr(value, "__module__", None) == function.__module__:
+                found[name] = value
+    return list(found.items())
+
+
+def _summary(array: Any) -> str:
+    tensor = isinstance(array, torch.Tensor)
+    if not hasattr(array, "shape") or (tensor and type(array) is not torch.Tensor):
+        return type(array).__name__
+    if tensor and not (array.is_cpu and array.layout is torch.strided and not array.is_nested):
+        return "a tensor"
+    head = array[:_SHORT] if array.ndim == 1 else array if not array.ndim else None
+    text = "" if head is None else repr(head.tolist())
+    return f"{tuple(array.shape)} {zlib.crc32(text.encode(errors='replace'))}"
+
+
+def _package(thing: Any) -> str:
+    return str(thing.__module__).partition(".")[0]

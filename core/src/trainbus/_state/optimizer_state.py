@@ -1,0 +1,82 @@
+"""Saving optimizers' states with their parameters' names, so that each finds its own again."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from trainbus._bus.bus import Bus
+from trainbus._errors import ConfigurationError
+from trainbus.inspection import is_sharded
+from trainbus.weights import parameter_names
+
+
+def describe(optimizer: Optimizer, model: nn.Module, bus: Bus) -> dict[str, Any]:
+    entry = {"type": type(optimizer).__name__, "state": bus.hook.optimizer_state(optimizer)}
+    names = parameter_names(model, optimizer)
+    # An engine that keeps the optimizer's state also keeps the master copies in its groups.
+    own_state = getattr(bus.provider("optimizer_state"), "plugin", "core") == "core"
+    outside = _outside(optimizer, names) if own_state else {}
+    return entry | {"names": names, "outside": {k: v.detach() for k, v in outside.items()}}
+
+
+def matched(optimizer: Optimizer, model: nn.Module, entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the saved state with its slots in this optimizer's order, or refuse it."""
+    kind, state = type(optimizer).__name__, entry["state"]
+    live = parameter_names(model, optimizer)
+    sizes = [len(group["params"]) for group in state.get("param_groups", optimizer.param_groups)]
+    if sizes != list(map(len, live)):
+        raise ConfigurationError(
+            f"The saved {kind} has parameter groups of the sizes {sizes}, but this run's has "
+            f"{list(map(len, live))}. Build the same groups, or load the weights alone."
+        )
+    for name, parameter in _outside(optimizer, live).items():
+        if (value := entry.get("outside", {}).get(name, parameter)).shape != parameter.shape:
+            raise ConfigurationError(
+                f"The saved {kind} holds a parameter outside the model of the shape "
+                f"{tuple(value.shape)}, where this run's has {tuple(parameter.shape)}. Give it the "
+                "same parameters, in the same order."
+            )
+    saved = entry.get("names", live)  # A state of the first release has no names.
+    if saved == live:
+        return state  # type: ignore[no-any-return]
+    for number, (was, now) in enumerate(zip(saved, live, strict=False)):
+        if strangers := sorted(set(now) - set(was)):
+            raise ConfigurationError(
+                f"Group {number} of this run's {kind} holds {strangers[0]}, and the saved group "
+                "does not. Build the same groups, in the same order, or load the weights alone."
+            )
+    if state.keys() != {"state", "param_groups"} or isinstance(optimizer, LBFGS):
+        raise ConfigurationError(
+            f"This run's {kind} has its parameters in another order than the saved one, and its "
+            "state cannot be reordered. Give them in the same order, or load the weights alone."
+        )
+    groups = []
+    for group, was, now in zip(state["param_groups"], saved, live, strict=True):
+        places = {name: at for at, name in enumerate(was)}
+        listed = (key for key in ("params", "param_names") if key in group)
+        groups.append({**group, **{k: [group[k][places[name]] for name in now] for k in listed}})
+    return {**state, "param_groups": groups}
+
+
+def load(optimizer: Optimizer, model: nn.Module, bus: Bus, entry: Mapping[str, Any]) -> None:
+    # An optimizer keeps the tensors and lists that it is given, and goes on to change them.
+    bus.hook.load_optimizer_state(optimizer, copy.deepcopy(matched(optimizer, model, entry)))
+    with torch.no_grad():
+        for name, parameter in _outside(optimizer, parameter_names(model, optimizer)).items():
+            value = entry.get("outside", {}).get(name)
+            if value is not None:
+                whole = is_sharded(value) and not is_sharded(parameter)
+                parameter.copy_(value.full_tensor() if whole else value)
+
+
+def _outside(optimizer: Optimizer, names: list[list[str]]) -> dict[str, Tensor]:
+    return {
+        name: parameter
+        for group, listed in zip(optimizer.param_groups, names, strict=True)
+        for name, parameter in zip(listed, group["params"], strict=True)
+        if name.startswith("<")
+    }
