@@ -2,12 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainbus._state.data_cursor import Cursor, LookAhead, Pass
+from trainbus._state.data_cursor import LookAhead, Pass
 from trainbus._state.data_digest import digest, excerpt
 from trainbus._state.object_search import small_values
 from trainbus._state.rng import RandomStreams, same_state
@@ -44,7 +44,7 @@ def loader_state(state: RunState, streams: RandomStreams) -> dict[str, Any]:
     in_process = isinstance(loader, DataLoader) and not loader.num_workers
     over = cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
     if cursor.ahead is None and in_process and cursor.iterator is not None and not over:
-        cursor.ahead = _look_ahead(cursor, copy.deepcopy(loader.state_dict()), streams)
+        cursor.ahead = _look_ahead(cursor.iterator, copy.deepcopy(loader.state_dict()), streams)
     if (ahead := cursor.ahead) is None:
         return {"loader": loader.state_dict()}
     following = None if ahead.error else digest(excerpt(ahead.batches))
@@ -68,11 +68,11 @@ def _described(one: Pass) -> dict[str, Any]:
     }
 
 
-def _look_ahead(cursor: Cursor, own_state: Any, streams: RandomStreams) -> LookAhead:
+def _look_ahead(iterator: Iterator[Any], own_state: Any, streams: RandomStreams) -> LookAhead:
     """Fetch one batch early. Its draws and its error count only once the loop asks for it."""
     before, batches, error = streams.capture(), [], None
     try:
-        batches = list(itertools.islice(cursor.iterator or (), 1))
+        batches = list(itertools.islice(iterator, 1))
     except Exception as raised:
         error = raised
     after = streams.capture()
