@@ -37,7 +37,7 @@ def _entries(module: ModuleType, tier: str) -> Iterator[str]:
     for name, function in vars(module).items():
         if getattr(function, TIER, None) == tier:
             arguments = ", ".join(inspect.signature(function).parameters)
-            heading = f"### {name}\n\n`{name}({arguments})`, {getattr(function, KIND)}{owner}."
+            heading = f"### {name}\n\n`{name}({arguments})`{owner}, {getattr(function, KIND)}."
             yield f"\n{heading} {inspect.getdoc(function)}\n"
 
 

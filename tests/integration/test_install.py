@@ -214,6 +214,6 @@ def test_one_package_declares_a_hook_and_another_implements_it(authors):
 
 def test_the_import_rules_cover_every_plugin():
     rules = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
-    layers, forbidden = rules["contracts"]
+    layers, forbidden, *_ = rules["contracts"]
     packages = [f"trainbus_{name}" for name in PLUGINS]
     assert layers["layers"][0].split(" | ") == forbidden["source_modules"] == packages

@@ -158,13 +158,20 @@ def test_with_workers_the_fast_way_is_an_option(tmp_path):
     assert outcome == build(None, data, epochs=1)[1]()
 
 
-def test_persistent_workers_get_a_warning_and_are_exact_if_they_draw_nothing(tmp_path):
+def test_persistent_workers_that_draw_nothing_are_exact_with_no_warning(tmp_path):
     def data():
         return loader(22, shuffle=True, num_workers=1, persistent_workers=True)
 
-    with pytest.warns(UserWarning, match="persistent workers"):
-        outcome = with_kills(tmp_path, data, 4)
-    assert outcome == build(None, data)[1]()
+    assert with_kills(tmp_path, data, 4) == build(None, data)[1]()
+
+
+@pytest.mark.parametrize("saves", [8, 11])  # The second epoch's first window, and its end.
+def test_persistent_workers_that_draw_get_a_warning(saves, tmp_path):
+    def data():
+        return DataLoader(Augmented(), 4, num_workers=1, persistent_workers=True)
+
+    with pytest.warns(UserWarning, match="not exact.*persistent_workers=False"):
+        with_kills(tmp_path, data, saves)
 
 
 def test_a_changed_batch_size_gets_a_warning_and_goes_on_from_the_same_sample(tmp_path):
@@ -331,8 +338,10 @@ def test_gradients_gathered_by_hand_and_unfrozen_weights_are_saved(tmp_path):
 
 
 def test_a_samplers_state_that_the_loader_does_not_save_gets_a_warning(tmp_path):
-    class Counting(list):
-        state_dict = dict
+    class Rotating(list):
+        def __iter__(self):
+            self.append(self.pop(0))
+            return super().__iter__()
 
-    with pytest.warns(UserWarning, match="sampler has a state"):
-        with_kills(tmp_path, lambda: loader(22, sampler=Counting(range(22))), 8)
+    with pytest.warns(UserWarning, match="not exact.*`loader.sampler.0`"):
+        with_kills(tmp_path, lambda: loader(22, sampler=Rotating(range(22))), 8)

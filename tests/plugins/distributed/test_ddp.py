@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 import math
 import warnings
@@ -572,6 +573,49 @@ def test_a_checkpoint_resumes_at_another_world_size_and_says_what_is_not_exact(
     plain_loop(net, torch.optim.Adam(net.parameters()), DataLoader(doubles(36), 6), 3)
     assert_all_close([weights for weights, _ in results], net)
     assert any(f"from 2 ranks and this run has {then}" in text for text in results[0][1])
+
+
+@pytest.mark.parametrize("own_sampler", [False, True])
+@pytest.mark.parametrize("sizes", [(2, 3), (3, 2), (1, 3), (2, 1), (2, 3, 1)])
+def test_a_mid_epoch_resume_with_other_ranks_sees_each_sample_once(
+    groups, sizes, own_sampler, tmp_path
+):
+    def train(rank, size, steps):
+        tb.seed_everything(size)
+        rows = torch.arange(48.0)
+        order = {"sampler": DistributedSampler(rows, size, rank)} if own_sampler else {}
+        plugins = [*([DDP()] if size > 1 else []), Checkpoint(tmp_path, resume=True)]
+        trainer, seen = tb.Trainer(plugins, max_epochs=2, max_steps=steps), []
+
+        @trainer.on("batch_start")
+        def note(batch):
+            seen.extend((trainer.progress.epoch, row) for row in batch.tolist())
+
+        with warnings.catch_warnings(action="ignore"):
+            trainer.fit(Scalar(), DataLoader(rows, 2 + (size == 1), not own_sampler, **order))
+        return seen
+
+    seen = []
+    for size, steps in zip(sizes, [5, 7][: len(sizes) - 1] + [None], strict=True):
+        run = functools.partial(train, size=size, steps=steps)
+        seen += itertools.chain(*(groups[size](run) if size > 1 else [run(0)]))
+    assert sorted(seen) == [(epoch, row) for epoch in range(2) for row in range(48)]
+
+
+def test_the_rank_and_the_world_size_are_right_before_fit(ranks, monkeypatch):
+    def ask(rank):
+        trainer = tb.Trainer([DDP()])
+        return trainer.rank, trainer.world_size
+
+    answers = ranks(ask)
+    assert answers == [(rank, len(answers)) for rank in range(len(answers))]
+    assert (tb.Trainer([DDP(processes=4)]).rank, tb.Trainer([DDP(processes=4)]).world_size) == (
+        0,
+        4,
+    )
+    monkeypatch.setenv("RANK", "5")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    assert ask(None) == (5, 8)
 
 
 @pytest.mark.parametrize(

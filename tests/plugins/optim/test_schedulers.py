@@ -150,6 +150,31 @@ def test_a_schedule_free_optimizer_is_evaluated_and_left_in_eval_mode():
     assert_same_weights(model, net)
 
 
+def step_sized(kind, optimizer, steps):
+    made = torch.optim.lr_scheduler
+    if kind == "closure":
+        return made.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    if kind == "transformers":
+        from transformers import get_constant_schedule_with_warmup  # noqa: PLC0415
+
+        return get_constant_schedule_with_warmup(optimizer, steps // 3)
+    parts = [made.LinearLR(optimizer, total_iters=1), made.CosineAnnealingLR(optimizer, steps - 1)]
+    return made.SequentialLR(optimizer, parts, [1])
+
+
+@pytest.mark.parametrize("kind", ["closure", "transformers", "sequence"])
+@pytest.mark.parametrize("limits", [{"max_epochs": 2}, {"max_steps": 12}])
+def test_any_schedule_in_steps_is_pointed_out_and_one_in_epochs_is_not(kind, limits):
+    def fit(length):
+        optimizer = torch.optim.SGD((model := Regressor()).parameters(), lr=0.1)
+        given = [optimizer], [step_sized(kind, optimizer, length)]
+        tb.Trainer(**limits).fit(model, batches(6), optimizers=given)
+
+    fit(2)
+    with pytest.warns(UserWarning, match='laid out for .* steps.*"interval": "step"'):
+        fit(12)
+
+
 def test_a_schedule_in_steps_is_pointed_out_unless_it_is_stepped_so():
     def fit(**timing):
         def configure(parameters):
