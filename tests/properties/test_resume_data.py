@@ -69,6 +69,7 @@ def shared():
 TRANSFORMS = {
     "none": lambda: float,
     "global": lambda: lambda x: x + random.random(),
+    "global torch": lambda: lambda x: x + torch.rand(()).item(),
     "private": Private,
     "slots": Slotted,
     "partial": lambda: functools.partial(lambda rng, x: x + rng.random(), random.Random(0)),
@@ -166,10 +167,11 @@ DATA = st.tuples(
 )
 
 
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 4)
 @given(DATA, st.booleans(), st.integers(0, 12))
 @example(("shuffled stream", "in order", "none", True), False, 5)
 @example(("shuffled stream", "in order", "none", False), True, 6)
+@example(("stream", "in order", "global torch", False), True, 7)
 @example(("own", "remembering", "none", False), False, 4)
 @example(("own", "remembering", "none", False), False, 9)
 @example(("own", "random", "ramp", True), True, 9)

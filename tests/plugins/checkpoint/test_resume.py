@@ -286,6 +286,17 @@ def test_training_in_a_thread_works(tmp_path):
     assert steps_in(tmp_path) == [2]
 
 
+def test_a_shuffle_buffer_that_shares_the_models_random_numbers_is_found_not_exact(tmp_path):
+    class Buffered(Stream):
+        def __iter__(self):
+            rows = list(Augmented(40).items)
+            while rows:
+                yield rows.pop(torch.randint(len(rows), ()).item())
+
+    with pytest.warns(UserWarning, match="not exact: .* global torch random stream"):
+        with_kills(tmp_path, lambda: DataLoader(Buffered(), 4), 4, epochs=1)
+
+
 class Jitter:
     def __init__(self):
         self.rng = np.random.default_rng(0)

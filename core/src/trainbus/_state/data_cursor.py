@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
+import torch
 
 from trainbus._state.data_digest import excerpt
-from trainbus._state.loaders import holds_workers, length
+from trainbus._state.loaders import holds_workers, length, loads_in_process, ordered_in_advance
 from trainbus._state.object_search import small_values
+from trainbus._state.rng import RandomStreams, same_state
 
 
 @attrs.define(eq=False)
@@ -64,6 +66,8 @@ class Cursor:
         """The loader's length with no offset."""
         self.undo_offset: Callable[[], None] | None = None
         self.next_excerpt = 0
+        self.draws_globally = False
+        """Whether a stream was seen to draw from a global generator after its first batch."""
 
     def attach(self, source: object, loader: Iterable[Any]) -> None:
         if source is not self.source:
@@ -96,6 +100,7 @@ class Cursor:
         """
         pending = self.pending
         if len(pending) < size and self.iterator is not None and not self.exhausted:
+            watched = 0 < done <= self.next_excerpt < done + size and self._global_states()
             try:
                 if self.ahead is not None:
                     self._take_look_ahead(self.ahead)
@@ -107,6 +112,8 @@ class Cursor:
                     self.release()
                 raise
             self.exhausted = len(pending) < size
+            if watched and not all(map(same_state, watched, self._global_states())):
+                self.draws_globally = True
             while (index := self.next_excerpt) < done + len(pending):
                 if index >= done:
                     self.current.excerpts.setdefault(index, excerpt(pending[index - done]))
@@ -131,6 +138,11 @@ class Cursor:
         self.current.batches = done
         self.previous, self.current = self.current, Pass()
         self.release()
+
+    def _global_states(self) -> list[Any]:
+        if not loads_in_process(self.loader) or ordered_in_advance(self.loader):
+            return []
+        return list(RandomStreams(torch.device("cpu"), {}, {}).capture().values())
 
     def _take_look_ahead(self, ahead: LookAhead) -> None:
         self.ahead = None

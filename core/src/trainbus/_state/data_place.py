@@ -5,10 +5,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
-
-from trainbus._state.data_cursor import LookAhead, Pass
+from trainbus._state.data_cursor import Cursor, LookAhead, Pass
 from trainbus._state.data_digest import digest, excerpt
+from trainbus._state.loaders import loads_in_process
 from trainbus._state.object_search import small_values
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
@@ -34,21 +33,31 @@ def place_of(state: RunState) -> dict[str, Any]:
 
 
 def loader_state(state: RunState, streams: RandomStreams) -> dict[str, Any]:
-    """Return the loader's own state, with a digest of the batch that must follow from it."""
+    """Return the loader's own state, with a digest of the batch that must follow."""
     cursor = state.training.cursor
+    following = next_batch(state, streams)
+    own = _own_state(cursor) if cursor.ahead is None else cursor.ahead.loader_state
+    return {"loader": own, "next": following}
+
+
+def next_batch(state: RunState, streams: RandomStreams) -> int | None:
+    """Return a digest of the next batch, where no replay could tell whether a resume is exact."""
+    cursor = state.training.cursor
+    needed = hasattr(cursor.loader, "state_dict") or cursor.draws_globally
+    over = cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
+    possible = loads_in_process(cursor.loader) and not (over or cursor.pending)
+    if needed and possible and cursor.ahead is None and cursor.iterator is not None:
+        cursor.ahead = _look_ahead(cursor.iterator, copy.deepcopy(_own_state(cursor)), streams)
+    ahead = cursor.ahead
+    return None if ahead is None or ahead.error else digest(excerpt(ahead.batches))
+
+
+def _own_state(cursor: Cursor) -> Any:
     loader: Any = cursor.loader
     # Asked before its first pass, a loader may start one. With batches pending it is ahead of us.
     in_step = not cursor.pending and (cursor.iterator is not None or cursor.current.origin is None)
-    if not (in_step and cursor.used and hasattr(loader, "state_dict")) or cursor.current.offset:
-        return {}
-    in_process = isinstance(loader, DataLoader) and not loader.num_workers
-    over = cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
-    if cursor.ahead is None and in_process and cursor.iterator is not None and not over:
-        cursor.ahead = _look_ahead(cursor.iterator, copy.deepcopy(loader.state_dict()), streams)
-    if (ahead := cursor.ahead) is None:
-        return {"loader": loader.state_dict()}
-    following = None if ahead.error else digest(excerpt(ahead.batches))
-    return {"loader": ahead.loader_state, "next": following}
+    usable = in_step and cursor.used and not cursor.current.offset
+    return loader.state_dict() if usable and hasattr(loader, "state_dict") else None
 
 
 def pass_from(saved: Mapping[str, Any]) -> Pass:

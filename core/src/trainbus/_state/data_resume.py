@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainbus._errors import ConfigurationError
 from trainbus._state.data_cursor import Pass
 from trainbus._state.data_digest import digest, excerpt
-from trainbus._state.data_place import loader_state, pass_from
-from trainbus._state.loaders import length
+from trainbus._state.data_place import next_batch, pass_from
+from trainbus._state.loaders import length, ordered_in_advance
 from trainbus._state.object_search import small_values
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
@@ -38,6 +38,7 @@ class Seek:
         self._loader: Any = self._cursor.loader
         self._comparable = True  # It is false if the batches are known to have changed.
         self._workers_started = False
+        self._if_next_differs: tuple[str, ...] = ()  # It is a finding, and the advice for it.
 
     def run(self, random: Mapping[str, Any]) -> None:
         """Bring the cursor to the place, and leave the random streams in the states `random`."""
@@ -77,8 +78,11 @@ class Seek:
             raise
         finally:
             self._streams().restore(self._now)
-        if own_state is not None and place.get("next") is not None:
-            self._check_next_batch()
+        if own_state is not None:
+            self._if_next_differs = _INCOMPLETE_STATE
+        checks = self._if_next_differs and self._comparable and place.get("next") is not None
+        if checks and next_batch(self._state, self._streams()) not in (None, place["next"]):
+            _warn_not_exact(*self._if_next_differs)
 
     def _streams(self) -> RandomStreams:
         """Search anew each time, since starting an epoch may replace a generator."""
@@ -159,11 +163,12 @@ class Seek:
         # Whoever restored the loader's memory may have changed it in mid-epoch, as a curriculum.
         elif differing is not None and not (restored and not self._forgotten()):
             self._warn_of_other_data(f"batch {differing} of this epoch")
-        elif shared in _GLOBAL_STREAMS and not _ordered_in_advance(self._loader):
-            _warn(
-                f"the data and the model both draw from the global {shared} random stream",
-                "If the data's order depends on those draws, give it a generator of its own.",
-            )
+        elif shared in _GLOBAL_STREAMS and not ordered_in_advance(self._loader):
+            cause = f"the data and the model both draw from the global {shared} random stream"
+            advice = "If the data's order depends on those draws, give it a generator of its own."
+            if self._place.get("next") is None:
+                _warn(cause, advice)
+            cursor.draws_globally, self._if_next_differs = True, (cause, advice)
 
     def _replay(
         self, batches: Iterator[Any], one: Pass, count: int
@@ -229,17 +234,6 @@ class Seek:
         if differing is not None:
             self._warn_of_other_data(f"batch {differing} of the last epoch")
 
-    def _check_next_batch(self) -> None:
-        if loader_state(self._state, self._streams()).get("next") not in (
-            None,
-            self._place["next"],
-        ):
-            _warn_not_exact(
-                "after loading its own state, the loader gives another batch than the saved run's",
-                "That state leaves something out, such as a shuffle buffer. Save it too, or use a "
-                "plain DataLoader: a resume replays its epoch, and so fills such a buffer again.",
-            )
-
     def _warn_of_other_data(self, batch: str) -> None:
         cause = "The data or its order has changed, or depends on a state that is not saved."
         if forgotten := self._forgotten():
@@ -253,6 +247,11 @@ class Seek:
         _warn_not_exact(f"{batch} is not the one that the saved run had", f"{cause} {advice}")
 
 
+_INCOMPLETE_STATE = (
+    "after loading its own state, the loader gives another batch than the saved run's",
+    "That state leaves something out, such as a shuffle buffer. Save it too, or use a plain "
+    "DataLoader: a resume replays its epoch, and so fills such a buffer again.",
+)
 _WORKERS = "the loader's persistent workers keep random states that cannot be saved"
 _WORKERS_ADVICE = "If the dataset draws random numbers, set persistent_workers=False."
 
@@ -285,14 +284,6 @@ def _would_fast_forward(state: Any, loader: Any) -> bool:
         return all((state or {}).get(key, True) is None for key in keys)
     fetcher = (state or {}).get("fetcher_state") or {}
     return not (hasattr(loader.dataset, "load_state_dict") or fetcher.get("dataset_iter_state"))
-
-
-def _ordered_in_advance(loader: object) -> bool:
-    """Return whether what was drawn for earlier samples has no bearing on later ones."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    samplers = (s for s in (loader.sampler, loader.batch_sampler) if s is not None)
-    return all(type(s).__module__.startswith(("torch", "trainbus")) for s in samplers)
 
 
 def _check_fresh(loader: object) -> None:
