@@ -12,13 +12,13 @@ from pathlib import Path
 import attrs
 
 import trainbus as tb
-from trainbus._state.run_state import Window
+from trainbus._state.window import Window
 from trainbus_tools.command import main
 
 HERE = Path(__file__).parent
 SNAPSHOT = HERE / "snapshot.json"
 PACKAGES = ["trainbus", *sorted(p.name for p in HERE.parents[1].glob("plugins/*/src/trainbus_*"))]
-LOOP_ONLY = {"applied", "end_window", "skip_window", "uncounted", "watching_optimizers"}
+LOOP_ONLY = {"applied", "end_window", "skip_window", "logs", "uncounted", "watching_optimizers"}
 
 
 def parameters(function):

@@ -8,12 +8,14 @@ from trainbus._bus.discovery import load_plugin
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._markers import hookimpl, hookspec, provides
 from trainbus._state.rng import seed_everything
+from trainbus._state.window import Pass
 from trainbus._traits import Traits
 from trainbus._update.optimizer_config import Schedule
 
 __all__ = [
     "ConfigurationError",
     "Module",
+    "Pass",
     "Schedule",
     "SkipUpdate",
     "Trainer",
@@ -27,7 +29,7 @@ __all__ = [
 
 # Models that were pickled whole with the first release may name these modules.
 _MOVED = {
-    "_loop": "_state.run_state",
+    "_loop": "_state.window",
     "_module": "_api.module",
     "_optimizers": "_update.optimizer_config",
     "_progress": "_state.progress",

@@ -19,6 +19,7 @@ class Traits:
             need not ask each other.
         latest_metrics_only: Of several steps that logged the same names, `metrics_ready` may give
             the plugin only the last.
+        order_free: Its place in the plugin list has no bearing on the result, so nobody need warn.
         standard_updates: Its providers of `optimizer_zero_grad` and `optimizer_step` make one
             update from each window's gradients, as the core's do.
         accumulates_gradients: It sums the gradients itself, and gets `optimizer_step` for every
@@ -31,6 +32,7 @@ class Traits:
     state_per_rank: bool = attrs.field(default=False, validator=options.flag())
     skips_alike: bool = attrs.field(default=False, validator=options.flag())
     latest_metrics_only: bool = attrs.field(default=False, validator=options.flag())
+    order_free: bool = attrs.field(default=False, validator=options.flag())
     standard_updates: bool = attrs.field(default=False, validator=options.flag())
     accumulates_gradients: bool = attrs.field(default=False, validator=options.flag())
     needs_fixed_window: bool = attrs.field(default=False, validator=options.flag())

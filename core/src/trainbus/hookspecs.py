@@ -5,11 +5,11 @@ A fit::
     [join_ranks], setup, [place_model], prepare_model, (prepare_loader),
     [configure_optimizers], restore, tune, (wrap_step), fit_start, idle_hooks, step_done
       epoch_start
-        [window_size], [should_run_window]
+        [window_size] or [window_full], [should_run_window]
         for each batch of the window:
-          [transfer_batch], batch_start
+          [transfer_batch], (transform_batch), batch_start
           [train_batch]                    the last batch runs inside [optimizer_step]
-            [training_step]
+            [training_step], loss_terms
             before_zero_grad, [optimizer_zero_grad]                  first batch only
             before_backward, [scale_loss], [backward], after_backward
             sync_gradients, prepare_gradients, transform_gradients,  last batch only
@@ -185,6 +185,15 @@ def window_size(epoch: int) -> int:
     """Return how many batches make one update in `epoch`. Also asked ahead, for `total_steps`."""
 
 
+@hookspec(kind="action")
+def window_full(batches: Sequence[Any]) -> bool:
+    """Return whether the batches fetched so far make a window, as for a budget of tokens.
+
+    It is asked after each batch, while they are on the host, and takes the place of `window_size`.
+    An epoch's last window may end before it is full. Each rank answers for its own batches.
+    """
+
+
 @hookspec(kind="action", tier="engine")
 def should_run_window(batches: Sequence[Any]) -> bool:
     """Return False to end the epoch. By default it ends when no batch was left to fetch."""
@@ -195,6 +204,18 @@ def transfer_batch(batch: Any, batch_idx: int) -> Any:
     """Return the batch on `trainer.device`, in training and in evaluation."""
 
 
+@hookspec(kind="chain", tier="everyday")
+def transform_batch(batch: Any, batch_idx: int) -> Any:
+    """Return a training batch to use in place of `batch`, or None to keep it.
+
+    Use it for augmentation on the device, such as mixup. It runs once for each batch, in the order
+    of the plugin list, and not again when an optimizer replays the window.
+
+    - `batch`: the batch, on the device, as the earlier implementations have left it.
+    - `batch_idx`: its place in the epoch, from 0.
+    """
+
+
 @hookspec(tier="everyday")
 def batch_start(batch: Any, batch_idx: int) -> None:
     """A training batch is on the device and about to run.
@@ -203,6 +224,34 @@ def batch_start(batch: Any, batch_idx: int) -> None:
 
     - `batch`: the batch, as `training_step` will get it.
     - `batch_idx`: its place in the epoch, from 0.
+    """
+
+
+@hookspec(kind="action")
+def cut_window(batches: Sequence[Any]) -> Sequence[Any] | None:
+    """Return the `trainbus.Pass`es in which to train these batches, or None to leave them.
+
+    If this hook or `retry_window` is provided, every batch of a window has its `batch_start` first,
+    then `train_batch` is emitted for each pass, and then every batch has its `batch_end`. There a
+    batch that was cut has only the mean "loss" of the passes that had its rows, and a
+    "loss_weight". The counters still count the loader's batches.
+    """
+
+
+@hookspec(kind="action")
+def retry_window(error: Exception) -> bool:
+    """Return whether to undo a window that `error` has cut short, and to cut and train it again.
+
+    The gradients, buffers, random streams, counters, logged values and metrics are put back. It is
+    not asked once the weights have changed. It needs automatic optimization and one process.
+    """
+
+
+@hookspec
+def before_attempt() -> Callable[[], None] | None:
+    """Return a function that undoes what the plugin will note in the coming try of a window.
+
+    It is emitted only if `retry_window` is provided. The function is called before a retry.
     """
 
 
@@ -225,6 +274,20 @@ def training_step(batch: Any, batch_idx: int, optimizer_idx: int | None) -> obje
     - `batch`: the batch, on the device.
     - `batch_idx`: its place in the epoch, from 0.
     - `optimizer_idx`: ask for it to give each optimizer a loss of its own, as in a GAN.
+    """
+
+
+@hookspec(tier="everyday")
+def loss_terms(
+    batch: Any, batch_idx: int, optimizer_idx: int | None, output: Mapping[str, Any]
+) -> Tensor | None:
+    """Return a scalar to add to the training step's loss, or None.
+
+    Use it for a regularizer or a distillation loss. It runs right after the step, under the same
+    autocast, and the sum is weighted with its batch. It needs automatic optimization.
+
+    - `batch`, `batch_idx`, `optimizer_idx`: what `training_step` was given.
+    - `output`: what `training_step` returned, as a mapping, with its graph and without any term.
     """
 
 
@@ -289,6 +352,21 @@ def save_point(epoch_done: bool, stopping: bool) -> None:
     """Every listener has seen the window or epoch, so `trainer.state_dict()` is whole.
 
     `epoch_done` says whether an epoch has just ended, and `stopping` whether the fit ends here.
+    """
+
+
+@hookspec
+def after_rewind(repeat_data: bool) -> None:
+    """The fit has gone back to an earlier state. `repeat_data` says if the data went back too."""
+
+
+@hookspec
+def final_weights() -> AbstractContextManager[object] | None:
+    """Return a context inside which the model holds the weights that a finished fit is to give.
+
+    The `checkpoint` plugin enters it for the last save, inside those of `evaluation_weights`, so
+    that `load_weights` and `export` give these weights. Put the training weights back on leaving:
+    a longer resume goes on from them.
     """
 
 

@@ -11,10 +11,13 @@ from trainbus.inspection import is_automatic, printable
 # A line is a hook, with a remark in parentheses, or a heading that ends in a colon.
 _STEP = """\
 window_size
+window_full
 should_run_window
 for each batch of the window:
   transfer_batch
+  transform_batch
   batch_start
+  cut_window (once, after every batch_start)
   train_batch
 {update}
   batch_end
@@ -27,6 +30,7 @@ save_point"""
 _AUTOMATIC = """\
     optimizer_step (last batch)
       training_step
+      loss_terms
       before_zero_grad (first batch)
       optimizer_zero_grad (first batch)
       before_backward
@@ -60,7 +64,7 @@ _MANUAL = """\
           should_skip
         after_optimizer_step
         step_schedulers"""
-_ON_DEMAND = ("log_value", "flush_metrics", "metrics_ready", "replay_closure")
+_ON_DEMAND = ("log_value", "flush_metrics", "metrics_ready", "replay_closure", "retry_window", "final_weights")
 
 
 class _Text(str):

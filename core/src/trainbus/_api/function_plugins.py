@@ -28,6 +28,7 @@ _COUNTERS: dict[str, Callable[[Progress], int]] = {
 SHAPING = frozenset({
     "prepare_model", "prepare_loader", "wrap_step", "before_zero_grad", "before_backward",
     "after_backward", "sync_gradients", "prepare_gradients", "transform_gradients",
+    "transform_batch", "loss_terms",
 })  # fmt: skip
 """Listeners on these hooks are taken to change the result, so they follow into a fork."""
 

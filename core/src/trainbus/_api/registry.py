@@ -14,6 +14,7 @@ from trainbus._bus.bus import Bus
 from trainbus._bus.plugin import Plugin
 from trainbus._errors import ConfigurationError
 from trainbus._loops.default_providers import Defaults, Uncollected
+from trainbus._loops.loss_terms import LossTerms
 from trainbus._state.run_state import RunState
 from trainbus.inspection import uncompiled
 
@@ -29,6 +30,7 @@ class Registry:
         self._state, self.bus = state, bus
         self._core = Plugin("core", defaults, "core", "core")
         self._uncollected = Plugin("core (log)", Uncollected(), "core", "core")
+        self._loss_terms = Plugin("core (loss terms)", LossTerms(bus.hook), "core", "core")
         self._model: list[Plugin] = []
         self.functions: dict[Plugin, AttachedFunction] = {}
         bus.add_specs(hookspecs)
@@ -113,4 +115,7 @@ class Registry:
             for namespace in plugin.declared("hookspecs"):
                 self.bus.add_specs(namespace)
         plugins = [self._core, *self._model, *self.listed, *self.functions]
-        self.bus.register(plugins, fallback=None if self._state.is_fork else self._uncollected)
+        conditional = [(self._loss_terms, "loss_terms", True)]
+        if not self._state.is_fork:
+            conditional.append((self._uncollected, "log_value", False))
+        self.bus.register(plugins, conditional)

@@ -1,7 +1,9 @@
 """The trainer: the object that scripts call and plugins cooperate through."""
 
 import contextlib
+import functools
 import sys
+from copy import deepcopy
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,7 +32,9 @@ from trainbus._state.loaders import Loaders, holds_workers, length, named_loader
 from trainbus._state.log_router import LogRouter
 from trainbus._state.progress import Progress
 from trainbus._state.rng import RandomStreams
-from trainbus._state.run_state import RunState, Training, Window
+from trainbus._state.run_state import RunState, Training
+from trainbus._state.window import Window
+from trainbus._state.rewind import check_rewind, rewind
 from trainbus._state.total_steps import total_steps
 from trainbus._update.optimizer_config import Schedule
 from trainbus._update.optimizer_handle import make_handles
@@ -39,6 +43,8 @@ from trainbus.inspection import uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 Data = Iterable[Any] | Mapping[str, Iterable[Any]]
+
+_BETWEEN_WINDOWS = ("fit_start", "window_end", "step_end", "step_done", "save_point")
 
 
 def _field(name: str, doc: str | None = None) -> Any:
@@ -307,9 +313,21 @@ class Trainer:
         named = {str(number): owner for number, owner in enumerate(owners)}
         return RandomStreams(self.device, named, {}).preserved()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return all that an exact resume needs. As in torch, its tensors are the live ones."""
-        return snapshot.take(self._state, self._bus)
+    def state_dict(self, *, copy: bool = False) -> dict[str, Any]:
+        """Return all that an exact resume needs. Unless it is a copy, it has the live tensors."""
+        state = snapshot.take(self._state, self._bus)
+        return deepcopy(state) if options.flag().check(copy, "copy") else state
+
+    def rewind(self, state: Mapping[str, Any], *, repeat_data: bool = True) -> None:
+        """Go back to `state` once the running window or epoch has ended. Call it on all ranks.
+
+        The weights, optimizers, schedulers, `progress.step` and the plugins' states go back. With
+        `repeat_data=False` the data, the random streams, the metrics and the logs carry on.
+        """
+        snapshot.check_keys(state)
+        check_rewind(self._state, state)
+        repeat = bool(options.flag().check(repeat_data, "repeat_data"))
+        self._state.going_back = functools.partial(rewind, self._state, self._bus, state, repeat)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, replay_workers: bool = True, new_schedule: bool = False
@@ -321,13 +339,33 @@ class Trainer:
 
         With `new_schedule=True`, rates and schedules that the script has changed since the save
         replace the saved ones, from the saved step on. The optimizers keep their moments.
+
+        Inside a fit it repeats the data as `rewind` does. Between windows, as in `step_end`, it
+        loads at once; from an epoch's or an evaluation's hook, when that has ended.
         """
         snapshot.check_keys(state)
         if not options.flag().check(replay_workers, "replay_workers"):
             state = {**state, "data": {**state["data"], "replay_workers": False}}
         if options.flag().check(new_schedule, "new_schedule"):
             state = {**state, "new_schedule": True}
-        snapshot.load(self._state, self._bus, state)
+        if self.window is not None:
+            raise ConfigurationError("A state cannot be loaded inside a window. Use `rewind`.")
+        load = functools.partial(snapshot.load, self._state, self._bus, state)
+        if not self._state.looping:
+            load()
+            return
+        at_once, step = self.current_hook in _BETWEEN_WINDOWS, self.progress.step
+        if at_once:
+            load()
+        hook = self.hook
+
+        def finish() -> None:
+            if not at_once:
+                load()
+            if state["progress"]["step"] != step:
+                hook.after_rewind(True)
+
+        self._state.going_back = finish
 
     def _evaluate(self, stage: str, model: nn.Module, data: Data) -> list[list[Any]]:
         named = named_loaders(data, stage)

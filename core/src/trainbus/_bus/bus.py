@@ -19,6 +19,8 @@ from trainbus._markers import PROJECT
 _NOTE = "trainbus: raised in "
 _UNPACKER = "-"  # The name under which pluggy holds the wrappers that unpack actions' results.
 
+Conditional = Sequence[tuple[Plugin, str, bool]]
+
 
 class Place(dispatch.Ambient, Protocol):
     """Where the run stands, for traces and for the notes on errors."""
@@ -107,20 +109,20 @@ class Bus:
         for plugin in plugins:
             plugin.check_names(tuple(self.specs), self._manager, final=final)
 
-    def register(self, plugins: Sequence[Plugin], fallback: Plugin | None = None) -> None:
+    def register(self, plugins: Sequence[Plugin], conditional: Conditional = ()) -> None:
         """Make `plugins` the active set, in this order. If that fails, the old set stays.
 
-        `fallback` joins them if none of them implements its hooks.
+        Each of `conditional` is a plugin, a hook and a flag. The plugin joins if the flag says
+        rightly whether any of the others implements that hook.
         """
         for plugin in plugins:
             plugin.match(self.specs, self._manager)
         implementations = [i for plugin in plugins for i in plugin.implementations]
-        if fallback is not None:
-            fallback.match(self.specs, self._manager)
-            if {i.hook for i in fallback.implementations}.isdisjoint(
-                i.hook for i in implementations
-            ):
-                plugins = [*plugins, fallback]
+        implemented = {implementation.hook for implementation in implementations}
+        for plugin, hook, wanted in conditional:
+            if (hook in implemented) == wanted:
+                plugin.match(self.specs, self._manager)
+                plugins = [*plugins, plugin]
         providers = _choose_providers(implementations)
         self.check_names(plugins, final=False)
         self.plugins, self._providers = plugins, providers
@@ -211,7 +213,7 @@ class Bus:
     def _caller(self, spec: Spec) -> Any:
         """Return the function that emits a hook. Most are generated, and bypass pluggy's caller."""
         ambient = self._place, self.get_trainer
-        if spec.kind == "chain":
+        if spec.kind == "chain" and self._trace:
             return dispatch.forward(spec, functools.partial(self._pass_along, spec), *ambient)
         if self._trace or spec.name == "teardown":
             return dispatch.forward(spec, getattr(self._manager.hook, spec.name), *ambient)

@@ -47,9 +47,11 @@ def resolve(
     get_trainer: Callable[[], Any],
 ) -> Any:
     """Return a function that emits `spec` by calling the implementations in `order`."""
-    single = spec.kind == "action" or spec.firstresult
+    first = "None" if spec.kind == "action" or spec.firstresult else "[]"
+    if spec.kind == "chain":
+        first = spec.arguments[0]
     if not order:
-        return _entry_point(spec, ["return None" if single else "return []"], {})
+        return _entry_point(spec, [f"return {first}"], {})
     calls = []
     for at, implementation in enumerate(order):
         call = f"_f{at}({', '.join(implementation.arguments)})"
@@ -60,13 +62,15 @@ def resolve(
             calls.append(f"_result = {call}")
         elif spec.kind == "action":
             calls.append(f"if {call} is not None: _refuse(_order[{at}])")
+        elif spec.kind == "chain":
+            calls.append(f"if (_value := {call}) is not None: _result = {first} = _value")
         elif spec.firstresult:
             calls.append(f"if _result is None: _result = {call}")
         else:
             calls.append(f"if (_value := {call}) is not None: _result.append(_value)")
     wrapped = order[0].role == "wrapper"
     body = [
-        "_result = None" if single else "_result = []",
+        f"_result = {first}",
         "_open = []" if wrapped else "",
         "try:",
         *(f"    {line}" for line in calls),

@@ -1,7 +1,11 @@
-"""Which hook a method's name was probably meant to be."""
+"""Which hook a method was probably meant to implement."""
 
 import difflib
 import functools
+import warnings
+from collections.abc import Mapping
+
+from torch import Tensor
 
 _OTHER_NAMES = {
     "on_train_start": "fit_start",
@@ -22,7 +26,7 @@ _OTHER_NAMES = {
     "lr_scheduler_step": "step_schedulers",
     "transfer_batch_to_device": "transfer_batch",
     "on_before_batch_transfer": "transfer_batch",
-    "on_after_batch_transfer": "transfer_batch",
+    "on_after_batch_transfer": "transform_batch",
     "val_step": "validation_step",
     "validate_step": "validation_step",
 } | {
@@ -41,3 +45,23 @@ def meant_hook(name: str, hooks: tuple[str, ...]) -> str | None:
         return _OTHER_NAMES[name]
     close = difflib.get_close_matches(name.removeprefix("on_").lower(), hooks, n=1, cutoff=0.85)
     return close[0] if close else None
+
+
+_MEANT_FOR_RESULTS = {
+    "batch_start": "To change the batch, return it from `transform_batch`.",
+    "before_backward": "To add to the loss, return the term from `loss_terms`.",
+}
+
+
+def warn_if_ignored(hook: str, results: list[object], given: object) -> None:
+    """Warn if a listener has returned what looks like a replacement for its argument `given`."""
+    own = [given, *(given if isinstance(given, (list, tuple)) else ())]
+    own += given.values() if isinstance(given, Mapping) else ()
+    for result in results:
+        alike = isinstance(result, (Tensor, list, tuple, Mapping)) or type(result) is type(given)
+        if alike and not any(result is part for part in own):  # An operation in place returns self.
+            warnings.warn(
+                f"A listener of `{hook}` returned a {type(result).__name__}, which is ignored. "
+                f"{_MEANT_FOR_RESULTS[hook]} Otherwise return None.",
+                stacklevel=2,
+            )

@@ -20,7 +20,11 @@ from trainbus._loops.idle_windows import IdleWindows
 from trainbus._loops.open_epoch import open_epoch
 from trainbus._loops.validation import Validation
 from trainbus._state.loaders import empty
-from trainbus._state.run_state import RunState, Window
+from trainbus._state.run_state import RunState
+from trainbus._state.window import Window
+from trainbus._state.total_steps import check_planned_size
+from trainbus._loops.passes import Passes
+from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._state.transfer import move
 from trainbus._update.updates import Updates
 
@@ -34,12 +38,15 @@ class FitLoop:
         self._first_epoch = state.progress.epoch
         self._idle = IdleWindows(state)
         self._validation = Validation(state, bus)
+        self._passes = Passes(state, bus, updates)
 
     def run(self) -> None:
-        hook, active = self._hook, self._active
+        state, hook, active = self._state, self._hook, self._active
+        state.looping = True
         hook.fit_start()
         hook.idle_hooks()  # The answer is only a hint, and the loop has no use for it.
         hook.step_done(epoch_done=False)  # This closes what `fit_start` has logged.
+        self._go_back()
         stopping = self._stop_is_due()
         finished = self._out_of_epochs()
         while not finished:
@@ -47,6 +54,8 @@ class FitLoop:
             if stopping and not self._epoch_is_over():
                 break
             batches = self._fetch_window()
+            if state.going_back and self._go_back():  # `epoch_start` has asked for it.
+                continue
             wanted = active.should_run_window(batches) if active.should_run_window else batches
             epoch_done = not wanted
             if epoch_done:
@@ -58,51 +67,66 @@ class FitLoop:
             del batches, wanted  # They must be freed before the next ones are fetched.
             if active.step_done:
                 active.step_done(epoch_done)
+            if state.going_back and self._go_back():
+                epoch_done = False
             stopping = self._stop_is_due()
             finished = self._out_of_epochs()
             if not epoch_done and (finished or (stopping and self._out_of_steps())):
                 self._validation.at_epoch_end()  # The metrics must describe the final weights.
             if active.save_point:
                 finished = self._offer_to_save(epoch_done, stopping)
+            if state.going_back and self._go_back():
+                stopping, finished = self._stop_is_due(), self._out_of_epochs()
         self._idle.warn_if_nothing_was_applied()
         if finished or self._out_of_steps():
             self._validation.warn_if_unused()
+        state.looping = False
         hook.fit_end()
 
     def _fetch_window(self) -> list[Any]:
         state, size = self._state, 1
         if state.training.cursor.iterator is None:
             open_epoch(state, self._bus)
+        cursor, done = state.training.cursor, state.progress.batch_idx
+        limit = state.limits.batches("train")
         if self._active.window_size:
             size = self._active.window_size(state.progress.epoch)
             if type(size) is not int or size < 1:
                 options.count(least=1).check(size, "window_size")
-        if (limit := state.limits.batches("train")) is not None:
-            size = max(0, min(size, limit - state.progress.batch_idx))
-        return state.training.cursor.fetch(size, state.progress.batch_idx)
+            check_planned_size(state, size)
+        batches = cursor.fetch(size if limit is None else max(0, min(size, limit - done)), done)
+        while self._active.window_full and len(batches) == size and done + size != limit:
+            if self._active.window_full(batches):
+                break
+            size += 1
+            batches = cursor.fetch(size, done)
+        return batches
 
     def _run_window(self, batches: list[Any]) -> None:
         state, active = self._state, self._active
         progress, training = state.progress, state.training
-        step, first_batch_idx = progress.step, progress.batch_idx
+        step, first, count = progress.step, progress.batch_idx, len(batches)
         batches_before = progress.batches.completed
-        window = state.window = Window(batches, first_batch_idx)
+        window = state.window = Window(batches, first, 0, range(first, first + count))
         progress.validated = False
         finished = False
         try:
-            for position in range(len(batches)):
-                window.position = position
-                self._run_batch(window, step)
             if not batches:
                 self._hook.train_empty_window()
+            elif active.cut_window or active.retry_window:
+                self._run_in_passes(window, step)
+            else:
+                for position in range(count):
+                    self._start_batch(window, position)
+                    self._end_batch(window, step, self._train(window))
             finished = True
         finally:
             applied = self._updates.end_window()
             # After an exception the window runs again, unless it has changed the parameters.
-            done = len(batches) if finished or applied else 0
+            done = count if finished or applied else 0
             state.window = None
             progress.step = step + applied
-            progress.batch_idx = first_batch_idx + done
+            progress.batch_idx = first + done
             training.batches_done = batches_before + done
             del training.cursor.pending[:done]
         if active.window_end:
@@ -116,35 +140,59 @@ class FitLoop:
         else:
             self._idle.add_one()
 
-    def _run_batch(self, window: Window, step: int) -> None:
-        state, active, updates = self._state, self._active, self._updates
-        progress = state.progress
-        batch_idx = progress.batch_idx = window.first_batch_idx + window.position
-        progress.batches.ready += 1
-        batch = window.batches[window.position]
+    def _run_in_passes(self, window: Window, step: int) -> None:
+        """Start every batch, train the window as a plugin has cut it, and end every batch."""
+        window.fetched = window.batches[:]
+        for position in range(len(window.batch_indices)):
+            self._start_batch(window, position)
+        for position, output in enumerate(self._passes.run(window, self._train)):
+            window.position = window.evaluating = position
+            self._state.progress.batch_idx = window.batch_indices[position]
+            self._end_batch(window, step, output)
+
+    def _start_batch(self, window: Window, position: int) -> None:
+        state, active = self._state, self._active
+        window.position = window.evaluating = position
+        batch_idx = state.progress.batch_idx = window.first_batch_idx + position
+        state.progress.batches.ready += 1
+        batch = window.batches[position]
         if active.transfer_batch:
             batch = active.transfer_batch(batch, batch_idx)
         else:
             batch = move(batch, state.device)
-        window.batches[window.position] = batch
-        if active.batch_start:
-            try:
-                active.batch_start(batch, batch_idx)
-            except SkipUpdate as request:
-                updates.skip_window(request)
-        progress.batches.started += 1
+        window.batches[position] = batch
         try:
-            result = self._hook.train_batch(batch, batch_idx)
+            if active.transform_batch:
+                batch = window.batches[position] = active.transform_batch(batch, batch_idx)
+            if active.batch_start and (results := active.batch_start(batch, batch_idx)):
+                warn_if_ignored("batch_start", results, batch)
+        except SkipUpdate as request:
+            self._updates.skip_window(request)
+        state.progress.batches.started += 1
+
+    def _train(self, window: Window) -> Mapping[str, Any]:
+        """Emit `train_batch` for the window's running batch, and return the output if it is used."""
+        position = window.position
+        try:
+            result = self._hook.train_batch(window.batches[position], window.batch_indices[position])
         except SkipUpdate:
-            if updates.applied:
+            if self._updates.applied:
                 raise
             result = None
-        if updates.applied:
+        if len(window.batches) != len(window.batch_indices):
+            raise ConfigurationError(
+                "A hook has changed the length of `trainer.window.batches`. To decide how long a "
+                "window is, provide `window_full`; to run it in other passes, `cut_window`."
+            )
+        unused = not self._active.batch_end and type(result) in (Tensor, dict)
+        return {} if unused else _as_output(result)
+
+    def _end_batch(self, window: Window, step: int, output: Mapping[str, Any]) -> None:
+        progress, position = self._state.progress, window.position
+        if self._updates.applied:
             progress.step = step + 1  # The listeners of `batch_end` see the update counted.
-        if active.batch_end:
-            active.batch_end(batch, batch_idx, _as_output(result))
-        elif type(result) not in (Tensor, dict):
-            _as_output(result)  # It refuses what no step may return.
+        if self._active.batch_end:
+            self._active.batch_end(window.batches[position], window.batch_indices[position], output)
         progress.batches.completed += 1
 
     def _end_epoch(self) -> None:
@@ -168,6 +216,13 @@ class FitLoop:
         if not last and self._out_of_epochs():  # A listener has just lowered `max_epochs`.
             self._hook.save_point(epoch_done, True)
         return self._out_of_epochs()
+
+    def _go_back(self) -> bool:
+        """Carry out a `rewind` that is waiting, and return whether there was one."""
+        rewind, self._state.going_back = self._state.going_back, None
+        if rewind is not None:
+            rewind()
+        return rewind is not None
 
     def _epoch_is_over(self) -> bool:
         state = self._state

@@ -55,6 +55,7 @@ def fit(
             with updates.watching_optimizers():
                 FitLoop(state, bus, updates).run()
         finally:
+            state.looping, state.going_back = False, None
             training.cursor.pause()
 
 

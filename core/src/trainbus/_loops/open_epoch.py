@@ -1,9 +1,12 @@
 """Opening the training data: at an epoch's start, or at the place where a run left off."""
 
+import copy
+import functools
+
 from torch import Tensor
 
 from trainbus._bus.bus import Bus
-from trainbus._state import snapshot
+from trainbus._state import optimizer_state, snapshot
 from trainbus._state.data_cursor import Pass
 from trainbus._state.data_place import place_of
 from trainbus._state.data_resume import Seek
@@ -14,7 +17,7 @@ from trainbus._state.set_epoch import set_epoch
 def open_epoch(state: RunState, bus: Bus) -> None:
     training, cursor = state.training, state.training.cursor
     if training.resume is not None:
-        seek = Seek(state, training.resume["data"], lambda: _start_epoch_again(state, bus))
+        seek = Seek(state, training.resume["data"], functools.partial(_start_epoch_again, state, bus))
         seek.run(training.resume["random"])
         training.resume = None
     elif state.progress.batch_idx or cursor.current.offset:
@@ -24,11 +27,11 @@ def open_epoch(state: RunState, bus: Bus) -> None:
         )
         # What `epoch_start` did in this process still stands.
         place, streams = place_of(state), training.streams(state.device, state.model)
-        seek = Seek(state, place, lambda: streams.restore(place["opened"]))
+        seek = Seek(state, place, lambda _: streams.restore(place["opened"]))
         seek.run(streams.capture())
     if cursor.iterator is None:
         streams = training.streams(state.device, state.model)
-        cursor.current = Pass(origin=streams.capture())
+        cursor.current = Pass(streams.capture(), groups=[len(o.param_groups) for o in state.optimizers])
         set_epoch(cursor, state.progress.epoch)
         bus.hook.epoch_start()
         cursor.current.opened = streams.capture()
@@ -36,11 +39,16 @@ def open_epoch(state: RunState, bus: Bus) -> None:
         cursor.used = True
 
 
-def _start_epoch_again(state: RunState, bus: Bus) -> None:
+def _start_epoch_again(state: RunState, bus: Bus, epoch: Pass) -> None:
     """Emit `epoch_start` for what it sets up, and undo what it counts: that has been counted."""
     kept = snapshot.gather(state, bus)
     for key, value in kept["model"].items():
         if isinstance(value, Tensor):
             kept["model"][key] = value.to("cpu", copy=True)
+    kept["schedulers"] = copy.deepcopy(kept["schedulers"])  # They hold the live lists.
+    # A listener may add a parameter group, and torch refuses to take a parameter twice.
+    for optimizer, count, entry in zip(state.optimizers, epoch.groups, kept["optimizers"], strict=False):
+        if "param_groups" in entry["state"]:
+            optimizer_state.keep_groups(optimizer, count)
     bus.hook.epoch_start()
     snapshot.apply(state, bus, kept)

@@ -25,6 +25,8 @@ class Pass:
     """An excerpt, or a digest, of batch 0 and of each batch whose index is a power of two."""
     offset: int = 0
     """How many samples come before batch 0, after a resume with batches of another size."""
+    groups: list[int] = attrs.Factory(list)
+    """How many parameter groups each optimizer had before `epoch_start`."""
     batches: int = 0
     """How many batches the epoch had, once it has ended."""
 

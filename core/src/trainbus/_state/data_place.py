@@ -63,7 +63,7 @@ def _own_state(cursor: Cursor) -> Any:
 def pass_from(saved: Mapping[str, Any]) -> Pass:
     """Undo `_described`. A state of the first release has only the random states."""
     digests, offset = dict(saved.get("digests", {})), saved.get("offset", 0)
-    return Pass(saved["origin"], saved["opened"], digests, offset, saved.get("batches", 0))
+    return Pass(saved["origin"], saved["opened"], digests, offset, list(saved.get("groups", ())), saved.get("batches", 0))
 
 
 def _described(one: Pass) -> dict[str, Any]:
@@ -73,6 +73,7 @@ def _described(one: Pass) -> dict[str, Any]:
         "opened": one.opened,
         "digests": dict(one.excerpts),
         "offset": one.offset,
+        "groups": list(one.groups),
         "batches": one.batches,
     }
 

@@ -31,7 +31,7 @@ class Seek:
     """One search for a place. `start_epoch` emits `epoch_start` for what it sets up."""
 
     def __init__(
-        self, state: RunState, place: Mapping[str, Any], start_epoch: Callable[[], None]
+        self, state: RunState, place: Mapping[str, Any], start_epoch: Callable[[Pass], None]
     ) -> None:
         self._state, self._place, self._start_epoch = state, place, start_epoch
         self._cursor = state.training.cursor
@@ -138,7 +138,7 @@ class Seek:
         """Start an epoch again, up to the point where its data was opened."""
         self._streams().restore(one.origin or {})
         set_epoch(self._cursor, epoch)
-        self._start_epoch()
+        self._start_epoch(one)
         if not self._comparable and one.opened:
             one.opened = _for_these_ranks(one.opened, self._streams().capture())
             self._streams().restore(one.opened)

@@ -1,6 +1,7 @@
 """Where a `log` call goes: to `log_value`, to a list for later, or nowhere."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class LogRouter:
     def __init__(self, state: RunState, bus: Bus) -> None:
         self.muted = False
         """Whether values are dropped, because the running evaluation counts for nothing."""
+        self._deferred: list[tuple[Any, ...]] | None = None
         self._state = state
         self._active = bus.active
         self._depth = 0
@@ -38,9 +40,10 @@ class LogRouter:
     ) -> None:
         source = self._state.current_hook
         if self._depth:
-            latest = [(metric, getattr(metric, _LATEST)) for metric in _metrics_in(value)]
             options = on_step, on_epoch, reduce_fx, batch_size, prog_bar, source
-            self._held.append((latest, name, _copied(value), *options))
+            self._held.append(_frozen(name, value, *options))
+        elif self._deferred is not None:
+            self._emit(*_frozen(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source))
         elif not self.muted and (emit := self._active.log_value):
             emit(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source)
 
@@ -52,11 +55,38 @@ class LogRouter:
         if self._depth:
             return
         calls, self._held = self._held, []
-        for latest, *arguments in calls:
-            for metric, value in latest:  # The metric may have been called again since.
-                setattr(metric, _LATEST, value)
-            if not self.muted and self._active.log_value:
-                self._active.log_value(*arguments)
+        for call in calls:
+            self._emit(*call)
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[list[Any]]:
+        """Keep a try's calls in a list, and emit those that are still in it after the block."""
+        self._deferred = calls = []
+        try:
+            yield calls
+        finally:
+            self._deferred = None
+            for evaluating, *call in calls:
+                if self._state.window is not None:  # A collector weighs a value by its batch.
+                    self._state.window.evaluating = evaluating
+                self._emit(*call)
+
+    def _emit(self, latest: list[tuple[Any, Any]], *arguments: Any) -> None:
+        if self.muted or not self._active.log_value:
+            return
+        if self._deferred is not None:
+            window = self._state.window
+            self._deferred.append((window.evaluating if window else 0, latest, *arguments))
+            return
+        for metric, value in latest:  # The metric may have been called again since.
+            setattr(metric, _LATEST, value)
+        self._active.log_value(*arguments)
+
+
+def _frozen(name: str, value: Any, *options: Any) -> tuple[Any, ...]:
+    """Return a call as `_emit` takes it, safe from later changes to the value."""
+    latest = [(metric, getattr(metric, _LATEST)) for metric in _metrics_in(value)]
+    return latest, name, _copied(value), *options
 
 
 def _metrics_in(value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError
 from trainbus.inspection import is_sharded
-from trainbus.weights import parameter_names
+from trainbus.weights import parameter_names, plain_name
 
 
 def describe(optimizer: Optimizer, model: nn.Module, bus: Bus) -> dict[str, Any]:
@@ -23,17 +24,36 @@ def describe(optimizer: Optimizer, model: nn.Module, bus: Bus) -> dict[str, Any]
     return entry | {"names": names, "outside": {k: v.detach() for k, v in outside.items()}}
 
 
-def matched(optimizer: Optimizer, model: nn.Module, entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the saved state with its slots in this optimizer's order, or refuse it."""
+def saved_groups(optimizer: Optimizer, model: nn.Module, entry: Mapping[str, Any]) -> list[Any]:
+    """Return the optimizer's groups, with those that training added as they were at the save."""
+    names, groups = entry.get("names"), list(optimizer.param_groups)
+    if names is None or "param_groups" not in entry["state"]:
+        return groups
+    own = {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    for added in names[len(groups) :]:
+        if missing := [name for name in added if name not in own]:
+            raise ConfigurationError(
+                f"Training added a group with {missing[0]} to the {entry['type']}, and this model "
+                "has no such parameter. Make it part of the model from the start."
+            )
+        groups.append({"params": [own[name] for name in added]})
+    return groups[: len(names)]
+
+
+def matched(
+    optimizer: Optimizer, model: nn.Module, entry: Mapping[str, Any], groups: Any = None
+) -> Mapping[str, Any]:
+    """Return the saved state with its slots in the order of `groups`, or refuse it."""
     kind, state = type(optimizer).__name__, entry["state"]
-    live = parameter_names(model, optimizer)
-    sizes = [len(group["params"]) for group in state.get("param_groups", optimizer.param_groups)]
+    held: Any = SimpleNamespace(param_groups=groups or optimizer.param_groups)
+    live = parameter_names(model, held)
+    sizes = [len(group["params"]) for group in state.get("param_groups", held.param_groups)]
     if sizes != list(map(len, live)):
         raise ConfigurationError(
             f"The saved {kind} has parameter groups of the sizes {sizes}, but this run's has "
             f"{list(map(len, live))}. Build the same groups, or load the weights alone."
         )
-    for name, parameter in _outside(optimizer, live).items():
+    for name, parameter in _outside(held, live).items():
         if (value := entry.get("outside", {}).get(name, parameter)).shape != parameter.shape:
             raise ConfigurationError(
                 f"The saved {kind} holds a parameter outside the model of the shape "
@@ -63,6 +83,10 @@ def matched(optimizer: Optimizer, model: nn.Module, entry: Mapping[str, Any]) ->
 
 
 def load(optimizer: Optimizer, model: nn.Module, bus: Bus, entry: Mapping[str, Any]) -> None:
+    groups = saved_groups(optimizer, model, entry)
+    keep_groups(optimizer, len(groups))
+    for group in groups[len(optimizer.param_groups) :]:
+        optimizer.add_param_group(group)
     # An optimizer keeps the tensors and lists that it is given, and goes on to change them.
     bus.hook.load_optimizer_state(optimizer, copy.deepcopy(matched(optimizer, model, entry)))
     with torch.no_grad():
@@ -71,6 +95,13 @@ def load(optimizer: Optimizer, model: nn.Module, bus: Bus, entry: Mapping[str, A
             if value is not None:
                 whole = is_sharded(value) and not is_sharded(parameter)
                 parameter.copy_(value.full_tensor() if whole else value)
+
+
+def keep_groups(optimizer: Optimizer, count: int) -> None:
+    """Take away the groups after the first `count`, which training has added."""
+    while len(optimizer.param_groups) > count:
+        for parameter in optimizer.param_groups.pop()["params"]:
+            optimizer.state.pop(parameter, None)
 
 
 def _outside(optimizer: Optimizer, names: list[list[str]]) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """The record that the loops read and write. `Trainer` shows its fields as attributes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -13,16 +13,8 @@ from trainbus._state.limits import Limits
 from trainbus._state.loaders import Loaders
 from trainbus._state.progress import Progress
 from trainbus._state.rng import RandomStreams
+from trainbus._state.window import Window
 from trainbus.inspection import uncompiled
-
-
-@attrs.define(eq=False)
-class Window:
-    """The batches of one update. Those up to `position`, the running one, are on the device."""
-
-    batches: list[Any]
-    first_batch_idx: int
-    position: int = 0
 
 
 @attrs.define(eq=False)
@@ -83,9 +75,15 @@ class RunState:
     schedulers: Sequence[Any] = attrs.Factory(list)
     training: Training = attrs.Factory(Training)
     stop_requested: bool = False
+    looping: bool = False
+    """Whether the run is between `fit_start` and `fit_end`."""
+    going_back: Callable[[], None] | None = None
+    """A `rewind` or a `load_state_dict` that waits for the end of the window or the epoch."""
     call_counts: dict[str, int] = attrs.Factory(dict)
     """How often the hooks of the functions with `every=` have been emitted."""
     known_total: tuple[int | None, ...] = ()
     """It holds `total_steps` once that is worked out, until a limit changes."""
+    planned_windows: dict[int, int] = attrs.Factory(dict)
+    """The window sizes that went into it, by epoch."""
     longest_epoch: int | None = None
     """The most batches that any rank's training loader has; None if one is unsized."""

@@ -48,18 +48,16 @@ def take(state: RunState, bus: Bus) -> dict[str, Any]:
     }
 
 
-def load(state: RunState, bus: Bus, saved: Mapping[str, Any]) -> None:
+def load(state: RunState, bus: Bus, saved: Mapping[str, Any], plugins: Sequence[Plugin] | None = None) -> None:
     """Make the fit carry on from `saved`, or keep it until there is a model to load it into."""
     training = state.training
-    if state.window is not None:
-        raise ConfigurationError("A state cannot be loaded inside a window. Use `restore`.")
     if training.model is None or not state.optimizers:
         training.waiting = saved
         return
     asked = saved.get("new_schedule", False)
-    _check(state, saved, schedulers=not asked)
+    check(state, saved, schedulers=not asked)
     renew = setup_record.compare_setup(state, bus, saved, renew=asked)
-    apply(state, bus, saved, schedulers=not renew)
+    apply(state, bus, saved, plugins=plugins, schedulers=not renew)
     if renew:
         setup_record.renew_schedules(state, saved)
     elif saved.get("setup") and training.setup:  # The saved rates are the ones in use.
@@ -123,10 +121,10 @@ def check_keys(state: object) -> None:
         )
 
 
-def apply(state: RunState, bus: Bus, saved: Mapping[str, Any], *, schedulers: bool = True) -> None:
-    """Undo `gather`."""
+def apply(state: RunState, bus: Bus, saved: Mapping[str, Any], *, plugins: Sequence[Plugin] | None = None, schedulers: bool = True) -> None:
+    """Undo `gather`, for all plugins or for the given ones."""
     model = uncompiled(state.training.model)
-    apply_weights(model, bus.plugins, saved)
+    apply_weights(model, bus.plugins if plugins is None else plugins, saved)
     for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):
         optimizer_state.load(optimizer, model, bus, entry)
     for schedule, entry in zip(state.schedulers, saved["schedulers"], strict=False):
@@ -152,15 +150,19 @@ def apply_weights(model: nn.Module, plugins: Sequence[Plugin], saved: Mapping[st
         plugin.target.load_state_dict(state)
 
 
-def _check(state: RunState, saved: Mapping[str, Any], *, schedulers: bool) -> None:
+def check(state: RunState, saved: Mapping[str, Any], *, schedulers: bool) -> None:
     """Refuse a state that does not fit, before anything changes."""
     model = uncompiled(state.training.model)
     _check_types("optimizers", state.optimizers, saved)
     if schedulers:
         _check_types("schedulers", [schedule.scheduler for schedule in state.schedulers], saved)
     weights.check_fit(model, saved["model"], saved.get("resized", ()))
+    configured = [map(len, (s or {}).get("options", ())) for s in (saved.get("setup"), state.training.setup)]
+    # If the script builds the groups that the saved one did, the others were added in training.
+    regroup = bool(saved.get("setup")) and list(configured[0]) == list(configured[1])
     for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):
-        optimizer_state.matched(optimizer, model, entry)
+        groups = optimizer_state.saved_groups(optimizer, model, entry) if regroup else None
+        optimizer_state.matched(optimizer, model, entry, groups)
 
 
 def _plainly_named(values: Mapping[str, Any]) -> dict[str, Any]:

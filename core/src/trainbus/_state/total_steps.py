@@ -1,8 +1,12 @@
 """How many updates the whole training will make."""
 
+import warnings
 from collections.abc import Callable
 
+import attrs
+
 from trainbus._bus.bus import Bus
+from trainbus._state.progress import Tracker
 from trainbus._state.run_state import RunState
 
 _ASKED_ONE_BY_ONE = 2048  # After so many epochs, a window size is taken to change only seldom.
@@ -19,12 +23,58 @@ def total_steps(state: RunState, bus: Bus) -> int | None:
             batches = min(batches, limits.batches("train") or batches)
             # Each epoch makes a step at least, so later ones than `max_steps` cannot matter.
             epochs = int(min(epochs, *totals, 2**62))
-            steps = epochs * batches
-            if size := bus.active.window_size:
-                steps = _summed(lambda epoch: -(-batches // size(epoch)), epochs)
-            totals += [] if steps is None else [steps]
+            steps: int | None = epochs * batches
+            if bus.active.window_full:
+                steps = None
+            elif bus.active.window_size:
+                steps = _steps_in_windows(state, bus.hook.window_size, epochs, batches)
+            if steps is not None:
+                totals.append(steps)
+            elif not (totals and totals[0] <= epochs):
+                totals = []  # Either limit may come first.
         state.known_total = (min(totals, default=None),)
     return state.known_total[0]
+
+
+def check_planned_size(state: RunState, size: int) -> None:
+    """Withdraw the total if a window's size is not the one that it was worked out from."""
+    if state.planned_windows.get(state.progress.epoch, size) == size:
+        return
+    (total,), state.planned_windows = state.known_total or (None,), {}
+    if total is not None and state.limits.max_epochs is not None:
+        state.known_total = (None,)
+        if state.schedulers:
+            warnings.warn(
+                f"`window_size` has changed within an epoch, so `total_steps` was wrong to say "
+                f"{total}, and is None from now on. Size your schedule by `max_steps`.",
+                stacklevel=2,
+            )
+
+
+def _steps_in_windows(
+    state: RunState, size_in: Callable[[int], int], epochs: int, batches: int
+) -> int | None:
+    """Return the updates of so many epochs, or None if a size depends on more than the epoch."""
+    real, sizes = state.progress, set()
+    try:
+        last = max(0, epochs * batches - 1)
+        for count in {min(last, n) for n in (0, 1, 2, 3, *(last >> shift for shift in range(8)))}:
+            done = Tracker(count, count, count)
+            state.progress = attrs.evolve(real, step=count, batch_idx=count % (batches or 1), batches=done)
+            sizes.add(size_in(0))
+    except LookupError:  # The provider has a table by step, which ends with the real run.
+        return None
+    finally:
+        state.progress = real
+    if len(sizes) > 1:
+        return None
+    planned = state.planned_windows = {}
+
+    def steps_in(epoch: int) -> int:
+        planned[epoch] = size_in(epoch)
+        return -(-batches // planned[epoch])
+
+    return _summed(steps_in, epochs)
 
 
 def _summed(steps_in: Callable[[int], int], epochs: int) -> int | None:

@@ -84,3 +84,10 @@ def changes_in_place(optimizer: Any) -> int:
         for parameter in group["params"]:
             total += parameter._version
     return total
+
+
+def state_changes(optimizer: Any) -> int | None:
+    """Return the same kind of number for the optimizer's state, or None if it has none yet."""
+    slots = [slot for slot in getattr(optimizer, "state", {}).values() if isinstance(slot, dict)]
+    values = [value for slot in slots for value in slot.values()]
+    return sum(1 + getattr(value, "_version", 0) for value in values) if values else None

@@ -21,6 +21,7 @@ import attrs
 import torch
 
 from trainbus._bus.bus import Bus
+from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._state.log_router import LogRouter
 from trainbus._state.run_state import RunState
@@ -59,7 +60,8 @@ class Updates:
         """Why the coming update will be dropped, if it will."""
         self.applied = False
         """Whether the parameters have changed in this window."""
-        self._state, self._hook, self._active, self._logs = state, bus.hook, bus.active, logs
+        self._state, self._hook, self._active, self.logs = state, bus.hook, bus.active, logs
+        self._divisor: Any = 1
         self._skipping_window: str | None = None
         self._awaited: _Step | None = None  # This is set while `optimizer.step` is expected.
         self._warned = False
@@ -88,9 +90,11 @@ class Updates:
     ) -> None:
         """Backpropagate `loss / divisor`. Listeners see `loss`."""
         active, batch_idx = self._active, self._state.progress.batch_idx
+        self._divisor = divisor
         if active.before_backward:
             try:
-                active.before_backward(loss, optimizer_idx, batch_idx)
+                if results := active.before_backward(loss, optimizer_idx, batch_idx):
+                    warn_if_ignored("before_backward", results, loss)
             except SkipUpdate as request:
                 self.skip(request)  # The pass still runs, since other ranks may be waiting in it.
         try:
@@ -270,6 +274,15 @@ class Updates:
         if self.skipping is None:
             self.skipping = str(reason)
 
+    def gradient_factor(self) -> float:
+        """Return what the running backward pass multiplies its batch's true gradient by.
+
+        It is the batch's share of the window times any loss scale. Ask in `after_backward`.
+        """
+        one = torch.ones((), device=self._state.device)
+        scale = self._active.scale_loss(one) if self._active.scale_loss else 1
+        return float(scale) / float(self._divisor)
+
     def needs_closure(self, optimizer_idx: int) -> bool:
         """Return whether the optimizer cannot step without a closure, as one that replays."""
         parameter = closure_parameter(self._state.optimizers[optimizer_idx])
@@ -293,11 +306,11 @@ class Updates:
     def uncounted(self) -> Iterator[None]:
         """Set `replaying`, and drop what is logged, for the length of the block."""
         outer = self.replaying
-        self.replaying = self._logs.muted = True
+        self.replaying = self.logs.muted = True
         try:
             yield
         finally:
-            self.replaying = self._logs.muted = outer
+            self.replaying = self.logs.muted = outer
 
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:

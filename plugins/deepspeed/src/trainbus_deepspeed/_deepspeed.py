@@ -30,7 +30,7 @@ class DeepSpeed:
 
     name = "deepspeed"
     after = ("compile", "deepspeed ranks")
-    requires = ("optim", "lockstep")
+    requires = ("optim", "deepspeed ranks")
     traits = tb.Traits(
         accumulates_gradients=True, needs_fixed_window=True, skips_alike=True, standard_updates=True
     )

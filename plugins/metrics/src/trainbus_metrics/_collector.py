@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -143,7 +143,7 @@ class Metrics:
         if window is not None:
             if len(window.batches) < (1 if needed else 2):
                 return 1
-            batch = window.batches[trainer.progress.batch_idx - window.first_batch_idx]
+            batch = window.batches[window.evaluating]
             # This is a fast path for the usual step: one batch of inputs and targets.
             if len(window.batches) == 1 and type(batch) in (list, tuple) and len(batch) == 2:
                 x, y = batch
@@ -239,6 +239,16 @@ class Metrics:
     def replay_closure(self) -> Wrapper:
         with _torchmetrics.preserved([*self._attached().values(), *self._in_training()]):
             return (yield)
+
+    def before_attempt(self) -> Callable[[], None]:
+        metrics = [*self._attached().values(), *self._in_training()]
+        states = [(metric, _torchmetrics.snapshot(metric)) for metric in metrics]
+
+        def undo() -> None:
+            for metric, state in states:
+                _torchmetrics.restore(metric, state)
+
+        return undo
 
     @tb.hookimpl(wrapper=True)
     def stand_in(self) -> Wrapper:
