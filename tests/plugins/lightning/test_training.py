@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
+import trainbus_lightning
 from plugins.lightning.subjects import (
     GAN,
     Autoencoder,
@@ -27,7 +28,7 @@ from plugins.lightning.subjects import (
     scheduled,
     variant,
 )
-from plugins.lightning.twins import assert_close, compare, trainer
+from plugins.lightning.twins import QUIET, assert_close, compare, trainer
 from support import assert_same_weights
 
 spying = pytest.mark.parametrize("spy", [True, False], ids=["all hooks overridden", "as written"])
@@ -454,3 +455,30 @@ def test_a_data_module_can_be_pickled_during_a_fit_as_spawned_workers_need():
     sender = pl.callbacks.LambdaCallback(on_train_epoch_start=send)
     trainer(max_epochs=2, callbacks=sender).fit(Plain(), Points())
     assert seen == [(0, 0, True, 1), (1, 6, True, 1)]
+
+
+def test_a_subclass_that_overrides_enable_validation_steers_the_loop():
+    def script(run):
+        class Unvalidated(run.kind):
+            @property
+            def enable_validation(self):
+                return False
+
+        run.kind = Unvalidated
+        fitting()(run)
+
+    _, usual = compare(fitting())
+    _, overridden = compare(script)
+    assert "module.validation_step" in {call[0] for call in usual.calls}
+    assert "module.validation_step" not in {call[0] for call in overridden.calls}
+
+
+@pytest.mark.parametrize(("rank", "calls"), [(0, 1), (1, 0)])
+def test_a_subclass_that_overrides_local_rank_decides_who_prepares_data(rank, calls):
+    class Placed(trainbus_lightning.Trainer):
+        local_rank = property(lambda _: rank)
+
+    model, prepared = Plain(), []
+    model.prepare_data = lambda: prepared.append(True)
+    Placed(max_steps=1, **QUIET).fit(model, loader())
+    assert len(prepared) == calls

@@ -1,22 +1,44 @@
-"""The trainer's read-only attributes, which modules and callbacks use."""
+"""The trainer's attributes, which modules, callbacks and the run itself read."""
 
-import math
+import os
 from typing import Any
 
 from trainbus_lightning._callbacks import of_kind
-from trainbus_lightning._flags import Flags
 from trainbus_lightning._library import is_a
-from trainbus_lightning._loading import load_training
-from trainbus_lightning._log import Results
+from trainbus_lightning._partial_api import PartialAPI
 from trainbus_lightning._session import Session
 from trainbus_lightning._source import Count
-from trainbus_lightning._training import Training
 
 
-class Attributes(Flags):
-    """Each property has the meaning that it has on Lightning's trainer."""
+class Attributes(PartialAPI):
+    """Each has the meaning that it has on Lightning's trainer. A subclass may override it."""
 
     _session: Session
+
+    # Flags, which users may also set
+
+    callbacks: list[Any]
+    loggers: list[Any]
+    max_epochs: int | None
+    min_epochs: int | None
+    max_steps: int
+    min_steps: int | None
+    limit_train_batches: int | float
+    limit_val_batches: int | float
+    check_val_every_n_epoch: int | None
+    val_check_interval: int | float
+    val_check_batch: int | float
+    num_sanity_val_steps: int | float
+    log_every_n_steps: int
+    accumulate_grad_batches: int
+    gradient_clip_val: int | float | None
+    gradient_clip_algorithm: Any
+    reload_dataloaders_every_n_epochs: int
+    enable_autolog_hparams: bool
+    fast_dev_run: int | bool
+    should_stop: bool
+    datamodule: Any
+    ckpt_path: str | os.PathLike[str] | None
     default_root_dir: str
 
     # Counters
@@ -34,30 +56,6 @@ class Attributes(Flags):
     def is_last_batch(self) -> bool:
         return self._session.counters.is_last_batch
 
-    @property
-    def estimated_stepping_batches(self) -> Count:
-        """This counts the optimizer steps of the whole fit. Reading it loads the training data."""
-        session = self._session
-        if self.max_epochs == -1:
-            return math.inf if self.max_steps == -1 else self.max_steps
-        if session.module is None or self.max_epochs is None:
-            raise RuntimeError(
-                "`estimated_stepping_batches` depends on the training data. Read it in "
-                "`configure_optimizers` or a later hook."
-            )
-        if not self.limit_train_batches:
-            return 0
-        if self.train_dataloader is None:
-            load_training(session)
-        if (batches := self.num_training_batches) == math.inf:
-            return self.max_steps
-        provider, epochs = session.engine.provider("window_size"), range(max(self.max_epochs, 1))
-        if provider is not None and provider.plugin not in ("core", Training.name):
-            steps = sum(math.ceil(batches / session.engine.hook.window_size(e)) for e in epochs)
-        else:
-            steps = math.ceil(batches / self.accumulate_grad_batches) * len(epochs)
-        return steps if self.max_steps == -1 else min(steps, self.max_steps)
-
     # The stage
 
     @property
@@ -66,27 +64,27 @@ class Attributes(Flags):
 
     @property
     def training(self) -> bool:
-        return self._session.is_in("train")
+        return self._is_in("train")
 
     @property
     def sanity_checking(self) -> bool:
-        return self._session.is_in("sanity_check")
+        return self._is_in("sanity_check")
 
     @property
     def validating(self) -> bool:
-        return self._session.is_in("validate")
+        return self._is_in("validate")
 
     @property
     def testing(self) -> bool:
-        return self._session.is_in("test")
+        return self._is_in("test")
 
     @property
     def predicting(self) -> bool:
-        return self._session.is_in("predict")
+        return self._is_in("predict")
 
     @property
     def evaluating(self) -> bool:
-        return self._session.is_in("sanity_check", "validate", "test")
+        return self._is_in("sanity_check", "validate", "test")
 
     @property
     def interrupted(self) -> bool:
@@ -98,7 +96,11 @@ class Attributes(Flags):
 
     @property
     def enable_validation(self) -> bool:
-        return self._session.validation_enabled
+        return self._session.validates and self.limit_val_batches > 0
+
+    def _is_in(self, *stages: str) -> bool:
+        stage = self._session.state.stage
+        return stage is not None and stage.value in stages
 
     # The model and its optimizers
 
@@ -181,10 +183,6 @@ class Attributes(Flags):
         return self._session.metrics.read().bar
 
     @property
-    def _results(self) -> Any:
-        return None if self.state.stage is None else Results(self._session)
-
-    @property
     def logger(self) -> Any:
         return next(iter(self.loggers), None)
 
@@ -227,19 +225,22 @@ class Attributes(Flags):
 
     @property
     def world_size(self) -> int:
-        return self._session.world_size
+        return max(self._session.engine.world_size, self._session.hardware.world_size)
 
     @property
     def global_rank(self) -> int:
-        return self._session.global_rank
+        """Until the ranks have joined, the rank comes from the environment."""
+        if self._session.engine.world_size == self.world_size:
+            return self._session.engine.rank
+        return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
 
     @property
     def local_rank(self) -> int:
-        return self.global_rank % self._session.ranks_per_node
+        return self.global_rank % self._ranks_per_node()
 
     @property
     def node_rank(self) -> int:
-        return self.global_rank // self._session.ranks_per_node
+        return self.global_rank // self._ranks_per_node()
 
     @property
     def is_global_zero(self) -> bool:
@@ -256,3 +257,8 @@ class Attributes(Flags):
     @property
     def num_devices(self) -> int:
         return len(self._session.hardware.device_ids)
+
+    def _ranks_per_node(self) -> int:
+        if self._session.hardware.ddp is not None:
+            return self.num_devices
+        return int(os.environ.get("LOCAL_WORLD_SIZE") or self.world_size)

@@ -83,7 +83,7 @@ def save(session: Session, path: Any, weights_only: bool) -> None:
         _checkpoint_io(session).save_checkpoint(checkpoint, path)
     elif session.engine.rank == 0:
         _write(checkpoint, Path(path).expanduser())
-    session.barrier()
+    session.trainer.strategy.barrier()
 
 
 def _write(checkpoint: Checkpoint, path: Path) -> None:
@@ -109,8 +109,7 @@ def locate(session: Session, wanted: Any) -> Any:
     """Return the path that `ckpt_path` stands for, if there is one."""
     trainer = session.trainer
     if wanted == "best":
-        savers = of_kind(trainer.callbacks, "Checkpoint")
-        if savers and (path := getattr(savers[0], "best_model_path", None)):
+        if path := getattr(trainer.checkpoint_callback, "best_model_path", None):
             return path
         raise tb.ConfigurationError(
             'ckpt_path="best" needs a ModelCheckpoint that has saved a file, and there is none. '

@@ -62,7 +62,7 @@ class Evaluation:
         stage, scope = state.stage, metrics.scope
         metrics.enter(None if prefix == "predict" else Scope(training=False))
         session.calls.clear_cache()
-        if session.is_in("train"):
+        if session.trainer.training:
             session.set_stage("validate")
             if hasattr(model, "on_validation_model_zero_grad"):
                 session.calls.module("on_validation_model_zero_grad")
@@ -120,7 +120,7 @@ class Evaluation:
             if predictions.keep:
                 move = session.library.fabric("utilities.apply_func.move_data_to_device")
                 predictions.by_loader[index].append(move(output, "cpu"))
-        elif not session.is_in("sanity_check"):
+        elif not session.trainer.sanity_checking:
             session.counters.validated |= session.fitting
             write_to_loggers(session, step=self._logged_batches[index])
             self._logged_batches[index] += 1
@@ -138,7 +138,7 @@ class Evaluation:
     def evaluation_end(self) -> Generator[None, Any, Any]:
         result = yield
         session, metrics = self._session, self._session.metrics
-        if metrics.scope is not None and not session.is_in("sanity_check"):
+        if metrics.scope is not None and not session.trainer.sanity_checking:
             labels = list(metrics.values())
             session.eval_results = [
                 metrics.row(label for label in labels if label.loader in (None, index))

@@ -1,6 +1,5 @@
-"""The trainer's flags, and the checks of their values."""
+"""The checks of the trainer's flags."""
 
-import os
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import trainbus as tb
 from trainbus import options
 from trainbus_lightning._library import unsupported
-from trainbus_lightning._partial_api import PartialAPI
 
 # Each flag has the value at which Lightning does nothing, and the advice for any other value.
 _UNSUPPORTED: dict[str, tuple[object, str]] = {
@@ -17,33 +15,6 @@ _UNSUPPORTED: dict[str, tuple[object, str]] = {
     "barebones": (False, "Pass logger=False, and switch off the `enable_*` flags."),
     "model_registry": (None, "Upload the checkpoint from a callback."),
 }
-
-
-class Flags(PartialAPI, path="trainer"):
-    """The trainer's base class declares what a run reads or sets. Users may set these too."""
-
-    callbacks: list[Any]
-    loggers: list[Any]
-    max_epochs: int | None
-    min_epochs: int | None
-    max_steps: int
-    min_steps: int | None
-    limit_train_batches: int | float
-    limit_val_batches: int | float
-    check_val_every_n_epoch: int | None
-    val_check_interval: int | float
-    val_check_batch: int | float
-    num_sanity_val_steps: int | float
-    log_every_n_steps: int
-    accumulate_grad_batches: int
-    gradient_clip_val: int | float | None
-    gradient_clip_algorithm: Any
-    reload_dataloaders_every_n_epochs: int
-    enable_autolog_hparams: bool
-    fast_dev_run: int | bool
-    should_stop: bool
-    datamodule: Any
-    ckpt_path: str | os.PathLike[str] | None
 
 
 def refuse_others(flags: Mapping[str, Any]) -> None:

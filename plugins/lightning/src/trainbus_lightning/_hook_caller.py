@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainbus_lightning._flags import Flags
 from trainbus_lightning._library import is_a, overrides
 from trainbus_lightning._precision import Precision
 
@@ -17,7 +16,7 @@ _Functions = Sequence[Callable[..., Any]]
 class HookCaller:
     """Remembers who overrides each hook, so that the others cost nothing."""
 
-    def __init__(self, trainer: Flags, module: Any, precision: Precision) -> None:
+    def __init__(self, trainer: Any, module: Any, precision: Precision) -> None:
         self._trainer, self._module, self._precision = trainer, module, precision
         self._state = vars(module)  # This avoids nn.Module's slow `__setattr__`.
         self._cache: dict[tuple[str, str], _Functions] = {}

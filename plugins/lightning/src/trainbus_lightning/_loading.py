@@ -50,7 +50,7 @@ def load_training(session: Session, *, reopen: bool = False) -> None:
     count, interval = source.counts[0], trainer.val_check_interval
     session.training_batches = count
     if isinstance(interval, int):
-        if interval > count and trainer.check_val_every_n_epoch and session.validation_enabled:
+        if interval > count and trainer.check_val_every_n_epoch and trainer.enable_validation:
             raise tb.ConfigurationError(
                 f"val_check_interval={interval}, but an epoch has {count} batches. Lower it, "
                 "or count across epochs with check_val_every_n_epoch=None."

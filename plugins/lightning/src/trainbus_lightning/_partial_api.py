@@ -1,16 +1,12 @@
 """The base of classes that have only some attributes of the Lightning class they replace."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 
 class PartialAPI:
-    """Names an attribute that is missing, by the `path` on which the user reached it."""
+    """Names an attribute that is missing, by the `_path` on which the user reached it."""
 
-    _path: ClassVar[str]
-
-    def __init_subclass__(cls, path: str = "", **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._path = path or cls._path
+    _path = "trainer"
 
     def _refuse(self, name: str) -> NoReturn:
         raise AttributeError(

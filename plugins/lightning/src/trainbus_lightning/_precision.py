@@ -21,8 +21,10 @@ _TRUE = {
 }
 
 
-class Precision(PartialAPI, path="trainer.precision_plugin"):
+class Precision(PartialAPI):
     """`dtype` is what the model and its inputs are cast to, if anything."""
+
+    _path = "trainer.precision_plugin"
 
     def __init__(self, flag: object, device: torch.device) -> None:
         name = "32-true" if flag is None else _SHORT.get(str(flag), str(flag))

@@ -16,7 +16,7 @@ _attribute = operator.attrgetter
 _READ: Mapping[str, Callable[[Session], Any]] = {
     "fit_loop.batch_idx": _attribute("counters.batch_idx"),
     "fit_loop.total_batch_idx": lambda session: session.counters.batches - 1,
-    "fit_loop.max_batches": _attribute("training_batches"),
+    "fit_loop.max_batches": _attribute("trainer.num_training_batches"),
     "fit_loop._should_accumulate": lambda session: lambda: not session.closes_window(),
     "fit_loop.setup_data": lambda session: functools.partial(load_training, session),
     "fit_loop.epoch_loop.batch_idx": _attribute("counters.batch_idx"),
@@ -32,7 +32,7 @@ _READ: Mapping[str, Callable[[Session], Any]] = {
     "_logger_connector.should_update_logs": lambda session: session.logs_this_step(),
     "_logger_connector.log_metrics": lambda session: functools.partial(write_to_loggers, session),
     "_logger_connector.should_reset_tensors": lambda _: lambda _hook: False,
-    "_accelerator_connector.is_distributed": lambda session: session.world_size > 1,
+    "_accelerator_connector.is_distributed": lambda session: session.trainer.world_size > 1,
     "_data_connector._datahook_selector.get_instance": _attribute("batch_hook_owner"),
 }
 # These are the trainer's attributes of the same last name, and can be assigned.
@@ -42,7 +42,7 @@ _FLAGS = frozenset({
 })  # fmt: skip
 
 
-class PrivateObject(PartialAPI, path="trainer"):
+class PrivateObject(PartialAPI):
     """Stands in for the object at one path, and refuses any attribute that the tables lack."""
 
     _session: Session

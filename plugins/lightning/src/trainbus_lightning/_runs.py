@@ -236,13 +236,13 @@ def _wanted_checkpoint(session: Session, request: Request) -> Any:
 
 
 def _prepare_data(session: Session) -> None:
-    rank = session.global_rank
-    for owner in (session.trainer.datamodule, session.module):
+    trainer = session.trainer
+    for owner in (trainer.datamodule, session.module):
         if overrides(owner, "prepare_data"):
             per_node = getattr(owner, "prepare_data_per_node", True)
-            if not (rank % session.ranks_per_node if per_node else rank):
+            if not (trainer.local_rank if per_node else trainer.global_rank):
                 owner.prepare_data()
-            session.barrier()
+            trainer.strategy.barrier()
 
 
 def _emit_for_stage(session: Session, hook: str) -> None:
@@ -285,7 +285,7 @@ def _default_epochs(session: Session) -> int:
 
 def _check_sanity(session: Session) -> None:
     trainer, source = session.trainer, session.sources["val"]
-    if not (session.validation_enabled and trainer.num_sanity_val_steps):
+    if not (trainer.enable_validation and trainer.num_sanity_val_steps):
         return
     session.set_stage("sanity_check")
     with session.engine.preserve_random():
@@ -341,7 +341,7 @@ def _train(session: Session) -> None:
         logging.getLogger(session.library.package).info("`fit` has nothing to do: %s.", reason)
         return
     val = None
-    if session.validation_enabled:
+    if trainer.enable_validation:
         session.set_stage("validate")
         val = evaluation_data(session, session.sources["val"])
         session.set_stage("train")

@@ -1,14 +1,12 @@
 """The state that the trainer, its plugins and the stand-ins for Lightning's objects share."""
 
 import math
-import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 import trainbus as tb
 from trainbus_lightning._counters import Counters
-from trainbus_lightning._flags import Flags
 from trainbus_lightning._hardware import Hardware
 from trainbus_lightning._hook_caller import HookCaller
 from trainbus_lightning._library import Library, overrides
@@ -16,6 +14,9 @@ from trainbus_lightning._metric_store import MetricStore
 from trainbus_lightning._precision import Precision
 from trainbus_lightning._signals import SigtermHandler
 from trainbus_lightning._source import PREFIXES, Count, Source
+
+if TYPE_CHECKING:
+    from trainbus_lightning._attributes import Attributes
 
 
 @attrs.define(eq=False)
@@ -43,9 +44,10 @@ class Predictions:
 
 @attrs.define(eq=False, repr=False, slots=False, kw_only=True)
 class Session:
-    """A record that lasts as long as its trainer. It imports none of the code that works on it."""
+    """A record that lasts as long as its trainer."""
 
-    trainer: Flags
+    trainer: "Attributes"
+    """A run asks this for whatever is a public property, because a subclass may override it."""
     library: Library
     hardware: Hardware
     precision: Precision
@@ -57,7 +59,6 @@ class Session:
     state: Any
     metrics: MetricStore
     strategy: object = attrs.field(init=False)
-    """This is `trainer.strategy`. It is only handed to Lightning, and never called from here."""
     defaults: list[Any] = attrs.Factory(list)
     """The trainer made these loggers and callbacks itself."""
     sigterm: SigtermHandler = attrs.Factory(SigtermHandler)
@@ -104,36 +105,8 @@ class Session:
     """If true, the module's own `optimizer_step` is running."""
     skip_request: tb.SkipUpdate | None = None
 
-    @property
-    def validation_enabled(self) -> bool:
-        return self.validates and self.trainer.limit_val_batches > 0
-
-    @property
-    def world_size(self) -> int:
-        return max(self.engine.world_size, self.hardware.world_size)
-
-    @property
-    def global_rank(self) -> int:
-        """Until the ranks have joined, the rank comes from the environment."""
-        if self.engine.world_size == self.world_size:
-            return self.engine.rank
-        return int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
-
-    @property
-    def ranks_per_node(self) -> int:
-        if self.hardware.ddp is not None:
-            return len(self.hardware.device_ids)
-        return int(os.environ.get("LOCAL_WORLD_SIZE") or self.world_size)
-
-    def barrier(self) -> None:
-        if self.engine.world_size > 1:  # A barrier would start ranks that have not joined yet.
-            self.engine.barrier()
-
     def set_stage(self, stage: str) -> None:
         self.state.stage = self.library.get("trainer.states.RunningStage")(stage)
-
-    def is_in(self, *stages: str) -> bool:
-        return self.state.stage is not None and self.state.stage.value in stages
 
     def batch_hook_owner(self, hook: str) -> Any:
         return self.run_datamodule if overrides(self.run_datamodule, hook) else self.module
@@ -144,7 +117,7 @@ class Session:
 
     def validates_this_epoch(self) -> bool:
         every = self.trainer.check_val_every_n_epoch
-        return self.validation_enabled and not (every and (self.counters.epoch + 1) % every)
+        return self.trainer.enable_validation and not (every and (self.counters.epoch + 1) % every)
 
     def logs_this_step(self) -> bool:
         trainer, scope = self.trainer, self.metrics.scope

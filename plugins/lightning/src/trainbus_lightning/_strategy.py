@@ -27,9 +27,10 @@ _PAD_ADVICE = (
 )
 
 
-class Strategy(PartialAPI, path="trainer.strategy"):
+class Strategy(PartialAPI):
     """Hands each call to the running trainbus trainer."""
 
+    _path = "trainer.strategy"
     _session: Session
 
     def __init__(self, session: Session) -> None:
@@ -91,7 +92,8 @@ class Strategy(PartialAPI, path="trainer.strategy"):
     # A collective would start ranks that have not joined yet, so each checks the world size.
 
     def barrier(self, name: str | None = None) -> None:  # noqa: ARG002 (the name is a label)
-        self._session.barrier()
+        if self._session.engine.world_size > 1:
+            self._session.engine.barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         engine = self._session.engine

@@ -16,12 +16,15 @@ from trainbus_lightning import _checkpoints, _engine, _flags, _hardware, _runs
 from trainbus_lightning._attributes import Attributes
 from trainbus_lightning._callbacks import arranged, as_list, check_switch, of_kind
 from trainbus_lightning._library import find_library, unsupported
+from trainbus_lightning._loading import load_training
+from trainbus_lightning._log import Results
 from trainbus_lightning._metric_store import MetricStore
 from trainbus_lightning._precision import Precision
 from trainbus_lightning._private_attributes import PrivateObject
 from trainbus_lightning._runs import Request
 from trainbus_lightning._session import Predictions, Session
 from trainbus_lightning._strategy import Strategy
+from trainbus_lightning._training import Training
 
 _Path = str | os.PathLike[str]
 _PICKLED = (
@@ -149,6 +152,34 @@ class Trainer(Attributes):
             self._limit_to(int(self.fast_dev_run))
         session.engine = _engine.build(session)
         _hardware.set_determinism(deterministic, benchmark)
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        """This counts the optimizer steps of the whole fit. Reading it loads the training data."""
+        session = self._session
+        if self.max_epochs == -1:
+            return math.inf if self.max_steps == -1 else self.max_steps
+        if session.module is None or self.max_epochs is None:
+            raise RuntimeError(
+                "`estimated_stepping_batches` depends on the training data. Read it in "
+                "`configure_optimizers` or a later hook."
+            )
+        if not self.limit_train_batches:
+            return 0
+        if self.train_dataloader is None:
+            load_training(session)
+        if (batches := self.num_training_batches) == math.inf:
+            return self.max_steps
+        provider, epochs = session.engine.provider("window_size"), range(max(self.max_epochs, 1))
+        if provider is not None and provider.plugin not in ("core", Training.name):
+            steps = sum(math.ceil(batches / session.engine.hook.window_size(e)) for e in epochs)
+        else:
+            steps = math.ceil(batches / self.accumulate_grad_batches) * len(epochs)
+        return steps if self.max_steps == -1 else min(steps, self.max_steps)
+
+    @property
+    def _results(self) -> Any:
+        return None if self.state.stage is None else Results(self._session)
 
     def fit(
         self,
