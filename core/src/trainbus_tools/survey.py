@@ -8,7 +8,7 @@ import inspect
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
@@ -175,7 +175,7 @@ def _implementers(found: list[Implementation]) -> list[Implementer]:
     """Return one hook's implementations in the order in which they are called."""
 
     def place(at: int) -> tuple[int, ...]:
-        options: Mapping[str, Any] = found[at].options
+        options = found[at].options
         # Of pluggy's `trylast` implementations, the earliest in the list is called last.
         turn = (2, -at) if options.get("trylast") else (not options.get("tryfirst"), at)
         role = ("wrapper", "provider", "listener").index(found[at].role)

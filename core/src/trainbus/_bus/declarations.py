@@ -4,7 +4,7 @@ import difflib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -13,13 +13,12 @@ from trainbus._bus.plugin import Plugin
 from trainbus._traits import PLAIN, Traits
 
 
+def _items(value: object) -> Iterable[object]:
+    return value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+
+
 def _is_names(value: object) -> bool:
-    items = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
-    return all(isinstance(item, str) for item in items)
-
-
-def _is_flag(value: object) -> bool:
-    return value is True
+    return all(isinstance(item, str) for item in _items(value))
 
 
 def _is_object(value: object) -> bool:
@@ -31,7 +30,7 @@ _DECLARATIONS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("before", "after", "requires"), _is_names),
     **dict.fromkeys(("hookspecs", "companions"), _is_object),
     **dict.fromkeys(("state_dict", "load_state_dict", "migrate_state", "fork"), callable),
-    **dict.fromkeys(PLAIN, _is_flag),
+    **dict.fromkeys(PLAIN, lambda value: value is True),
     "state_version": lambda value: type(value) is int,
     "traits": lambda value: isinstance(value, Traits),
 }
@@ -71,8 +70,7 @@ def _advice(target: object, name: str, value: object) -> str | None:
 
 
 def _wrong_value(name: str, value: object) -> str | None:
-    items = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
-    if name in ("before", "after", "requires") and any(map(inspect.isclass, items)):
+    if name in ("before", "after", "requires") and any(map(inspect.isclass, _items(value))):
         return 'holds a class, which is ignored. Give the plugin\'s name, as in "optim".'
     if name == "companions" and inspect.isroutine(value):
         return "is a method, which is never called. Make it a list, or a property."

@@ -39,9 +39,8 @@ class Plugin:
     implementations: list[Implementation] = attrs.field(factory=list, init=False)
     _unmatched: dict[str, Callable[..., Any]] = attrs.field(init=False)
 
-    @_unmatched.default
-    def _find_functions(self) -> dict[str, Callable[..., Any]]:
-        return dict(functions_of(self.target, self.reserved))
+    def __attrs_post_init__(self) -> None:
+        self._unmatched = dict(functions_of(self.target, self.reserved))
 
     @property
     def stateful(self) -> bool:

@@ -59,25 +59,6 @@ class TinyModel(Module):
         return loss
 
     def training_step(self, batch: Pair, batch_idx: int) -> object:
-        return self._step(batch, batch_idx)
-
-    def validation_step(self, batch: Pair) -> None:
-        self._report("val_loss", self.loss(batch))
-
-    def test_step(self, batch: Pair) -> None:
-        self._report("test_loss", self.loss(batch))
-
-    def predict_step(self, batch: Pair) -> Any:
-        return self(batch[0])
-
-    def configure_optimizers(self) -> object:
-        optimizers, schedulers = configure(self.run, list(self.parameters()))
-        return optimizers, [{"scheduler": one, "interval": "step"} for one in schedulers]
-
-    def _separate_step(self, batch: Pair, batch_idx: int, optimizer_idx: int) -> object:  # noqa: ARG002
-        return self._step(batch, batch_idx)
-
-    def _step(self, batch: Pair, batch_idx: int) -> object:
         plan = self.run.batches[batch_idx % len(self.run.batches)]
         if plan.fate == "skipped":
             return None
@@ -93,6 +74,22 @@ class TinyModel(Module):
             return [self._update(one, logged_loss) for one in self.trainer.updates.handles][-1]
         loss = logged_loss()
         return loss if plan.weight is None else {"loss": loss, "loss_weight": plan.weight}
+
+    def validation_step(self, batch: Pair) -> None:
+        self._report("val_loss", self.loss(batch))
+
+    def test_step(self, batch: Pair) -> None:
+        self._report("test_loss", self.loss(batch))
+
+    def predict_step(self, batch: Pair) -> Any:
+        return self(batch[0])
+
+    def configure_optimizers(self) -> object:
+        optimizers, schedulers = configure(self.run, list(self.parameters()))
+        return optimizers, [{"scheduler": one, "interval": "step"} for one in schedulers]
+
+    def _separate_step(self, batch: Pair, batch_idx: int, optimizer_idx: int) -> object:  # noqa: ARG002
+        return TinyModel.training_step(self, batch, batch_idx)
 
     def _update(self, optimizer: Any, compute: Callable[[], Tensor]) -> Any:
         def closure() -> Tensor:

@@ -1,7 +1,7 @@
 """A plugin that writes down each hook call."""
 
 import inspect
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import attrs
@@ -59,7 +59,7 @@ class HookRecorder:
     def fork(self) -> None:
         """Stay out of scratch runs."""
 
-    def _listener(self, spec: Spec) -> Callable[..., Any]:
+    def _listener(self, spec: Spec) -> Any:
         names = [name for name in spec.arguments if name != "closure"]
 
         def listen(trainer: Trainer, *values: Any) -> None:
@@ -76,7 +76,4 @@ class HookRecorder:
         function.__signature__ = inspect.Signature(
             [inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in ("trainer", *names)]
         )
-        marked: Callable[..., Any] = hookimpl(
-            function, specname=spec.name, wrapper=function is wrap, tryfirst=True
-        )
-        return marked
+        return hookimpl(function, specname=spec.name, wrapper=function is wrap, tryfirst=True)

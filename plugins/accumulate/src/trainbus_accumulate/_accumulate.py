@@ -41,10 +41,7 @@ class Accumulate:
 
     @tb.provides
     def window_size(self, epoch: int) -> int:
-        for start in reversed(tuple(self.factor)):
-            if start <= epoch:
-                return self.factor[start]
-        return 1
+        return self.factor[max(start for start in self.factor if start <= epoch)]
 
     def setup(self, trainer: tb.Trainer, model: Any, stage: str) -> None:
         last = 1 if trainer.fast_dev_run else trainer.max_epochs

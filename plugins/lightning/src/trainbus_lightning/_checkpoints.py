@@ -73,14 +73,14 @@ def _stateful_plugins(session: Session) -> dict[str, Any]:
     }
 
 
-def _checkpoint_io(session: Session) -> Any:
+def checkpoint_io(session: Session) -> Any:
     return session.library.get("plugins.io.TorchCheckpointIO")()
 
 
 def save(session: Session, path: Any, weights_only: bool) -> None:
     checkpoint = dump(session, weights_only)
     if session.engine.rank == 0 and "://" in str(path):
-        _checkpoint_io(session).save_checkpoint(checkpoint, path)
+        checkpoint_io(session).save_checkpoint(checkpoint, path)
     elif session.engine.rank == 0:
         _write(checkpoint, Path(path).expanduser())
     session.trainer.strategy.barrier()
@@ -98,11 +98,6 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def remove(session: Session, path: Any) -> None:
-    if session.engine.rank == 0:
-        _checkpoint_io(session).remove_checkpoint(path)
 
 
 def locate(session: Session, wanted: Any) -> Any:
@@ -136,7 +131,7 @@ def locate(session: Session, wanted: Any) -> Any:
 def read(session: Session, path: Any, weights_only: bool | None) -> Checkpoint:
     options = {} if weights_only is None else {"weights_only": weights_only}
     with session.library.get("utilities.migration.pl_legacy_patch")():
-        checkpoint = _checkpoint_io(session).load_checkpoint(path, **options)
+        checkpoint = checkpoint_io(session).load_checkpoint(path, **options)
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise tb.ConfigurationError(
             f'{path} is not a Lightning checkpoint: it has no "state_dict". To load plain weights, '

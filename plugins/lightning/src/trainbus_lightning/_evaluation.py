@@ -14,7 +14,7 @@ from trainbus_lightning._library import overrides
 from trainbus_lightning._loading import LoaderView, load
 from trainbus_lightning._log import loader_name, write_to_loggers
 from trainbus_lightning._metric_store import Scope
-from trainbus_lightning._module_checks import STEPS, check_loader_argument, wants_batch_idx
+from trainbus_lightning._module_checks import STAGES, check_loader_argument, wants_batch_idx
 from trainbus_lightning._samplers import Recorder
 from trainbus_lightning._session import Session
 from trainbus_lightning._source import PREFIXES, Count, Source
@@ -39,8 +39,7 @@ class Evaluation:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._stage = "validation"  # The stage is spelt as in the names of Lightning's hooks.
-        self._step = STEPS["val"]
+        self._stage = STAGES["val"]
         self._takes_batch_idx = self._inference_mode = False
         self._modes: dict[nn.Module, bool] = {}
         self._output: Any = None
@@ -54,9 +53,9 @@ class Evaluation:
     def evaluation_context(self, trainer: tb.Trainer, model: nn.Module) -> Iterator[None]:
         session, state, metrics = self._session, self._session.state, self._session.metrics
         prefix = PREFIXES[trainer.stage or ""]
-        self._stage = "validation" if prefix == "val" else prefix
-        self._source, self._step = session.sources[prefix], STEPS[prefix]
-        self._takes_batch_idx = wants_batch_idx(getattr(model, self._step))
+        self._stage = STAGES[prefix]
+        self._source = session.sources[prefix]
+        self._takes_batch_idx = wants_batch_idx(getattr(model, f"{self._stage}_step"))
         alone = not session.fitting and trainer.world_size == 1
         self._inference_mode = session.inference_mode and alone
         stage, scope = state.stage, metrics.scope
@@ -102,9 +101,10 @@ class Evaluation:
 
     @tb.provides
     def validation_step(self, batch: Any, batch_idx: int) -> object:
-        arguments = (batch, batch_idx) if self._takes_batch_idx else (batch,)
+        indices = (batch_idx,) if self._takes_batch_idx else ()
+        arguments = (batch, *indices, *self._loader_idx())
         with torch.inference_mode() if self._inference_mode else contextlib.nullcontext():
-            self._output = self._session.calls.step(self._step, *arguments, *self._loader_idx())
+            self._output = self._session.calls.step(f"{self._stage}_step", *arguments)
         # trainbus would keep a second copy of all predictions, and send it to every rank.
         return self._output if self._stage != "predict" or self._session.plugins else None
 

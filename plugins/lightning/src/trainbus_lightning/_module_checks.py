@@ -8,12 +8,9 @@ import trainbus as tb
 from trainbus_lightning._library import overrides, unsupported
 from trainbus_lightning._session import Session
 
-STEPS = {
-    "train": "training_step",
-    "val": "validation_step",
-    "test": "test_step",
-    "predict": "predict_step",
-}
+STAGES = {"train": "training", "val": "validation", "test": "test", "predict": "predict"}
+"""For each prefix of data, this gives the stage as it is spelt in the names of steps and hooks."""
+
 _REFUSED = {
     "training_epoch_end": "Keep the outputs on the module, and use `on_train_epoch_end`.",
     "validation_epoch_end": "Keep the outputs on the module, and use `on_validation_epoch_end`.",
@@ -47,7 +44,7 @@ def check_module(session: Session, prefix: str) -> None:
     module, trainer = session.module, session.trainer
     name = type(module).__name__
     needed = {"train": ["training_step", "configure_optimizers"], "predict": []}
-    for hook in needed.get(prefix, [STEPS[prefix]]):
+    for hook in needed.get(prefix, [f"{STAGES[prefix]}_step"]):
         if not overrides(module, hook):
             raise tb.ConfigurationError(f"{name} has no `{hook}`, which this run needs. Define it.")
     if prefix == "predict" and not any(overrides(module, h) for h in ("predict_step", "forward")):
@@ -62,7 +59,8 @@ def check_module(session: Session, prefix: str) -> None:
                 "called. Move its code into a hook of Lightning 2.",
                 stacklevel=5,
             )
-    for step in filter(lambda step: overrides(module, step), STEPS.values()):
+    steps = (f"{stage}_step" for stage in STAGES.values())
+    for step in filter(lambda step: overrides(module, step), steps):
         for parameter in _parameters(getattr(module, step)):
             if parameter.name in ("dataloader_iter", "optimizer_idx"):
                 raise unsupported(
@@ -91,8 +89,8 @@ def _check_training(session: Session) -> None:
 
 def check_loader_argument(module: Any, prefix: str, loaders: int) -> None:
     """Check that the batch hooks take `dataloader_idx` exactly when there are several loaders."""
-    stage = "validation" if prefix == "val" else prefix
-    for hook in (STEPS[prefix], f"on_{stage}_batch_start", f"on_{stage}_batch_end"):
+    stage = STAGES[prefix]
+    for hook in (f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end"):
         if not overrides(module, hook):
             continue
         method = getattr(module, hook)

@@ -52,6 +52,7 @@ def fit(session: Session, request: Request) -> None:
             return
         session.calls.emit("on_fit_start")
         _log_hyperparameters(session)
+        session.module.zero_grad()
         if checkpoint is None:
             _start_without_checkpoint(session)
         else:
@@ -298,7 +299,6 @@ def _check_sanity(session: Session) -> None:
 
 
 def _start_without_checkpoint(session: Session) -> None:
-    session.module.zero_grad()
     _check_sanity(session)
     load_training(session)
     if session.counters.epoch:
@@ -308,7 +308,6 @@ def _start_without_checkpoint(session: Session) -> None:
 def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
     _checkpoints.restore_training(session, checkpoint)
     source, counters = session.sources["train"], session.counters
-    session.module.zero_grad()
     # Until training starts, `current_epoch` is the one that the checkpoint was saved in.
     coming, counters.epoch = counters.epoch, checkpoint["epoch"]
     by_steps = session.trainer.max_steps != -1

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 
 class SigtermHandler:
-    def __init__(self) -> None:
-        self.received = False
+    received = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:

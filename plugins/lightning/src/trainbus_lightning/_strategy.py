@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_lightning import _checkpoints
+from trainbus_lightning._checkpoints import checkpoint_io
 from trainbus_lightning._hook_caller import RUNNING_HOOK
 from trainbus_lightning._library import overrides, unsupported
 from trainbus_lightning._partial_api import PartialAPI
@@ -87,7 +87,8 @@ class Strategy(PartialAPI):
         return result
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        _checkpoints.remove(self._session, filepath)
+        if self._session.engine.rank == 0:
+            checkpoint_io(self._session).remove_checkpoint(filepath)
 
     # A collective would start ranks that have not joined yet, so each checks the world size.
 

@@ -13,7 +13,7 @@ import trainbus as tb
 from trainbus import options
 from trainbus_lrfind import _rates
 from trainbus_lrfind._result import MODE, Sweep
-from trainbus_lrfind._snapshot import Snapshot, loader_kept, plugins_kept
+from trainbus_lrfind._snapshot import Snapshot, keep_loader, keep_plugins
 from trainbus_lrfind._sweeper import Sweeper
 
 FIELD_NAME = options.Rule(
@@ -73,13 +73,13 @@ def lr_find(
         [sweeper], max_steps=steps, limit_train_batches=trainer.limit_train_batches
     )
     trial.hook.join_ranks()  # It chooses this rank's device, whose random state is kept below.
-    shared = {n: p for n, p in trial.plugins.items() if p is trainer.plugins.get(n)}
-    with contextlib.ExitStack() as stack:
-        stack.callback(Snapshot([model, optimizers]).restore)
-        stack.enter_context(plugins_kept(shared))
-        stack.enter_context(trial.preserve_random(train, *getattr(model, "modules", tuple)()))
+    shared = [p for name, p in trial.plugins.items() if p is trainer.plugins.get(name)]
+    with contextlib.ExitStack() as undo:
+        undo.callback(Snapshot([model, optimizers]).restore)
+        keep_plugins(shared, undo)
+        undo.enter_context(trial.preserve_random(train, *getattr(model, "modules", tuple)()))
         try:
-            trial.fit(model, stack.enter_context(loader_kept(train)), optimizers=optimizers)
+            trial.fit(model, keep_loader(train, undo), optimizers=optimizers)
         except FloatingPointError:  # A plugin that skips non-finite updates has given up.
             sweeper.ended = "non-finite"
     curve = sweeper.curve

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -95,37 +95,32 @@ def _package_of(item: object) -> str:
     return type(item).__module__.partition(".")[0]
 
 
-@contextlib.contextmanager
-def loader_kept(loader: Any) -> Iterator[Any]:
-    """Yield a loader with the same batches, whose use leaves `loader` where it is."""
-    with contextlib.ExitStack() as stack:
-        parts: list[Any] = [
-            getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")
-        ]
-        for sampler in parts[1:]:
-            stack.callback(Snapshot([sampler]).restore)
-        if isinstance(loader, DataLoader):
-            # The copy starts its own workers, and has its own position in the data.
-            loader = copy.copy(loader)
-            vars(loader)["_iterator"] = None
-        else:
-            parts.append(loader)
-        for part in parts:
-            if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
-                stack.callback(part.load_state_dict, copy.deepcopy(part.state_dict()))
-            elif hasattr(part, "__dict__"):
-                stack.callback(vars(part).update, dict(vars(part)))
-        yield loader
+def keep_loader(loader: Any, undo: contextlib.ExitStack) -> Any:
+    """Return a loader with the same batches. Closing `undo` leaves `loader` where it is now."""
+    parts: list[Any] = [
+        getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")
+    ]
+    for sampler in parts[1:]:
+        undo.callback(Snapshot([sampler]).restore)
+    if isinstance(loader, DataLoader):
+        # The copy starts its own workers, and has its own position in the data.
+        loader = copy.copy(loader)
+        vars(loader)["_iterator"] = None
+    else:
+        parts.append(loader)
+    for part in parts:
+        if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
+            undo.callback(part.load_state_dict, copy.deepcopy(part.state_dict()))
+        elif hasattr(part, "__dict__"):
+            undo.callback(vars(part).update, dict(vars(part)))
+    return loader
 
 
-@contextlib.contextmanager
-def plugins_kept(plugins: Mapping[str, Any]) -> Iterator[None]:
-    """After the block, give each plugin that has a `state_dict` its earlier state back."""
-    with contextlib.ExitStack() as stack:
-        for plugin in plugins.values():
-            if hasattr(plugin, "state_dict"):
-                stack.callback(plugin.load_state_dict, _on_host(plugin.state_dict()))
-        yield
+def keep_plugins(plugins: Iterable[Any], undo: contextlib.ExitStack) -> None:
+    """Have `undo` give each plugin that has a `state_dict` its present state back."""
+    for plugin in plugins:
+        if hasattr(plugin, "state_dict"):
+            undo.callback(plugin.load_state_dict, _on_host(plugin.state_dict()))
 
 
 def _on_host(state: Any) -> Any:
