@@ -12,7 +12,8 @@ import pytest
 
 import trainbus as tb
 from support import write
-from trainbus import _survey, hookspecs
+from trainbus import hookspecs
+from trainbus_tools import survey
 from trainbus_tools.command import main
 
 SOUND = "class Plugin:\n    def batch_end(self): ...\n"
@@ -100,7 +101,7 @@ def test_no_broken_plugin_hides_or_spoils_the_listing(lay, run):
 
 
 def test_an_import_that_hangs_is_given_up(lay, run, monkeypatch):
-    monkeypatch.setattr(_survey, "_PATIENCE", 2.0)
+    monkeypatch.setattr(survey, "_PATIENCE", 2.0)
     lay("a-hangs", "import threading; threading.Event().wait()")
     assert "took more than 2 s" in by_name(run("plugins", "--json"))["a-hangs"]["error"]
 
