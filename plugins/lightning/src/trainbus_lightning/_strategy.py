@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import trainbus as tb
-from trainbus_lightning import _checkpoints
+from trainbus_lightning._checkpoints import checkpoint_io
 from trainbus_lightning._hook_caller import RUNNING_HOOK
 from trainbus_lightning._library import overrides, unsupported
 from trainbus_lightning._partial_api import PartialAPI
@@ -27,9 +27,10 @@ _PAD_ADVICE = (
 )
 
 
-class Strategy(PartialAPI, path="trainer.strategy"):
+class Strategy(PartialAPI):
     """Hands each call to the running trainbus trainer."""
 
+    _path = "trainer.strategy"
     _session: Session
 
     def __init__(self, session: Session) -> None:
@@ -86,12 +87,14 @@ class Strategy(PartialAPI, path="trainer.strategy"):
         return result
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        _checkpoints.remove(self._session, filepath)
+        if self._session.engine.rank == 0:
+            checkpoint_io(self._session).remove_checkpoint(filepath)
 
     # A collective would start ranks that have not joined yet, so each checks the world size.
 
     def barrier(self, name: str | None = None) -> None:  # noqa: ARG002 (the name is a label)
-        self._session.barrier()
+        if self._session.engine.world_size > 1:
+            self._session.engine.barrier()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         engine = self._session.engine
