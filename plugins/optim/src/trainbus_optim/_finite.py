@@ -45,7 +45,7 @@ class LossCheck:
                 (item for item in kept[places[index] :] if isinstance(item, bool)), False
             )
             if applied and self._traceable:
-                raise _failure(f"{found}, and that update was applied")
+                raise failure(f"{found}, and that update was applied")
             self._suspect = self._suspect or found
         # One that is spared here may yet be stepped on, if gradients are gathered by hand.
         if self._suspect and not all(
@@ -53,7 +53,7 @@ class LossCheck:
             for parameter in parameters_of(trainer.optimizers)
         ):
             suspect, self._suspect = self._suspect, None
-            raise _failure(f"{suspect}, and the weights are no longer finite")
+            raise failure(f"{suspect}, and the weights are no longer finite")
         if self._traceable:
             self._suspect = None
 
@@ -71,7 +71,7 @@ def _non_finite(losses: list[Tensor]) -> list[int]:
     return [index for index, good in enumerate(finite) if not good]
 
 
-def _failure(cause: str) -> FloatingPointError:
+def failure(cause: str) -> FloatingPointError:
     return FloatingPointError(
         f"{cause}. Lower the learning rate, check that batch, or add `SkipNonFinite()` to drop "
         "such updates."

@@ -15,18 +15,21 @@ from trainbus import options
 from trainbus.inspection import gradients_of, is_automatic, user_controls_gradients
 from trainbus_optim import hookspecs
 from trainbus_optim._closure import Closure
-from trainbus_optim._finite import CHECK_AT, LossCheck
+from trainbus_optim._finite import CHECK_AT, LossCheck, failure
 from trainbus_optim._lockstep import LockstepClosure
 from trainbus_optim._modes import evaluating, with_modes
 from trainbus_optim._schedulers import Stepper, check_horizons
+from trainbus_optim._weight_check import WeightCheck
+
+_WEIGHT_CHECK_STEPS = 1000
 
 
 @attrs.define(eq=False, on_setattr=attrs.setters.NO_OP)  # A step sets fields, and checks are slow.
 class Optimization:
-    """Runs automatic optimization, steps schedulers, and fails a run whose loss is not finite.
+    """Runs automatic optimization, steps schedulers, and fails a run that is no longer finite.
 
     Args:
-        check_finite: Whether an applied update with a non-finite loss is an error.
+        check_finite: Whether non-finite weights, or an applied update with such a loss, are errors.
     """
 
     name: ClassVar[str] = "optim"
@@ -43,6 +46,7 @@ class Optimization:
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
     _losses: LossCheck = attrs.field(factory=LossCheck, init=False, repr=False)
+    _weights: WeightCheck | None = attrs.field(default=None, init=False, repr=False)
 
     def fork(self) -> "Optimization":
         # A scratch run, such as a sweep of learning rates, may well be meant to diverge.
@@ -62,6 +66,7 @@ class Optimization:
         else:
             self._closures = [kind(trainer, indices, None, self._warn_skipped)]
         self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
+        self._weights = WeightCheck(trainer) if self.check_finite else None
         self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
@@ -131,6 +136,10 @@ class Optimization:
     def step_end(self, trainer: tb.Trainer) -> None:
         if len(self._losses.kept) >= CHECK_AT:
             self._losses.check(trainer)
+            weights = self._weights
+            due = weights and trainer.progress.step >= weights.finite_at + _WEIGHT_CHECK_STEPS
+            if weights and due and (fault := weights.fault(trainer)):
+                raise failure(fault)
         if self._stepper.waiting:
             self._stepper.step_waiting(trainer)
 
@@ -139,7 +148,16 @@ class Optimization:
         return evaluating(self._switched) if self._switched else None
 
     def epoch_end(self, trainer: tb.Trainer) -> None:
-        self._losses.check(trainer)
+        """Check the losses and the weights. All ranks fail together, even if one shard is bad."""
+        if self._weights is None:
+            return
+        try:
+            self._losses.check(trainer)
+            message = (fault := self._weights.fault(trainer)) and str(failure(fault))
+        except FloatingPointError as error:
+            message = str(error)
+        if first := next(filter(None, trainer.all_gather(message)), None):
+            raise FloatingPointError(first)
 
     fit_end = epoch_end
 
@@ -148,7 +166,7 @@ class Optimization:
         switched, self._switched, self._closures = self._switched, [], []
         for optimizer in switched:
             optimizer.eval()
-        losses, self._losses = self._losses, LossCheck()
+        losses, self._losses, self._weights = self._losses, LossCheck(), None
         if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
             losses.check(trainer)  # A bad loss is the likely cause, and the core notes it.
 
