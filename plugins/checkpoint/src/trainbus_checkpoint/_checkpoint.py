@@ -17,9 +17,9 @@ from trainbus_checkpoint import (
     _packing,
     _restoring,
     _run_folder,
-    _weights,
     hookspecs,
 )
+from trainbus_checkpoint._finite import FiniteCheck
 from trainbus_checkpoint._saver import Saver
 from trainbus_checkpoint._signals import Signals, exit_error
 from trainbus_checkpoint._timer import Timer
@@ -99,8 +99,7 @@ class Checkpoint:
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
     _progress: object = attrs.field(default=None, init=False, repr=False)
-    # Tensors that were never finite, such as attention masks, do not prevent a save.
-    _never_finite: set[str] = attrs.field(factory=set, init=False, repr=False)
+    _finite: FiniteCheck = attrs.field(factory=FiniteCheck, init=False, repr=False)
 
     def fork(self) -> None:
         """Take no part in trial runs."""
@@ -126,16 +125,18 @@ class Checkpoint:
         path, failure_text = trainer.broadcast((path, failure and str(failure)))
         if failure_text:
             raise failure or tb.ConfigurationError(failure_text)
+        if not same_run:
+            self._finite = FiniteCheck()
+            self._finite.accept(trainer.model)
         if path is not None:
             self._load(trainer, path, contents or _files.read(path, check_shards=False))
+            self._finite.accept(trainer.model)
         if trainer.rank == 0:
             ours = same_run or (
                 path is not None and path.resolve().parent == self.directory.resolve()
             )
             self._scan_folder(trainer, fit, ours)
         fit.scores = trainer.broadcast(fit.scores)
-        if not same_run:
-            self._never_finite = _weights.not_finite(trainer.model)
         if not fit.replaced:
             self._progress = trainer.progress
 
@@ -216,7 +217,7 @@ class Checkpoint:
     def _save(self, trainer: tb.Trainer, fit: _Fit) -> None:
         fit.saver.finish()  # Only one copy is then in memory, and an earlier error comes first.
         step = trainer.progress.step
-        ranks = trainer.all_gather(_weights.not_finite(trainer.model) - self._never_finite)
+        ranks = trainer.all_gather(self._finite.spoilt(trainer.model))
         if non_finite := max(ranks, key=len):
             warnings.warn(
                 f"No checkpoint was saved at step {step}: {min(non_finite)} is not finite. The "

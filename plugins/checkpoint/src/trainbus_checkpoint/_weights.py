@@ -64,15 +64,3 @@ def _best_in(folder: Path) -> Path | None:
             )
             return files[order[0]] if order else None
     return None
-
-
-def not_finite(model: nn.Module) -> set[str]:
-    """Return the names of the model's tensors that hold a NaN or an infinity."""
-    tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {
-        name
-        for name, tensor in tensors
-        if not (nn.parameter.is_lazy(tensor) or tensor.is_sparse)
-        and tensor.is_floating_point()
-        and not inspection.local_shard(tensor).isfinite().all()
-    }
