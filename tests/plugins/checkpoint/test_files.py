@@ -250,7 +250,7 @@ def test_ordinary_values_come_back_as_they_were_and_the_file_holds_no_code(tmp_p
         "others": [1j, 2**80, datetime.date(2020, 1, 2), torch.float16, {"__trainbus__": "path"}],
     }
     fit(tmp_path, model, epochs=1)
-    assert torch.load(tmp_path / "step-00000002.ckpt", weights_only=True)["version"] == 1
+    assert torch.load(tmp_path / "step-00000002.ckpt", weights_only=True)["version"] == 2
     assert repr(fit(tmp_path, Keeps(), epochs=1, resume=True).model.extra) == repr(model.extra)
 
 

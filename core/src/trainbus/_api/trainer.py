@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import sys
-from copy import deepcopy
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
@@ -31,13 +31,12 @@ from trainbus._state.limits import RULES, Limits
 from trainbus._state.loaders import Loaders, holds_workers, length, named_loaders
 from trainbus._state.log_router import LogRouter
 from trainbus._state.progress import Progress
+from trainbus._state.rewind import check_rewind, rewind
 from trainbus._state.rng import RandomStreams
 from trainbus._state.run_state import RunState, Training
-from trainbus._state.window import Window
-from trainbus._state.rewind import check_rewind, rewind
 from trainbus._state.total_steps import total_steps
+from trainbus._state.window import Window
 from trainbus._update.optimizer_config import Schedule
-from trainbus._update.optimizer_handle import make_handles
 from trainbus._update.updates import Updates
 from trainbus.inspection import uncompiled
 
@@ -407,7 +406,7 @@ class Trainer:
             None if model is None else weakref.ref(model) for model in (state.model, training.model)
         ]
         self._registry.unbind()
-        self.updates.handles, training.model = (), None
+        training.model = None
         if self._keep_workers is not None:
             state.loaders, training.val, training.val_sources = {}, {}, {}
             training.cursor.attach(None, ())
@@ -420,9 +419,8 @@ class Trainer:
             model, training.model = (reference and reference() for reference in models)
             if training.model is None and models[1] is not None:
                 state.training, state.optimizers, state.schedulers = Training(), [], []
-                state.progress = Progress()
+                state.progress, trainer.updates.handles = Progress(), ()
             trainer._registry.bind(model)
-            trainer.updates.handles = make_handles(state, trainer.hook, trainer.updates)
             return trainer
 
         self._attachment.revive = revive

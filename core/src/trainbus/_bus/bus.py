@@ -59,6 +59,8 @@ class Bus:
     def __init__(self, place: Place, get_trainer: Callable[[], Any]) -> None:
         self.hook = Hooks()
         self.active = ActiveHooks()
+        self.provided: set[str] = set()
+        """The actions that have a provider."""
         self.specs: dict[str, Spec] = {}
         self.namespaces: list[Any] = []
         self.plugins: Sequence[Plugin] = ()
@@ -101,6 +103,13 @@ class Bus:
     def listeners(self, name: str) -> list[Implementation]:
         return [i for i in self._call_order[self.spec(name).name] if not i.is_provider]
 
+    def ask_quietly(self, name: str, **arguments: Any) -> Any:
+        """Call an action's provider alone. To its listeners, nothing has happened."""
+        provider = self.provider(name)
+        assert provider is not None
+        arguments |= {"trainer": self.get_trainer(), "model": self._place.model}
+        return provider.function(*(arguments[wanted] for wanted in provider.arguments))
+
     def notify(self, message: str) -> None:
         record("notice", message=message)
         self.hook.notice(message)
@@ -113,19 +122,20 @@ class Bus:
         """Make `plugins` the active set, in this order. If that fails, the old set stays.
 
         Each of `conditional` is a plugin, a hook and a flag. The plugin joins if the flag says
-        rightly whether any of the others implements that hook.
+        rightly whether any of the others listens to that hook.
         """
         for plugin in plugins:
             plugin.match(self.specs, self._manager)
         implementations = [i for plugin in plugins for i in plugin.implementations]
-        implemented = {implementation.hook for implementation in implementations}
+        heard = {i.hook for i in implementations if i.role == "listener"}
         for plugin, hook, wanted in conditional:
-            if (hook in implemented) == wanted:
+            if (hook in heard) == wanted:
                 plugin.match(self.specs, self._manager)
                 plugins = [*plugins, plugin]
         providers = _choose_providers(implementations)
         self.check_names(plugins, final=False)
         self.plugins, self._providers = plugins, providers
+        self.provided = {provider.hook for provider in providers}
         self._call_wrappers = [i for i in implementations if i.hook == "wrap_call"]
         self._rebuild()
 

@@ -116,8 +116,8 @@ def _listed(item: object, catalogue: Catalogue) -> Plugin:
         return _installed(item, catalogue, "listed")
     if item is None or type(item) in (bool, int, float, list, tuple):
         raise ConfigurationError(
-            f"The plugin list holds {item!r:.60}, which is no plugin. Leave it out, or unpack it "
-            "with `*` if it is a list."
+            f"The plugin list holds {item!r:.60}, which implements no hook. Leave it out, or "
+            "unpack it with `*` if it is a list."
         )
     if inspect.isclass(item):
         raise ConfigurationError(

@@ -15,17 +15,17 @@ from torch import Tensor
 
 from trainbus import options
 from trainbus._bus.bus import Bus
+from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._loops.idle_windows import IdleWindows
 from trainbus._loops.open_epoch import open_epoch
+from trainbus._loops.passes import Passes
 from trainbus._loops.validation import Validation
 from trainbus._state.loaders import empty
 from trainbus._state.run_state import RunState
-from trainbus._state.window import Window
 from trainbus._state.total_steps import check_planned_size
-from trainbus._loops.passes import Passes
-from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._state.transfer import move
+from trainbus._state.window import Window
 from trainbus._update.updates import Updates
 
 
@@ -95,8 +95,8 @@ class FitLoop:
                 options.count(least=1).check(size, "window_size")
             check_planned_size(state, size)
         batches = cursor.fetch(size if limit is None else max(0, min(size, limit - done)), done)
-        while self._active.window_full and len(batches) == size and done + size != limit:
-            if self._active.window_full(batches):
+        while "window_full" in self._bus.provided and len(batches) == size and done + size != limit:
+            if self._hook.window_full(batches):
                 break
             size += 1
             batches = cursor.fetch(size, done)
@@ -113,7 +113,7 @@ class FitLoop:
         try:
             if not batches:
                 self._hook.train_empty_window()
-            elif active.cut_window or active.retry_window:
+            elif "cut_window" in self._bus.provided or "retry_window" in self._bus.provided:
                 self._run_in_passes(window, step)
             else:
                 for position in range(count):
@@ -171,10 +171,12 @@ class FitLoop:
         state.progress.batches.started += 1
 
     def _train(self, window: Window) -> Mapping[str, Any]:
-        """Emit `train_batch` for the window's running batch, and return the output if it is used."""
+        """Emit `train_batch` for the running batch, and return the output if anyone uses it."""
         position = window.position
         try:
-            result = self._hook.train_batch(window.batches[position], window.batch_indices[position])
+            result = self._hook.train_batch(
+                window.batches[position], window.batch_indices[position]
+            )
         except SkipUpdate:
             if self._updates.applied:
                 raise

@@ -115,11 +115,11 @@ class _Search:
         if is_generator(value):
             self._generators += 1
         elif depth and not isinstance(value, self._closed):
-            before = self._generators
+            before, keeper = self._generators, holder if type(value) in _CONTAINERS else value
             for at, (name, part) in enumerate(_items(value)):
                 if at == _SHORT and self._generators == before:
                     break
-                yield from self._visit(f"{path}.{name}", part, holder, depth - 1)
+                yield from self._visit(f"{path}.{name}", part, keeper, depth - 1)
             for name, part in _attributes(value):
                 yield from self._visit(f"{path}.{name}", part, value, depth - 1)
 

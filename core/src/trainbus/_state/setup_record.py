@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def record_setup(state: RunState, bus: Bus) -> dict[str, Any]:
     return {
         "options": [[_numbers(group) for group in o.param_groups] for o in state.optimizers],
         "schedules": [_described(schedule) for schedule in state.schedulers],
-        "windows": [int(bus.hook.window_size(e)) if bus.active.window_size else 1 for e in epochs],
+        "windows": [_window_size(bus, epoch) for epoch in epochs],
     }
 
 
@@ -99,6 +100,11 @@ def renew_schedules(state: RunState, saved: Mapping[str, Any]) -> None:
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step|Seems like `o")
             for _ in range(0 if isinstance(scheduler, ReduceLROnPlateau) else steps):
                 scheduler.step()
+
+
+def _window_size(bus: Bus, epoch: int) -> int | None:
+    size = bus.ask_quietly("window_size", epoch=epoch)
+    return int(size) if isinstance(size, Integral) else None  # The loop refuses any other value.
 
 
 def _numbers(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,10 +24,10 @@ def total_steps(state: RunState, bus: Bus) -> int | None:
             # Each epoch makes a step at least, so later ones than `max_steps` cannot matter.
             epochs = int(min(epochs, *totals, 2**62))
             steps: int | None = epochs * batches
-            if bus.active.window_full:
+            if "window_full" in bus.provided:
                 steps = None
             elif bus.active.window_size:
-                steps = _steps_in_windows(state, bus.hook.window_size, epochs, batches)
+                steps = _steps_in_windows(state, bus, epochs, batches)
             if steps is not None:
                 totals.append(steps)
             elif not (totals and totals[0] <= epochs):
@@ -51,17 +51,17 @@ def check_planned_size(state: RunState, size: int) -> None:
             )
 
 
-def _steps_in_windows(
-    state: RunState, size_in: Callable[[int], int], epochs: int, batches: int
-) -> int | None:
+def _steps_in_windows(state: RunState, bus: Bus, epochs: int, batches: int) -> int | None:
     """Return the updates of so many epochs, or None if a size depends on more than the epoch."""
     real, sizes = state.progress, set()
     try:
         last = max(0, epochs * batches - 1)
         for count in {min(last, n) for n in (0, 1, 2, 3, *(last >> shift for shift in range(8)))}:
             done = Tracker(count, count, count)
-            state.progress = attrs.evolve(real, step=count, batch_idx=count % (batches or 1), batches=done)
-            sizes.add(size_in(0))
+            state.progress = attrs.evolve(
+                real, step=count, batch_idx=count % (batches or 1), batches=done
+            )
+            sizes.add(bus.ask_quietly("window_size", epoch=0))
     except LookupError:  # The provider has a table by step, which ends with the real run.
         return None
     finally:
@@ -71,7 +71,7 @@ def _steps_in_windows(
     planned = state.planned_windows = {}
 
     def steps_in(epoch: int) -> int:
-        planned[epoch] = size_in(epoch)
+        planned[epoch] = bus.hook.window_size(epoch)
         return -(-batches // planned[epoch])
 
     return _summed(steps_in, epochs)

@@ -1,6 +1,7 @@
 """The optimizer handle of manual optimization."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ class Handle:
 
     def __init__(self, index: int, state: RunState, hook: Hooks, updates: Updates) -> None:
         self.raw: Any = state.optimizers[index]
-        self._trainbus = index, state, hook, updates
+        self._trainbus = index, state, hook, weakref.proxy(updates)  # `updates` holds the handle.
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         index, state, hook, updates = self._trainbus

@@ -132,8 +132,8 @@ class DDP(Strategy):
         return not self._synced_norms
 
     @tb.hookimpl(wrapper=True)
-    def training_step(self, batch_idx: int) -> Wrapper:
-        return self._weighted((yield), batch_idx)
+    def training_step(self, trainer: tb.Trainer, batch_idx: int) -> Wrapper:
+        return self._weighted(trainer, (yield), batch_idx)
 
     @tb.hookimpl(wrapper=True)
     def scale_loss(self, trainer: tb.Trainer) -> Wrapper:

@@ -56,6 +56,7 @@ class Lockstep(Strategy):
         """It is true if the coming backward pass is the window's last."""
         self._calls: ModuleCalls | None = None
         self._passes: int = 0
+        self._to_count: bool = False  # It is true until the ranks know how each window was cut.
         self._training: StandIn = StandIn()
         self._evaluation: StandIn = StandIn()
         self._step_arguments: Sequence[object] = ()  # These follow `batch` and `batch_idx`.
@@ -168,11 +169,13 @@ class Lockstep(Strategy):
         runs = super().should_run_window(trainer, batches)
         if runs:
             self._training.borrow(trainer, batches, self._counts, trainer.progress.batch_idx)
-        self._passes = 0
+        self._passes, self._to_count = 0, trainer.provider("cut_window") is not None
         return runs
 
     @tb.hookimpl(wrapper=True)
-    def training_step(self, batch_idx: int, batch: Any, optimizer_idx: int | None) -> Wrapper:
+    def training_step(
+        self, trainer: tb.Trainer, batch_idx: int, batch: Any, optimizer_idx: int | None
+    ) -> Wrapper:
         entry = self._training.entry(batch, batch_idx)
         self._step_arguments = [optimizer_idx]
         with self._recording():
@@ -182,12 +185,22 @@ class Lockstep(Strategy):
             return result[_OWN_RESULT]
         if _loss_in(result) is not None and not (self._training.settled and _weightless(result)):
             self._training.keep(entry)
-        return self._weighted(result, batch_idx)
+        return self._weighted(trainer, result, batch_idx)
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
-    def window_passes(self) -> int:
+    def window_passes(self, trainer: tb.Trainer) -> int:
+        if self._to_count and trainer.window is not None:
+            self._to_count = False
+            self._counts = self._gather(trainer, "the window's passes", len(trainer.window.batches))
         return max(self._counts)
+
+    @tb.hookimpl(wrapper=True)
+    def train_batch(self, trainer: tb.Trainer) -> Wrapper:
+        self.window_passes(trainer)  # The ranks count their passes before any begins.
+        return (yield)
+
+    train_empty_window = train_batch
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)

@@ -32,7 +32,7 @@ class Strategy:
     """Runs the ranks together. A subclass adds how their gradients are combined."""
 
     name: str
-    traits = tb.Traits(skips_alike=True, state_optional=True, state_per_rank=True)
+    traits = tb.Traits(order_free=True, skips_alike=True, state_optional=True, state_per_rank=True)
 
     def __init__(self, processes: int | None, timeout: float, shard: bool) -> None:
         kind = type(self).__name__
@@ -209,11 +209,15 @@ class Strategy:
             *self._gather(trainer, "the next window's batches", (len(batches), left)), strict=True
         )
         self._counts, self._common_batches = list(counts), 0
-        if len(set(counts)) == 1:  # Ranks with equally many batches left also run out together.
+        # Ranks with equally many batches left also run out together, if windows have one size.
+        if len(set(counts)) == 1 and trainer.provider("window_full") is None:
             self._common_batches = min(lefts) + (len(set(lefts)) == 1)
         if self._manual and len(set(counts)) > 1:
             raise _uneven_error(counts)
         return any(counts)
+
+    def after_rewind(self) -> None:
+        self._common_batches = 0
 
     def _may_start_without_waiting(self) -> bool:
         """Return whether a window may begin before the ranks have heard from one another."""
@@ -223,9 +227,14 @@ class Strategy:
     def should_stop(self, requested: bool) -> bool:
         return self._messenger is not None and self._messenger.should_stop(requested)
 
-    def _weighted(self, result: object, batch_idx: int) -> object:
+    def _weighted(self, trainer: tb.Trainer, result: object, batch_idx: int) -> object:
         """Weigh the uneven parts of an epoch's last batch, unless the step gives its own weight."""
-        if self._manual or (weight := self._weight(batch_idx)) == 1:
+        window, weight, usual = trainer.window, self._weight(batch_idx), 1.0
+        if window is not None and window.passes:
+            shares = window.passes[window.evaluating].shares
+            weight = sum(s * self._weight(window.first_batch_idx + at) for at, s in shares.items())
+            usual = sum(shares.values())
+        if self._manual or weight == usual:
             return result
         if isinstance(result, Tensor):
             return {"loss": result, "loss_weight": weight}

@@ -64,8 +64,9 @@ class ZeRO(DDP):
     @tb.hookimpl(optionalhook=True)
     def unpack_state(self, trainer: tb.Trainer, state: State) -> State:
         """Drop the other ranks' shares before they reach the device."""
-        if len(state["optimizers"]) != len(trainer.optimizers):
-            return state  # The trainer will refuse this state.
+        saved = [len(entry["state"].get("param_groups", ())) for entry in state["optimizers"]]
+        if saved != [len(optimizer.param_groups) for optimizer in trainer.optimizers]:
+            return state  # The trainer will add the missing groups, or refuse this state.
         states = []
         for index, (optimizer, entry) in enumerate(
             zip(trainer.optimizers, state["optimizers"], strict=True)

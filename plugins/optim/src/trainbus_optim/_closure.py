@@ -61,7 +61,7 @@ class Closure:
         else:
             with self._revisiting():
                 while self._next <= window.position:
-                    self._trainer.progress.batch_idx = window.first_batch_idx + self._next
+                    self._trainer.progress.batch_idx = window.batch_indices[self._next]
                     self._run_batch(self._next)
         if self._next < len(window.batches):
             return None
@@ -70,10 +70,10 @@ class Closure:
 
     def _run_batch(self, position: int) -> None:
         window, updates = self.window, self._updates
-        self._next = position + 1
+        self._next, window.evaluating = position + 1, position
         try:
             result = self._hook.training_step(
-                window.batches[position], window.first_batch_idx + position, self._optimizer_idx
+                window.batches[position], window.batch_indices[position], self._optimizer_idx
             )
         except tb.SkipUpdate as request:
             updates.skip(request)
@@ -82,6 +82,8 @@ class Closure:
             if result is None:
                 self._on_skip()
         loss, weight, output = read_output(result)
+        if window.passes and loss is not None and "loss_weight" not in output:
+            weight = float(sum(window.passes[position].shares.values()))
         if not updates.replaying:
             self.output = output
         if position == 0:
@@ -134,5 +136,6 @@ class Closure:
             yield
         finally:
             trainer.progress.batch_idx = batch_idx
+            self.window.evaluating = self.window.position
             for parameter in frozen:
                 parameter.requires_grad_(True)

@@ -1,6 +1,6 @@
 """Plugins that act on an update's true gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import attrs
@@ -110,6 +110,9 @@ class SkipNonFinite:
                 "will pass, raise SkipNonFinite's `patience`."
             )
         raise tb.SkipUpdate("the loss or a gradient is not finite")
+
+    def before_attempt(self) -> Callable[[], None]:
+        return self._losses.clear
 
     def after_optimizer_step(self) -> None:
         self._losses.clear()

@@ -1,7 +1,7 @@
 """The `optim` plugin."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -129,6 +129,19 @@ class Optimization:
         if self.check_finite and not trainer.updates.replaying:
             at = trainer.progress
             self._losses.kept.append((loss.data, at.step, at.epoch, at.batch_idx))
+
+    def before_attempt(self) -> Callable[[], None]:
+        kept, count = self._losses.kept, len(self._losses.kept)
+
+        def undo() -> None:
+            del kept[count:]
+
+        return undo
+
+    def after_rewind(self, trainer: tb.Trainer) -> None:
+        self._losses.kept.clear()  # The updates that they led to are undone.
+        self._weights = WeightCheck(trainer) if self.check_finite else None
+        self._stepper = Stepper()
 
     def after_optimizer_step(self, applied: bool) -> None:
         self._losses.kept.append(applied)

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Generator, Mapping, Sequence
+import warnings
+from collections.abc import Container, Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -74,6 +75,7 @@ class Precision:
                     raise tb.ConfigurationError('This GPU has no bf16. Use Precision("fp16").')
 
     def fit_start(self, trainer: tb.Trainer) -> None:
+        self._warn_of_outer_wrappers(trainer)
         if self.mode != "fp16":
             return
         for index, optimizer in enumerate(trainer.optimizers):
@@ -145,6 +147,24 @@ class Precision:
     def window_end(self) -> None:
         if self._scaling is not None:
             self._scaling.end_window()
+
+    def _warn_of_outer_wrappers(self, trainer: tb.Trainer) -> None:
+        """Warn of a wrapper that is outside autocast only because of its place in the list."""
+        for wrapper in () if trainer.is_fork else trainer.listeners("training_step"):
+            if wrapper.plugin == self.name:
+                return
+            plugin = trainer.plugins.get(wrapper.plugin)
+            declared = getattr(plugin, "before", ())
+            ordered = isinstance(declared, Container) and self.name in declared
+            meant = ordered or wrapper.traits.order_free or wrapper.options.get("tryfirst")
+            if plugin is not None and not meant:
+                warnings.warn(
+                    f"{wrapper.plugin!r} wraps `training_step` outside autocast, because it is "
+                    "listed before Precision. Say which is meant: give it `after = "
+                    '("precision",)` to run under autocast, or `before = ("precision",)`. To add '
+                    "to the loss, use `loss_terms`.",
+                    stacklevel=2,
+                )
 
     def _autocast(self, trainer: tb.Trainer) -> torch.autocast:
         # A manual step changes weights inside the block, and cached casts of them would go stale.
