@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import itertools
 import math
 import warnings
@@ -597,7 +596,7 @@ def test_a_mid_epoch_resume_with_other_ranks_sees_each_sample_once(
 
     seen = []
     for size, steps in zip(sizes, [*[5, 7][: len(sizes) - 1], None], strict=True):
-        run = functools.partial(train, size=size, steps=steps)
+        run = lambda rank, size=size, steps=steps: train(rank, size, steps)  # noqa: E731
         seen += itertools.chain(*(groups[size](run) if size > 1 else [run(0)]))
     assert sorted(seen) == [(epoch, row) for epoch in range(2) for row in range(48)]
 
