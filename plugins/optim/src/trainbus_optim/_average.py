@@ -87,6 +87,8 @@ class WeightAverage:
         if self._fit is not None:
             self._catch_up(self._fit)
 
+    before_zero_grad = before_backward  # A rank with no batch steps with no backward pass.
+
     def window_end(self, trainer: tb.Trainer, applied: bool) -> None:
         if (fit := self._fit) is None or not applied or trainer.progress.step <= self.start_step:
             return
