@@ -131,6 +131,22 @@ def test_the_optimizers_own_hooks_and_labels_work_from_when_they_are_asked_for(s
     assert trainer.progress.zero_grad.completed == trainer.progress.optimizer_step.applied == 8
 
 
+def test_a_library_that_replaces_backward_or_watches_torchs_functions_sees_each_pass(monkeypatch):
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            seen.append(function.__name__)
+            return function(*arguments, **(options or {}))
+
+    seen, real = [], torch.autograd.backward
+    with Watching():
+        tb.Trainer(max_epochs=1).fit(Regressor(), batches(2))
+    monkeypatch.setattr(
+        torch.autograd, "backward", lambda *a, **k: seen.append("own") or real(*a, **k)
+    )
+    tb.Trainer(max_epochs=1).fit(Regressor(), batches(3))
+    assert (seen.count("backward"), seen.count("own")) == (2, 3)
+
+
 def test_a_hook_that_is_attached_in_mid_run_is_heard_from_then_on():
     trainer, heard = tb.Trainer(max_epochs=1), []
     hooks = ["backward", "optimizer_step", "window_weight", "should_skip", "transfer_batch"]

@@ -1,7 +1,8 @@
-"""Shortcuts for torch's own optimizers.
+"""Shortcuts past torch's own wrappers.
 
-Their `zero_grad` and `step` each open a profiler label, even with no profiler on, and on a small
-model those two labels cost as much as the whole loop. Only this file knows how torch wraps them.
+An optimizer's `zero_grad` and `step` each open a profiler label, even with no profiler on, and on
+a small model those two labels cost as much as the whole loop. Only this file knows how torch wraps
+them, and `backward`.
 """
 
 # ruff: noqa: SLF001 (the private names here are torch's)
@@ -12,13 +13,40 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import profiler
 from torch.optim import Optimizer
 
 from trainbus.inspection import evaluates_once
 
-_NEWEST_READ = (2, 16)  # This is the last release that is known to do no more than this file says.
-_KNOWN = tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST_READ
+# These are the last releases whose code is known to do no more than this file says.
+_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+_KNOWN = _VERSION <= (2, 16)
+_AUTOGRAD_KNOWN = _VERSION <= (2, 14)
+# If a library has replaced either function, no pair equals this one, and the replacement is used.
+_TORCH_BACKWARD = tuple(
+    function
+    for function in (Tensor.backward, torch.autograd.backward)
+    if getattr(function, "__globals__", {}).get("__name__") in ("torch._tensor", "torch.autograd")
+)
+
+
+def quick_backward(loss: Tensor) -> None:
+    """Do `loss.backward()`. For a plain scalar, skip the checks of arguments that it lacks."""
+    plain = type(loss) is Tensor and not loss.ndim and loss.requires_grad and _AUTOGRAD_KNOWN
+    if (
+        not (plain and loss.is_floating_point())
+        or (Tensor.backward, torch.autograd.backward) != _TORCH_BACKWARD
+        or torch._C._has_torch_function_unary(loss)
+        or torch._C._are_functorch_transforms_active()
+        or torch.compiler.is_dynamo_compiling()
+    ):
+        loss.backward()
+        return
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (),
+        allow_unreachable=True, accumulate_grad=True,
+    )  # fmt: skip
 
 
 def quick_zero_grad(optimizer: Any) -> Callable[..., Any]:
@@ -51,7 +79,7 @@ def quick_step(optimizer: Any) -> Callable[..., Any]:
     if not (inner is wrapper and _defined_in(wrapper, module)):
         return whole  # type: ignore[no-any-return]
     bare = vars(wrapper)["__wrapped__"]
-    if _defined_in(bare, module):
+    if _AUTOGRAD_KNOWN and _defined_in(bare, module):
         bare = vars(bare)["__wrapped__"]  # This second wrapper only turns autograd off.
     before, after = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
 

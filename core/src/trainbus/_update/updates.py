@@ -26,7 +26,7 @@ from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._state.log_router import LogRouter
 from trainbus._state.run_state import RunState
 from trainbus._update.call_counting import closure_parameter, counting_calls
-from trainbus._update.torch_shortcuts import changes_in_place
+from trainbus._update.torch_shortcuts import changes_in_place, quick_backward
 
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
@@ -103,8 +103,10 @@ class Updates:
                 scaled = active.scale_loss(scaled)
             if active.backward:
                 active.backward(scaled, optimizer_idx, batch_idx, options)
-            else:
+            elif options:
                 scaled.backward(**options)
+            else:
+                quick_backward(scaled)
             if active.after_backward:
                 active.after_backward(loss, optimizer_idx, batch_idx)
         except SkipUpdate as request:
