@@ -22,13 +22,16 @@ PLUGINS = {
     "compile": lambda kind, folder: kind(backend="eager"),
     "csv-log": lambda kind, folder: kind(folder),
     "early-stopping": lambda kind, folder: kind("val_loss"),
+    "fast-loader": lambda kind, folder: kind(),
     "fused-optimizer": lambda kind, folder: kind(),
     "json-log": lambda kind, folder: kind(folder),
     "metrics": lambda kind, folder: kind(),
+    "micro-batch": lambda kind, folder: kind(2),
     "optim": lambda kind, folder: kind(),
     "precision": lambda kind, folder: kind("bf16"),
     "profile": lambda kind, folder: kind(),
     "progress": lambda kind, folder: kind(),
+    "regroup": lambda kind, folder: kind(lambda batch: batch[0].isfinite()),
     "skip-non-finite": lambda kind, folder: kind(),
     "tensorboard": lambda kind, folder: kind(folder),
     "weight-average": lambda kind, folder: kind(0.5),
@@ -42,6 +45,8 @@ REFUSED = {
     frozenset({"auto-lr", "fsdp"}),
     frozenset({"fused-optimizer", "deepspeed"}),
     frozenset({"auto-lr", "deepspeed"}),
+    frozenset({"micro-batch", "deepspeed"}),
+    frozenset({"regroup", "deepspeed"}),
     frozenset({"skip-non-finite", "deepspeed"}),
 }
 DATA = rows(24, torch.float32)
@@ -78,9 +83,8 @@ def plain(names, rate):
     # In the smallest parts that any pair uses, since bf16 rounds each part's gradient.
     for x, y in [*DataLoader(DATA, 4 * factor)] * 2:
         optimizer.zero_grad()
-        for part in zip(
-            x.split(size := 2 if STRATEGIES.keys() & names else 4), y.split(size), strict=True
-        ):
+        size = 2 if {*STRATEGIES, "micro-batch"} & {*names} else 4
+        for part in zip(x.split(size), y.split(size), strict=True):
             with torch.autocast("cpu", torch.bfloat16, enabled="precision" in names):
                 loss = model.loss(part)
             (loss / (len(x) // size)).backward()

@@ -18,6 +18,7 @@ FACTORIES = {
     "clip-gradients": lambda kind: kind(norm=0.5, value=0.3),
     "compile": lambda kind: kind(backend="eager"),
     "deepspeed": "it trains only float32, and the kit's model is float64; see its own tests",
+    "fast-loader": lambda kind: kind(),
     "fsdp": lambda kind: kind(),
     "fused-optimizer": lambda kind: kind(),
     "lightning": "it is a trainer, and not listed in one",
@@ -29,6 +30,9 @@ FACTORIES = {
     "early-stopping": lambda kind: kind("val_loss", min_delta=0.05, patience=2),
     "json-log": lambda kind: kind("run"),
     "metrics": lambda kind: kind(),
+    # The kit's weights are not counts of rows, so the check would rightly refuse them.
+    "micro-batch": lambda kind: kind(2, check=False),
+    "regroup": lambda kind: kind(lambda batch: batch[0].isfinite()),
     "optim": lambda kind: kind(),
     "precision": lambda kind: kind("fp16", growth_interval=2),
     "progress": lambda kind: kind(),

@@ -279,6 +279,13 @@ class Trainer:
         """
         return self._logs
 
+    def capturing_logs(self) -> AbstractContextManager[list[dict[str, Any]]]:
+        """Return a context that yields a list of the `log` calls made in it, and emits none.
+
+        Each is a dict of the call's arguments, which `log(**call)` passes on.
+        """
+        return self._logs.capturing()
+
     def notify(self, message: str) -> None:
         """Log `message`, and show it wherever progress is shown."""
         self._bus.notify(message)

@@ -10,6 +10,7 @@ from trainbus._bus.bus import Bus
 from trainbus._state.run_state import RunState
 
 _LATEST = "_forward_cache"  # A torchmetrics object keeps the value of its last call here.
+_KEYWORDS = ("name", "value", "on_step", "on_epoch", "reduce_fx", "batch_size", "prog_bar")
 
 
 class LogRouter:
@@ -23,6 +24,7 @@ class LogRouter:
         self.muted = False
         """Whether values are dropped, because the running evaluation counts for nothing."""
         self._deferred: list[tuple[Any, ...]] | None = None
+        self._captured: list[dict[str, Any]] | None = None
         self._state = state
         self._active = bus.active
         self._depth = 0
@@ -73,7 +75,21 @@ class LogRouter:
                     self._state.window.evaluating = evaluating
                 self._emit(*call)
 
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[list[dict[str, Any]]]:
+        """Keep the block's calls in a list, as keyword arguments, and emit none of them."""
+        outer = self._deferred, self._captured
+        calls: list[dict[str, Any]] = []
+        self._deferred, self._captured = [], calls  # Any list sends `log` through `_emit`.
+        try:
+            yield calls
+        finally:
+            self._deferred, self._captured = outer
+
     def _emit(self, latest: list[tuple[Any, Any]], *arguments: Any) -> None:
+        if self._captured is not None:
+            self._captured.append(dict(zip(_KEYWORDS, arguments, strict=False)))
+            return
         if self.muted or not self._active.log_value:
             return
         if self._deferred is not None:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import operator
+from collections import UserDict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -30,6 +31,8 @@ def move(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, type):
         return batch
     if callable(getattr(kind, "to", None)):
+        # The `to` of transformers' BatchEncoding works in place.
+        batch = copy.copy(batch) if isinstance(batch, UserDict) else batch
         moved = batch.to(device)
         return batch if moved is None else moved
     if dataclasses.is_dataclass(kind):

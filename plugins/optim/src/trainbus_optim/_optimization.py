@@ -135,6 +135,8 @@ class Optimization:
 
         def undo() -> None:
             del kept[count:]
+            for closure in self._closures:
+                closure.output = {}  # A backward pass that was cut short has left its graph there.
 
         return undo
 

@@ -1,0 +1,111 @@
+"""The `fast-loader` plugin."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import attrs
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+import trainbus as tb
+from trainbus import options
+
+
+@attrs.frozen(eq=False)
+class FastLoader:
+    """Takes each batch of a `TensorDataset` with one index operation, and not row by row.
+
+    Args:
+        on_device: Whether to copy the whole dataset to the device when a run begins.
+    """
+
+    name: ClassVar[str] = "fast-loader"
+    # A strategy must know the user's own loader, to go on with its order in a second fit.
+    after = ("ddp", "zero", "fsdp", "deepspeed ranks", "lockstep")
+    traits = tb.Traits(unique=True)
+
+    on_device: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
+
+    def prepare_loader(self, trainer: tb.Trainer, loader: Any, stage: str) -> Iterable[Any] | None:
+        if reason := _obstacle(loader):
+            trainer.notify(f"FastLoader leaves the {stage} data as it is: {reason}.")
+            return None
+        if self.on_device and loader.num_workers:
+            raise tb.ConfigurationError(
+                f"FastLoader(on_device=True) keeps the {stage} data where the loader's workers "
+                "cannot reach it. Give the loader num_workers=0."
+            )
+        # The copy is still a DataLoader with the same samplers, so it makes the same draws.
+        clone: DataLoader[Any] = copy.copy(loader)
+        dataset = _Batches(loader.dataset, trainer.device if self.on_device else None)
+        vars(clone).update(dataset=dataset, collate_fn=list)  # DataLoader forbids `setattr` here.
+        clone.pin_memory = loader.pin_memory and not self.on_device
+        return clone
+
+
+class _Batches:
+    """A dataset whose `__getitems__` returns a finished batch."""
+
+    def __init__(self, dataset: Any, device: torch.device | None) -> None:
+        self.dataset = dataset
+        self._copies = None if device is None else [t.to(device) for t in _base(dataset).tensors]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Tensor]:
+        # The dataset is read anew each time, since a curriculum may replace its indices.
+        dataset = self.dataset
+        while type(dataset) is Subset:
+            chosen, dataset = dataset.indices, dataset.dataset
+            if isinstance(chosen, Tensor):
+                indices = chosen[torch.as_tensor(indices)].tolist()
+            else:
+                indices = [chosen[index] for index in indices]
+        tensors = self._copies or dataset.tensors
+        rows, count = torch.as_tensor(indices, dtype=torch.int64, device="cpu"), len(dataset)
+        places = rows.numpy()
+        lowest, highest = places.min(), places.max()
+        if lowest < -count or highest >= count:  # On a GPU this would end the process's CUDA use.
+            raise IndexError(f"The sampler gave indices {lowest} to {highest} for {count} rows.")
+        if lowest < 0 or rows.ndim != 1:
+            return [tensor[rows] for tensor in tensors]
+        return [tensor.index_select(0, _beside(rows, tensor)) for tensor in tensors]
+
+
+def _beside(rows: Tensor, tensor: Tensor) -> Tensor:
+    return rows if tensor.is_cpu else rows.to(tensor.device, non_blocking=not tensor.is_mps)
+
+
+def _base(dataset: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
+def _obstacle(loader: Any) -> str | None:
+    """Return why one index operation might not give the loader's own batches."""
+    if type(loader) is not DataLoader:
+        return f"it is a {type(loader).__name__}, and not a plain DataLoader"
+    base = _base(loader.dataset)
+    if type(base) is not TensorDataset:
+        return f"its dataset is a {type(base).__name__}, and not a TensorDataset"
+    if loader.collate_fn is not default_collate or loader.batch_sampler is None:
+        return "it does not use the default collate function"
+    if loader.persistent_workers:
+        return "it keeps its workers, and a copy would have to seed new ones"
+    if not all(map(_is_plain, base.tensors)):
+        return "a tensor is sparse, channels-last, of a subclass, or requires a gradient"
+    return None
+
+
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    # `stack` keeps a channels-last layout, which decides the kernels and so the rounding.
+    return not tensor.requires_grad and (tensor.ndim < 4 or tensor.is_contiguous())

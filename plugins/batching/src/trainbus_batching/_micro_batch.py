@@ -1,0 +1,129 @@
+"""The `micro-batch` plugin."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import torch
+
+import trainbus as tb
+from trainbus import options
+from trainbus_batching._cutter import Cut, Cutter, Planner
+from trainbus_batching._fields import count_rows
+from trainbus_batching._rows import Rows, even_pieces
+from trainbus_batching._trial import is_out_of_memory
+
+_ROWS = options.Rule(
+    lambda rows: options.count(least=1).accepts(rows) or options.choice("auto").accepts(rows),
+    'a whole number, 1 or more, or "auto"',
+)
+
+
+class MicroBatch(Cutter):
+    """Runs each batch in passes that fit in memory. The update is the whole batch's.
+
+    Args:
+        rows: The most rows that a pass may have. "auto" starts with whole batches, and halves the
+            passes and runs the window again whenever memory runs out.
+        check: Whether to refuse a model or a loss for which a cut changes the update.
+        evaluation: Whether to cut the batches of validation, testing and prediction too.
+    """
+
+    name: ClassVar[str] = "micro-batch"
+    traits = tb.Traits(unique=True, state_optional=True)
+
+    def __init__(
+        self, rows: int | Literal["auto"] = "auto", *, check: bool = True, evaluation: bool = True
+    ) -> None:
+        super().__init__()
+        self.rows: int | Literal["auto"] = _ROWS.check(rows, "rows", of="MicroBatch")
+        self.check: bool = options.flag().check(check, "check", of="MicroBatch")
+        self.evaluation: bool = options.flag().check(evaluation, "evaluation", of="MicroBatch")
+        self.size: int | None = None if rows == "auto" else int(rows)
+        """The most rows that a pass may have now. It is None until "auto" has run out of memory."""
+        self._failed = False
+        if rows == "auto":  # Providing this hook costs time, and rules out several ranks.
+            vars(self)["retry_window"] = self._retry_window
+
+    def fork(self) -> "MicroBatch":
+        forked = MicroBatch(self.rows, check=self.check, evaluation=self.evaluation)
+        forked.size = self.size
+        return forked
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"found": self.size if self.rows == "auto" else None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.rows == "auto":
+            self.size = state["found"]
+
+    def start_over(self) -> None:
+        self.load_state_dict({"found": None})
+
+    def setup(self, trainer: tb.Trainer) -> None:
+        super().setup(trainer)
+        if trainer.stage != "train":
+            return
+        if self.rows == "auto" and trainer.world_size > 1:
+            raise tb.ConfigurationError(
+                'MicroBatch("auto") cannot run on several ranks: one that ran out of memory would '
+                "leave the others waiting. Give a number, as in MicroBatch(8). A short run of "
+                '"auto" in one process finds it.'
+            )
+        provider = trainer.provider("cut_window")
+        if provider is not None and not isinstance(trainer.plugins.get(provider.plugin), Cutter):
+            raise tb.ConfigurationError(
+                f"{provider.plugin!r} provides `cut_window`, so 'micro-batch' could not limit the "
+                "passes. Remove one of the two."
+            )
+
+    @tb.provides(default=True)  # Regroup takes over, and keeps to `size`.
+    def cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
+        return self._cut_window(trainer, batches)
+
+    def before_attempt(self, trainer: tb.Trainer) -> None:
+        if self._failed:  # The error, which held the last try's tensors, is gone by now.
+            self._failed = False
+            gc.collect()
+            if trainer.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    @tb.provides
+    def _retry_window(self, trainer: tb.Trainer, error: Exception) -> bool:
+        if not is_out_of_memory(error):
+            return False
+        assert trainer.window is not None
+        rows = max(map(count_rows, trainer.window.batches))
+        rows = min(rows, self.size or rows)
+        if rows <= 1:
+            error.add_note(
+                "trainbus: MicroBatch is down to passes of one row, and one row does not fit. Use "
+                "shorter rows, mixed precision, activation checkpointing or a smaller model."
+            )
+            return False
+        self.size, self._failed = -(-rows // 2), True
+        trainer.notify(
+            f"Memory ran out at step {trainer.progress.step}. MicroBatch runs the window again, "
+            f"with at most {self.size} rows a pass from now on."
+        )
+        return True
+
+    def _new_planner(self, trainer: tb.Trainer, *, training: bool) -> Planner:  # noqa: ARG002
+        def plan(batches: Sequence[Any], _on_host: Sequence[Any]) -> list[Cut]:
+            cuts = []
+            for position, rows in enumerate(map(Rows.of, batches)):
+                pieces = even_pieces(len(rows), self.size)
+                cuts.append(Cut([position], [rows], pieces if len(pieces) > 1 else None))
+            return cuts
+
+        return plan
+
+    def _most_rows(self) -> int | None:
+        return self.size
+
+    def _may_retry(self) -> bool:
+        return self.rows == "auto"
+
+    def _cuts_evaluation(self, trainer: tb.Trainer) -> bool:
+        others = (p for p in trainer.plugins.values() if isinstance(p, Cutter) and p is not self)
+        return super()._cuts_evaluation(trainer) and not any(other.evaluation for other in others)

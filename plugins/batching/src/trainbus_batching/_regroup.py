@@ -1,0 +1,107 @@
+"""The `regroup` plugin."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import trainbus as tb
+from trainbus import options
+from trainbus_batching._cutter import Cut, Cutter, Planner
+from trainbus_batching._micro_batch import MicroBatch
+from trainbus_batching._padding import Padding
+from trainbus_batching._plan import estimate_pass_cost, mixable, plan
+
+_MASK = options.Rule(callable, "a function that returns a batch's mask of tokens", optional=True)
+_COST = options.number(least=0, below=float("inf"), optional=True)
+
+
+class Regroup(Cutter):
+    """Sorts a window's rows by length, and runs them in passes with little padding.
+
+    Args:
+        mask: Takes a batch, and returns a tensor of rows by tokens that is 0 in the padding; for
+            an encoder and a decoder, a pair of them. By default "attention_mask" and "labels" say.
+        pass_cost: How many tokens of padding one more pass must save. By default it is estimated
+            from the model's size and the kind of device.
+        check: Whether to refuse a model or a loss for which a cut changes the update.
+        evaluation: Whether to regroup the batches of validation, testing and prediction too.
+    """
+
+    name: ClassVar[str] = "regroup"
+    traits = tb.Traits(unique=True, state_optional=True, state_per_rank=True)
+
+    def __init__(
+        self,
+        mask: Callable[[Any], Any] | None = None,
+        *,
+        pass_cost: float | None = None,
+        check: bool = True,
+        evaluation: bool = True,
+    ) -> None:
+        super().__init__()
+        self.mask: Callable[[Any], Any] | None = _MASK.check(mask, "mask", of="Regroup")
+        self.pass_cost: float | None = _COST.check(pass_cost, "pass_cost", of="Regroup")
+        self.check: bool = options.flag().check(check, "check", of="Regroup")
+        self.evaluation: bool = options.flag().check(evaluation, "evaluation", of="Regroup")
+        self._padding = Padding(mask)
+        self._limit: MicroBatch | None = None
+        self._has_cut: bool | None = None
+
+    def fork(self) -> "Regroup":
+        return Regroup(
+            self.mask, pass_cost=self.pass_cost, check=self.check, evaluation=self.evaluation
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"axes": copy.deepcopy(self._padding.possible_axes), "seen": self._padding.seen}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._padding.possible_axes = copy.deepcopy(dict(state["axes"]))
+        self._padding.seen = state["seen"]
+
+    def start_over(self) -> None:
+        self._padding = Padding(self.mask)
+
+    def setup(self, trainer: tb.Trainer) -> None:
+        super().setup(trainer)
+        limits = (plugin for plugin in trainer.plugins.values() if isinstance(plugin, MicroBatch))
+        self._limit, self._has_cut = next(limits, None), None
+
+    @tb.provides
+    def cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
+        return self._cut_window(trainer, batches)
+
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        if self._has_cut is False:
+            trainer.notify("Regroup left every window as it was: none had enough padding.")
+
+    def _new_planner(self, trainer: tb.Trainer, *, training: bool) -> Planner:
+        padding = self._padding if training else Padding(self.mask)
+        cost = self.pass_cost
+        if cost is None:
+            cost = estimate_pass_cost(trainer.model, trainer.device)
+
+        def planner(batches: Sequence[Any], on_host: Sequence[Any]) -> list[Cut]:
+            window, cuts = padding.measure(batches, on_host), []
+            for positions in mixable(window, _uneven_batch(trainer) if training else None):
+                group = [window[position] for position in positions]
+                cuts.append(Cut(positions, group, plan(group, cost, self._most_rows())))
+            if training:
+                self._has_cut = self._has_cut or any(one.pieces for one in cuts)
+            return cuts
+
+        return planner
+
+    def _most_rows(self) -> int | None:
+        return None if self._limit is None else self._limit.size
+
+    def _may_retry(self) -> bool:
+        return self._limit is not None and self._limit.rows == "auto"
+
+
+def _uneven_batch(trainer: tb.Trainer) -> int | None:
+    """Return the place in the window of the batch whose rows the ranks may weigh differently."""
+    if trainer.world_size == 1 or trainer.window is None:
+        return None
+    count = trainer.batches("train")
+    return None if count is None else count - 1 - trainer.window.first_batch_idx

@@ -1,0 +1,75 @@
+"""A few rows of a window, as they came and as they might be cut, for comparing the two."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from torch import Tensor
+
+from trainbus_batching._fields import with_tensors
+from trainbus_batching._plan import mixable, trimmed
+from trainbus_batching._rows import Piece, Rows, cut
+
+MOST_ROWS = 8
+
+
+@attrs.frozen
+class Sample:
+    """Three ways to run the same rows."""
+
+    originals: list[Any]
+    passes: list[Any]
+    untrimmed: list[Any]
+    """The rows of `passes` with their padding, which tells a fault of trimming from others."""
+    axes: frozenset[int]
+    """The axes on which `passes` has lost padding."""
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Sample":
+        originals, passes, untrimmed = (
+            [with_tensors(batch, move) for batch in batches]
+            for batches in (self.originals, self.passes, self.untrimmed)
+        )
+        return Sample(originals, passes, untrimmed, self.axes)
+
+
+def sample_size(rows: int, most: int | None) -> int:
+    """Return how many rows to take from a batch. Half leaves room to run without autocast."""
+    room = min(rows, most or rows)
+    return min(rows, MOST_ROWS, max(room // 2, min(room, 3), 2))
+
+
+def spread(rows: Rows, size: int) -> Rows:
+    """Return `size` of the rows, among them the shortest and the longest."""
+    order = np.argsort(rows.lengths.sum(1), kind="stable")
+    return rows.subset(order[np.linspace(0, len(rows) - 1, size).round().astype(int)].tolist())
+
+
+def uneven_pieces(group: Sequence[Rows]) -> list[Piece]:
+    """Return unequal passes, in which a wrong weight shows. The shortest row is alone."""
+    lengths = np.concatenate([rows.lengths for rows in group])
+    order, size = np.argsort(lengths.sum(1), kind="stable").tolist(), len(group[0])
+    bounds = [0, *(range(1, len(order), size) if size > 1 else ()), len(order)]
+    return [trimmed(order[start:stop], lengths) for start, stop in itertools.pairwise(bounds)]
+
+
+def sample_of(group: Sequence[Rows], size: int) -> Sample:
+    """Take `size` rows from each of the two batches of `group` that have the most padding."""
+    by_padding = sorted(group, key=lambda rows: -(rows.widths - rows.lengths).max(initial=0))
+    small = [spread(rows, size) for rows in by_padding[:2]]
+    small = [small[at] for at in mixable(small, None)[0]]
+    pieces = uneven_pieces(small)
+    untrimmed = [
+        batch
+        for rows in small
+        for batch in cut([rows], [Piece(p.rows, rows.widths) for p in uneven_pieces([rows])])
+    ]
+    axes = trimmed_axes(small, pieces)
+    return Sample([rows.batch for rows in small], cut(small, pieces), untrimmed, axes)
+
+
+def trimmed_axes(group: Sequence[Rows], pieces: Sequence[Piece]) -> frozenset[int]:
+    widest = np.max([rows.widths for rows in group], axis=0)
+    narrowest = np.min([piece.widths for piece in pieces], axis=0)
+    return frozenset(np.flatnonzero(narrowest < widest).tolist())

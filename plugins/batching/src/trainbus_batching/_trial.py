@@ -1,0 +1,151 @@
+"""Running a step on a few batches, with dropout off and with no trace, to see what it gives."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+import trainbus as tb
+from trainbus_batching._fields import count_rows, with_tensors
+from trainbus_batching._traces import undoing
+
+ZERO = 1e-6
+"""A difference below this is rounding, however small the values are."""
+_COMBINE: Mapping[str, Callable[..., float]] = {"sum": sum, "min": min, "max": max}
+
+
+@attrs.frozen
+class Trial:
+    """What a step gave for some batches."""
+
+    results: list[Any]
+    epoch_values: dict[str, float]
+    """What these batches would add to the epoch's logged values and torchmetrics objects."""
+    kept: list[str]
+    """The attributes and variables that the step has written to."""
+    tolerance: float
+    """The relative error that rounding may cause, in the arithmetic that the step used."""
+
+    def differing_values(self, other: "Trial") -> list[str]:
+        mine, others = self.epoch_values, other.epoch_values
+        return [
+            name
+            for name in mine | others
+            if not is_close(mine.get(name, math.inf), others.get(name, math.inf), self.tolerance)
+        ]
+
+
+def run_trial(
+    trainer: tb.Trainer,
+    step: Callable[..., Any],
+    batches: Sequence[Any],
+    run: Callable[[int, Any], Any],
+) -> Trial:
+    """Call `run` with the position and a copy of each batch. `step` is the user's function."""
+    model: nn.Module = trainer.model
+
+    def closure() -> tuple[list[Any], dict[str, float]]:
+        results, calls = [], []
+        for at, batch in enumerate(batches):
+            with trainer.capturing_logs() as logged:
+                results.append(run(at, with_tensors(batch, Tensor.clone)))
+            calls += with_sizes(logged, count_rows(batch))
+        return results, _logged_values(calls, trainer.stage == "train") | _metric_states(model)
+
+    with (
+        undoing(model, step) as kept,
+        _without_dropout(model),
+        _watching_dtypes(model) as dtypes,
+        torch.compiler.set_stance("force_eager"),  # Or the other modes would be compiled too.
+    ):
+        results, values = trainer.hook.stand_in(closure)
+    # An accelerator may round float32 products to 10 bits, as CUDA's TF32 does.
+    tolerance = 1e-4 if trainer.device.type == "cpu" else 2e-3
+    if any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes):
+        tolerance = 2e-2
+    return Trial(results, values, kept, tolerance)
+
+
+def with_sizes(calls: Sequence[dict[str, Any]], rows: int) -> list[dict[str, Any]]:
+    """Give a pass's `log` calls its number of rows, unless they name a size of their own."""
+    return [call | {"batch_size": rows} if call["batch_size"] is None else call for call in calls]
+
+
+def is_close(first: float, second: float, tolerance: float) -> bool:
+    both_nan = math.isnan(first) and math.isnan(second)
+    return both_nan or math.isclose(first, second, rel_tol=tolerance, abs_tol=ZERO)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognize it. The CPU's and MPS's allocators raise a plain RuntimeError."""
+    words = ("can't allocate memory", "not enough memory", "out of memory", "std::bad_alloc")
+    said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    return said or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+
+
+def _logged_values(calls: Sequence[Mapping[str, Any]], training: bool) -> dict[str, float]:
+    series: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for call in calls:
+        by_default = not training or (call["on_step"] is not None and not call["on_step"])
+        if by_default if call["on_epoch"] is None else call["on_epoch"]:
+            for name, number in _numbers(call["name"], call["value"]):
+                entry = number, float(call["batch_size"])
+                series.setdefault((name, call["reduce_fx"]), []).append(entry)
+    values = {}
+    for (name, reduce_fx), entries in series.items():
+        if reduce_fx in _COMBINE:
+            values[name] = _COMBINE[reduce_fx](number for number, _ in entries)
+        elif total := sum(size for _, size in entries):
+            values[name] = sum(number * size for number, size in entries if size) / total
+    return values
+
+
+def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _numbers(f"{name}/{key}", item)
+    elif isinstance(value, Number) or (isinstance(value, Tensor) and value.numel() == 1):
+        yield name, float(value)  # type: ignore[arg-type]
+
+
+def _metric_states(model: nn.Module) -> dict[str, float]:
+    """Return a total of each torchmetrics object's state, which no order of rows can change."""
+    totals = {}
+    for name, module in model.named_modules():
+        if hasattr(type(module), "metric_state"):
+            states: Any = module.metric_state
+            parts = (p for s in states.values() for p in (s if isinstance(s, list) else [s]))
+            totals[name] = sum(float(p.detach().abs().sum()) for p in parts if torch.is_tensor(p))
+    return totals
+
+
+@contextlib.contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """Set the modules' flags directly, since `eval()` may do more, such as merging weights."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            # cuDNN has no backward pass for a recurrent layer in eval mode.
+            name, off = ("dropout", 0.0) if isinstance(module, nn.RNNBase) else ("training", False)
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, off)
+        yield
+
+
+@contextlib.contextmanager
+def _watching_dtypes(model: nn.Module) -> Iterator[set[torch.dtype]]:
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+
+    def note(_module: nn.Module, _inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            dtypes.add(output.dtype)
+
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
+                stack.callback(module.register_forward_hook(note).remove)
+        yield dtypes
