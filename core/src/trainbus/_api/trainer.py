@@ -131,6 +131,7 @@ class Trainer:
             fast_dev_run,
         )  # fmt: skip
         limits.check()
+        options.flag().check(autoload, "autoload", of="Trainer")
         self._state = RunState(limits, choose_device(device))
         self._bus = Bus(self._state, lambda: self)
         self._logs = LogRouter(self._state, self._bus)
@@ -189,7 +190,7 @@ class Trainer:
         `fork` says whether it follows into scratch trainers. By default it does if it listens
         to a hook that prepares the run or changes gradients.
         """
-        follows = hook in SHAPING if fork is None else fork
+        follows = hook in SHAPING if fork is None else options.flag().check(fork, "fork")
         return self._registry.decorator(hook, provider=False, every=every, follows=follows)
 
     def provide(self, hook: str) -> Callable[[F], F]:

@@ -55,6 +55,10 @@ class Validation:
         state, every = self._state, self._state.limits.validate_every
         wanted = state.training.val and state.limits.limit_val_batches != 0
         earlier = self._first_step >= (every or 1)  # An earlier part of the run may have validated.
+        # A plugin that decides when to validate, such as Lightning's, has rules of its own.
+        decider = getattr(self._bus.provider("should_validate"), "plugin", None)
+        if any(plugin.name == decider and plugin.kind == "plugin" for plugin in self._bus.plugins):
+            return
         if wanted and not self._has_run and not earlier and state.progress.step > self._first_step:
             cause = "`should_validate` never asked for it"
             if every and every > state.progress.step:

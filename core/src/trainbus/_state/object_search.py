@@ -6,6 +6,7 @@ import itertools
 import random
 import sys
 import types
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -71,7 +72,7 @@ def small_values(owner: object) -> dict[str, Any]:
         if _package(type(holder)) in ("torch", "torchdata"):
             continue
         if isinstance(value, _PLAIN):
-            found[path] = repr(value)[:80]
+            found[path] = repr(value[:_SHORT] if isinstance(value, (str, bytes)) else value)
         elif isinstance(value, _CONTAINERS):
             found[path] = f"{len(value)} items"
         elif isinstance(value, torch.Tensor) or _package(type(value)) == "numpy":
@@ -104,6 +105,8 @@ class _Search:
     def _visit(
         self, path: str, value: Any, holder: object, depth: int
     ) -> Iterator[tuple[str, Any, object]]:
+        if type(value) in weakref.ProxyTypes:  # A dead proxy raises at any question.
+            return
         value = value.items if isinstance(value, Offset) else value
         if isinstance(value, _PLAIN):
             yield path, value, holder
@@ -125,12 +128,14 @@ class _Search:
 
 
 def _items(value: Any) -> Iterator[tuple[object, Any]]:
-    if isinstance(value, dict):
-        for at, (key, item) in enumerate(dict.items(value)):
+    """Yield a container's items from copies, since a loader's own thread may be changing it."""
+    kind: Any = next(
+        (k for k in (dict, list, tuple, collections.deque) if isinstance(value, k)), None
+    )
+    for start, end in ((0, _SHORT + 1), (_SHORT + 1, None)) if kind else ():
+        items = dict.items(value) if kind is dict else enumerate(kind.__iter__(value))
+        for at, (key, item) in enumerate(list(itertools.islice(items, start, end)), start):
             yield key if isinstance(key, (str, int)) else at, item
-    for kind in (list, tuple, collections.deque):
-        if isinstance(value, kind):
-            yield from enumerate(kind.__iter__(value))
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
