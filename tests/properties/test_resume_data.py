@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import pickle
 import random
 import warnings
@@ -56,6 +57,19 @@ class Cache(dict):
         return self.setdefault(x, x / 2)
 
 
+class Lazy:
+    rng = None
+
+    def __call__(self, x):
+        self.rng = self.rng or random.Random(0)
+        return x + self.rng.random()
+
+
+def cycling():
+    offsets = itertools.cycle(range(97))
+    return lambda x: x + next(offsets)
+
+
 def closure():
     draw = random.Random(0).random
     return lambda x: x + draw()
@@ -75,7 +89,9 @@ TRANSFORMS = {
     "partial": lambda: functools.partial(lambda rng, x: x + rng.random(), random.Random(0)),
     "closure": closure,
     "module global": shared,
+    "lazy": Lazy,
     "ramp": Ramp,
+    "cycle": cycling,
     "cache": Cache,
 }
 
@@ -175,6 +191,8 @@ DATA = st.tuples(
 @example(("own", "remembering", "none", False), False, 4)
 @example(("own", "remembering", "none", False), False, 9)
 @example(("own", "random", "ramp", True), True, 9)
+@example(("own", "random", "lazy", False), True, 9)
+@example(("own", "random", "cycle", False), False, 9)
 def test_a_resume_is_warned_if_and_only_if_it_is_not_exact(data, dropout, kill_at):
     with warnings.catch_warnings(record=True, action="always") as caught:
         whole = train(data, dropout)
@@ -183,5 +201,9 @@ def test_a_resume_is_warned_if_and_only_if_it_is_not_exact(data, dropout, kill_a
     warned = [str(w.message) for w in caught if "resume" in str(w.message)]
     exact = (before + after, weights) == whole
     assert exact != bool(warned), warned
-    if data[1] != "remembering" and data[2] != "ramp" and data[::3] != ("shuffled stream", True):
+    if (
+        data[1] != "remembering"
+        and data[2] not in ("ramp", "cycle")
+        and data[::3] != ("shuffled stream", True)
+    ):
         assert exact

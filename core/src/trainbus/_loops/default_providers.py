@@ -103,7 +103,9 @@ class Defaults:
 
     def isolate_random(self) -> AbstractContextManager[object]:
         state = self._state
-        return state.training.streams(state.device, state.model, val=False).preserved()
+        return state.training.streams(
+            state.device, state.model, val=False, deeply=False
+        ).preserved()
 
     def predict_step(self, model: nn.Module, batch: Any) -> object:
         return model(batch)

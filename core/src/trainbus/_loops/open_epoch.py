@@ -32,7 +32,10 @@ def open_epoch(state: RunState, bus: Bus) -> None:
         seek = Seek(state, place, lambda _: streams.restore(place["opened"]))
         seek.run(streams.capture())
     if cursor.iterator is None:
-        streams = training.streams(state.device, state.model)
+        # An epoch may be a single step, so the slow search is made ever less often.
+        epoch = state.progress.epoch
+        deeply = not cursor.used or epoch & (epoch - 1) == 0
+        streams = training.streams(state.device, state.model, deeply=deeply)
         cursor.current = Pass(
             streams.capture(), groups=[len(o.param_groups) for o in state.optimizers]
         )

@@ -7,8 +7,7 @@ from typing import Any
 
 from trainbus._state.data_cursor import Cursor, LookAhead, Pass
 from trainbus._state.data_digest import digest, excerpt
-from trainbus._state.loaders import loads_in_process
-from trainbus._state.object_search import small_values
+from trainbus._state.object_search import UNREADABLE, small_values
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
 
@@ -27,7 +26,9 @@ def place_of(state: RunState) -> dict[str, Any]:
         "ranks": state.world_size,
         "length": cursor.length(),
         "batch_size": getattr(cursor.loader, "batch_size", None),
-        "memory": {k: v for k, v in values.items() if cursor.fresh_values.get(k) != v},
+        "memory": {
+            k: v for k, v in values.items() if v != cursor.fresh_values.get(k) or v == UNREADABLE
+        },
         "previous": cursor.previous and _described(cursor.previous),
     }
 
@@ -45,7 +46,7 @@ def next_batch(state: RunState, streams: RandomStreams) -> int | None:
     cursor = state.training.cursor
     needed = hasattr(cursor.loader, "state_dict") or cursor.draws_globally
     over = cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
-    possible = loads_in_process(cursor.loader) and not (over or cursor.pending)
+    possible = not (getattr(cursor.loader, "num_workers", 0) or over or cursor.pending)
     if needed and possible and cursor.ahead is None and cursor.iterator is not None:
         cursor.ahead = _look_ahead(cursor.iterator, copy.deepcopy(_own_state(cursor)), streams)
     ahead = cursor.ahead

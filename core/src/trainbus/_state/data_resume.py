@@ -17,7 +17,7 @@ from trainbus._state.data_cursor import Pass
 from trainbus._state.data_digest import digest, excerpt
 from trainbus._state.data_place import next_batch, pass_from
 from trainbus._state.loaders import length, ordered_in_advance
-from trainbus._state.object_search import small_values
+from trainbus._state.object_search import UNREADABLE, small_values
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
 from trainbus._state.sample_offset import leave_out
@@ -144,6 +144,11 @@ class Seek:
             self._streams().restore(one.opened)
             one.origin = {**(one.origin or {}), **_private_copies(one.opened)}
             one.origin |= {name: one.opened[name] for name in _GLOBAL_STREAMS if name in one.opened}
+        elif one.opened and not isinstance(self._loader, Iterator):
+            missing = one.opened.keys() - self._streams().capture().keys()
+            if any(name.startswith(("train.", "source.")) for name in missing):
+                next(iter(self._loader), None)  # The data makes a generator when it is first read.
+                self._streams().restore(one.opened)
         if one.offset:
             self._cursor.full_length = length(self._loader)
             self._cursor.undo_offset = leave_out(self._loader, one.offset, self._state.rank)
@@ -171,7 +176,7 @@ class Seek:
             cursor.draws_globally, self._if_next_differs = True, (cause, advice)
 
     def _replay(
-        self, batches: Iterator[Any], one: Pass, count: int
+        self, batches: Iterator[Any], one: Pass, count: int, *, give_up: bool = False
     ) -> tuple[int, int | None, str | None]:
         """Pass over batches, and return how many there were and the first that has changed.
 
@@ -182,6 +187,8 @@ class Seek:
             saved = one.excerpts.get(found - 1)
             if saved is not None and digest(saved) != digest(excerpt(batch)):
                 differing.append(found - 1)
+            if found == 1 and differing and give_up:
+                return found, 0, None
             if found == 1:
                 first = self._streams().capture()
         last = self._streams().capture() if found else {}
@@ -195,7 +202,11 @@ class Seek:
         """Return the values that the saved run's loader had changed, and this one's lacks."""
         memory = self._place.get("memory") or {}
         values = small_values(self._cursor.source) if memory else {}
-        return [path for path, value in memory.items() if values.get(path) != value]
+        return [
+            path
+            for path, value in memory.items()
+            if value == UNREADABLE or values.get(path) != value
+        ]
 
     def _may_remember(self, own_state: object) -> bool:
         """Return whether the loader may have carried something over from the last epoch."""
@@ -225,8 +236,12 @@ class Seek:
             count = previous.batches if whole else min(previous.batches, _ENOUGH_TO_COMPARE)
             batches = iter(self._loader)
             self._workers_started = True
-            _, differing, _ = self._replay(batches, previous, count)
-            if whole and previous.batches != self._state.limits.batches("train"):
+            _, differing, _ = self._replay(batches, previous, count, give_up=True)
+            if (
+                whole
+                and differing is None
+                and previous.batches != self._state.limits.batches("train")
+            ):
                 next(batches, None)  # A sampler may count a pass when the pass ends.
         finally:
             progress.epoch, progress.batch_idx = progress.epoch + 1, 0

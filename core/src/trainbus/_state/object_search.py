@@ -20,6 +20,8 @@ from trainbus._state.sample_offset import Offset
 
 _SHORT = 64  # A longer container is taken to hold data, unless its first items hold generators.
 _MOST_OBJECTS = 20_000
+UNREADABLE = "an iterator"
+"""It stands for a value that may have changed without showing it."""
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules"}
@@ -73,12 +75,14 @@ def small_values(owner: object) -> dict[str, Any]:
             continue
         if isinstance(value, _PLAIN):
             found[path] = repr(value[:_SHORT] if isinstance(value, (str, bytes)) else value)
+        elif is_generator(value):
+            found[path] = "a generator"
         elif isinstance(value, _CONTAINERS):
             found[path] = f"{len(value)} items"
         elif isinstance(value, torch.Tensor) or _package(type(value)) == "numpy":
             found[path] = _summary(value)
         elif isinstance(value, Iterator):
-            found[path] = repr(value) if isinstance(value, itertools.count) else "an iterator"
+            found[path] = repr(value) if isinstance(value, itertools.count) else UNREADABLE
     return found
 
 

@@ -44,8 +44,10 @@ class RandomStreams:
             self._streams.update(public_generators(owner, plain_name(name), seen))
         known = set(map(id, self._streams.values()))
         known |= {id(vars(random)["_inst"]), id(numpy and numpy.random.rand.__self__)}
+        self.any_hidden = False
         for path, generator in all_generators(deep).items():
             if id(generator) not in known:
+                self.any_hidden = True
                 self._streams.setdefault(plain_name(path), generator)
 
     def capture(self) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Training:
     """The rates, schedules and window sizes as they were configured."""
     trainable: set[int] = attrs.Factory(set)
     """The ids of the parameters that were trainable when the optimizers were built."""
+    hides_generators: bool = False
     batches_done: int = 0
     """The batches of the windows that will not run again."""
     waiting: Mapping[str, Any] | None = None
@@ -44,8 +45,13 @@ class Training:
     resume: Mapping[str, Any] | None = None
     """The "random" and "data" of a loaded state, until the loop has gone to that place."""
 
-    def streams(self, device: torch.device, model: nn.Module, *, val: bool = True) -> RandomStreams:
-        """Return the random streams of this training, with or without its validation data's."""
+    def streams(
+        self, device: torch.device, model: nn.Module, *, val: bool = True, deeply: bool = True
+    ) -> RandomStreams:
+        """Return the random streams of this training, with or without its validation data's.
+
+        Without `deeply`, hidden generators are searched for only if some were found before.
+        """
         owners: dict[str, object] = {"train": self.cursor.loader, "source": self.cursor.source}
         owners |= {f"model.{name}": part for name, part in uncompiled(model).named_modules()}
         deep: dict[str, object] = {"source": self.cursor.source}
@@ -53,7 +59,9 @@ class Training:
             owners |= {f"val[{name}]": loader for name, loader in self.val.items()}
             deep |= {f"val[{name}]": loader for name, loader in self.val_sources.items()}
             deep["model"] = uncompiled(model)
-        return RandomStreams(device, owners, deep)
+        streams = RandomStreams(device, owners, deep if deeply or self.hides_generators else {})
+        self.hides_generators |= streams.any_hidden
+        return streams
 
 
 @attrs.define(eq=False)
