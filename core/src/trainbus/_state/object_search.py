@@ -6,6 +6,7 @@ import itertools
 import random
 import sys
 import types
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,6 +20,8 @@ from trainbus._state.sample_offset import Offset
 
 _SHORT = 64  # A longer container is taken to hold data, unless its first items hold generators.
 _MOST_OBJECTS = 20_000
+UNREADABLE = "an iterator"
+"""It stands for a value that may have changed without showing it."""
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules"}
@@ -71,13 +74,15 @@ def small_values(owner: object) -> dict[str, Any]:
         if _package(type(holder)) in ("torch", "torchdata"):
             continue
         if isinstance(value, _PLAIN):
-            found[path] = repr(value)[:80]
+            found[path] = repr(value[:_SHORT] if isinstance(value, (str, bytes)) else value)
+        elif is_generator(value):
+            found[path] = "a generator"
         elif isinstance(value, _CONTAINERS):
             found[path] = f"{len(value)} items"
         elif isinstance(value, torch.Tensor) or _package(type(value)) == "numpy":
             found[path] = _summary(value)
         elif isinstance(value, Iterator):
-            found[path] = repr(value) if isinstance(value, itertools.count) else "an iterator"
+            found[path] = repr(value) if isinstance(value, itertools.count) else UNREADABLE
     return found
 
 
@@ -104,6 +109,8 @@ class _Search:
     def _visit(
         self, path: str, value: Any, holder: object, depth: int
     ) -> Iterator[tuple[str, Any, object]]:
+        if type(value) in weakref.ProxyTypes:  # A dead proxy raises at any question.
+            return
         value = value.items if isinstance(value, Offset) else value
         if isinstance(value, _PLAIN):
             yield path, value, holder
@@ -125,12 +132,14 @@ class _Search:
 
 
 def _items(value: Any) -> Iterator[tuple[object, Any]]:
-    if isinstance(value, dict):
-        for at, (key, item) in enumerate(dict.items(value)):
+    """Yield a container's items from copies, since a loader's own thread may be changing it."""
+    kind: Any = next(
+        (k for k in (dict, list, tuple, collections.deque) if isinstance(value, k)), None
+    )
+    for start, end in ((0, _SHORT + 1), (_SHORT + 1, None)) if kind else ():
+        items = dict.items(value) if kind is dict else enumerate(kind.__iter__(value))
+        for at, (key, item) in enumerate(list(itertools.islice(items, start, end)), start):
             yield key if isinstance(key, (str, int)) else at, item
-    for kind in (list, tuple, collections.deque):
-        if isinstance(value, kind):
-            yield from enumerate(kind.__iter__(value))
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
