@@ -1,5 +1,7 @@
 """The same work under each engine. Each function trains the network that it is given."""
 
+# ruff: noqa: PLC0415 (a peer is imported only if it takes part)
+
 import contextlib
 import io
 import logging
@@ -8,12 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import accelerate
-import ignite.engine
-import ignite.metrics
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.loggers import CSVLogger
 from torch import Tensor, nn
 
 import trainbus as tb
@@ -23,8 +20,6 @@ from trainbus_report import CSVLog
 from workloads import NAMES, Batch, Timed, Work
 
 Engine = Callable[[Work, nn.Module, Timed], None]
-
-logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
 def plain(
@@ -97,10 +92,16 @@ def trainbus(work: Work, net: nn.Module, data: Any, *, extra: Sequence[str] = ()
         plugins += [Accumulate(work.accumulate)] if work.accumulate > 1 else []
         plugins += [ClipGradients(norm=work.clip)] if work.clip else []
         plugins += [CSVLog(folder)] if work.csv else []
-        tb.Trainer(plugins, max_epochs=1, device="cpu").fit(_module(tb.Module, work, net), data)
+        tb.Trainer(plugins, max_epochs=1, device=work.device).fit(
+            _module(tb.Module, work, net), data
+        )
 
 
 def lightning(work: Work, net: nn.Module, data: Timed) -> None:
+    import lightning.pytorch as pl
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
     class Counter(pl.Callback):
         seen = 0
 
@@ -110,11 +111,12 @@ def lightning(work: Work, net: nn.Module, data: Timed) -> None:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         pl.Trainer(
             max_epochs=1,
-            accelerator="cpu",
+            accelerator=work.device,
+            devices=1,
             accumulate_grad_batches=work.accumulate,
             gradient_clip_val=work.clip,
             callbacks=[Counter() for _ in range(work.listeners)],
-            logger=work.csv and CSVLogger(folder),
+            logger=work.csv and pl.loggers.CSVLogger(folder),
             enable_progress_bar=False,
             enable_checkpointing=False,
             enable_model_summary=False,
@@ -122,6 +124,9 @@ def lightning(work: Work, net: nn.Module, data: Timed) -> None:
 
 
 def under_ignite(work: Work, net: nn.Module, data: Timed) -> None:
+    import ignite.engine
+    import ignite.metrics
+
     optimizer = work.optimizer(net.parameters())
 
     def step(engine: Any, batch: Batch) -> list[Tensor]:
@@ -144,7 +149,11 @@ def under_ignite(work: Work, net: nn.Module, data: Timed) -> None:
 
 
 def under_accelerate(work: Work, net: nn.Module, data: Timed) -> None:
-    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=work.accumulate)
+    import accelerate
+
+    accelerator = accelerate.Accelerator(
+        cpu=work.device == "cpu", gradient_accumulation_steps=work.accumulate
+    )
     net, optimizer = accelerator.prepare(net, work.optimizer(net.parameters()))
     for batch in data:
         with accelerator.accumulate(net):

@@ -1,10 +1,11 @@
-"""A step's CPU time under trainbus and its peers, as ratios to a plain loop within one run.
+"""A step's time under trainbus and its peers, as ratios to a plain loop within one run.
 
 The engines take turns with the plain loop on one thread, and each must train to its weights.
 """
 
 import argparse
 import functools
+import importlib.util
 import statistics
 import subprocess
 import sys
@@ -54,6 +55,12 @@ ROWS: Mapping[str, tuple[Work, Mapping[str, Engine]]] = {
     "tuned-mlp": (WIDE, TUNED),
     "tuned-transformer": (TRANSFORMER, TUNED),
 }
+# By peer: its package, and whether it runs on any device that torch has.
+PACKAGES = {
+    "Lightning": ("lightning", False),
+    "Accelerate": ("accelerate", False),
+    "Ignite": ("ignite", True),
+}
 STARTS = {
     "trainbus": "import trainbus; trainbus.Trainer()",
     "Lightning": "import lightning.pytorch as pl; pl.Trainer()",
@@ -65,20 +72,37 @@ STARTS = {
 def run(engine: Engine, work: Work) -> tuple[float, torch.Tensor]:
     net, data = work.network(), work.data()
     engine(work, net, data)
-    return data.seconds_a_batch, torch.nn.utils.parameters_to_vector(net.parameters()).detach()
+    return data.seconds_a_batch, torch.nn.utils.parameters_to_vector(
+        net.parameters()
+    ).detach().cpu()
 
 
-def compare(name: str, rounds: int, only: list[str] | None) -> None:
+def takes_part(label: str, options: argparse.Namespace) -> bool:
+    if options.engines and label not in options.engines:
+        return False
+    package, any_device = PACKAGES.get(label, ("trainbus", True))
+    if importlib.util.find_spec(package) is None:
+        print(f"{label} is left out, because it is not installed.")
+    elif not any_device and options.device not in ("cpu", "cuda", "mps"):
+        print(f"{label} is left out, because it does not know this device.")
+    else:
+        return True
+    return False
+
+
+def compare(name: str, options: argparse.Namespace) -> None:
     work, contenders = ROWS[name]
-    ratios: dict[str, list[float]] = {k: [] for k in contenders if not only or k in only}
+    work = attrs.evolve(work, device=options.device, batches=options.batches or work.batches)
+    ratios: dict[str, list[float]] = {k: [] for k in contenders if takes_part(k, options)}
+    tolerance = 0 if work.device == "cpu" else 1e-3  # A GPU's kernels may add in any order.
     (before, expected), steps = run(engines.plain, work), []
     # Other kernels round differently, so there the same kernels by hand give the right weights.
     by_hand = {label: run(TUNED[twin], work)[1] for label, twin in TWINS.items() if label in ratios}
-    for _ in range(rounds):
+    for _ in range(options.rounds):
         torch.compiler.reset()
         for label, found in ratios.items():
             (taken, weights), (after, _) = run(contenders[label], work), run(engines.plain, work)
-            if not torch.equal(weights, by_hand.get(label, expected)):
+            if not torch.allclose(weights, by_hand.get(label, expected), rtol=0, atol=tolerance):
                 raise SystemExit(f"In the row {name!r}, {label} trained to other weights.")
             found.append(2 * taken / (before + after))
             steps.append(before := after)
@@ -111,13 +135,15 @@ def main() -> None:
     )
     parser.add_argument("--engines", nargs="+", help="leave the others out")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--batches", type=int, help="in a round, in place of the row's own number")
+    parser.add_argument("--device", default="cpu", help='a type of device, such as "cuda"')
     options = parser.parse_args()
     torch.set_num_threads(1)
     for name in options.rows:
         if name == "start-up":
             start_up(max(2, options.rounds // 5))
         else:
-            compare(name, options.rounds, options.engines)
+            compare(name, options)
 
 
 if __name__ == "__main__":

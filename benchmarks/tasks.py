@@ -8,7 +8,6 @@ from pathlib import Path
 
 import attrs
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 Split = tuple[Tensor, Tensor]
@@ -24,6 +23,8 @@ def _debian(variable: str, default: str, package: str) -> Path:
 
 @functools.cache
 def digits() -> tuple[Split, Split]:
+    from sklearn.datasets import load_digits  # noqa: PLC0415 (the step benchmarks do without it)
+
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     x, y = (images[order] / 16).float().view(-1, 1, 8, 8), labels[order]

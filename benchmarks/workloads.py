@@ -16,7 +16,7 @@ NAMES = [f"value{number}" for number in range(10)]
 
 
 class Timed:
-    """Batches in memory. It takes the CPU time itself, so no engine's set-up is counted."""
+    """Batches in memory. It takes the time itself, so no engine's set-up is counted."""
 
     def __init__(self, batches: list[Batch], warm_up: int) -> None:
         self._batches, self._warm_up = batches, warm_up
@@ -28,10 +28,17 @@ class Timed:
     def __iter__(self) -> Iterator[Batch]:
         first, last = self._warm_up, len(self) - self._warm_up
         yield from self._batches[:first]
-        began = time.process_time()
+        began = self._now()
         yield from self._batches[first:last]
-        self.seconds_a_batch = (time.process_time() - began) / (last - first)
+        self.seconds_a_batch = (self._now() - began) / (last - first)
         yield from self._batches[last:]
+
+    def _now(self) -> float:
+        """Return the CPU time, or on an accelerator the wall time once its queue is empty."""
+        if (device := self._batches[0][0].device).type == "cpu":
+            return time.process_time()
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter()
 
 
 @attrs.frozen
@@ -47,15 +54,17 @@ class Work:
     accumulate: int = 1
     clip: float | None = None
     csv: bool = False
+    device: str = "cpu"
 
     def network(self) -> nn.Module:
         torch.manual_seed(0)
-        return self.layers()
+        return self.layers().to(self.device)
 
     @functools.cached_property
     def _data(self) -> list[Batch]:
         torch.manual_seed(1)
-        distinct = [self.batch() for _ in range(min(100, self.batches))]
+        drawn = [self.batch() for _ in range(min(100, self.batches))]
+        distinct = [(x.to(self.device), y.to(self.device)) for x, y in drawn]
         return [distinct[at % len(distinct)] for at in range(self.batches + 8)]
 
     def data(self) -> Timed:

@@ -19,23 +19,26 @@ from trainbus_optim import ClipGradients
 
 DATA = Path(os.environ.get("FORTUNES", "/usr/share/games/fortunes"))
 
+Batch = tuple[dict[str, Tensor], int]
+
 
 class LanguageModel(tb.Module):
     def __init__(self, name: str, steps: int) -> None:
         super().__init__()
         self.net, self.steps = AutoModelForCausalLM.from_pretrained(name), steps
 
-    def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
+    def forward(self, batch: Batch) -> tuple[Tensor, int]:
         """Return the mean loss, and the number of tokens that it is the mean of."""
-        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        return self.net(**batch, labels=labels).loss, int(batch["attention_mask"][:, 1:].sum())
+        inputs, tokens = batch
+        labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+        return self.net(**inputs, labels=labels).loss, tokens
 
-    def training_step(self, batch: dict[str, Tensor]) -> dict[str, Any]:
+    def training_step(self, batch: Batch) -> dict[str, Any]:
         loss, tokens = self(batch)
         self.log("loss", loss, batch_size=tokens, prog_bar=True)
         return {"loss": loss, "loss_weight": tokens}
 
-    def validation_step(self, batch: dict[str, Tensor]) -> None:
+    def validation_step(self, batch: Batch) -> None:
         loss, tokens = self(batch)
         self.log("val_loss", loss, batch_size=tokens, prog_bar=True)
 
@@ -69,8 +72,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     end = tokenizer.pad_token = tokenizer.eos_token
 
-    def encode(texts: list[str]) -> Any:
-        return tokenizer([f"{end}{text}{end}" for text in texts], padding=True, return_tensors="pt")
+    def encode(texts: list[str]) -> Batch:
+        """Count the tokens here on the host, where reading the count waits for no device."""
+        marked = [f"{end}{text}{end}" for text in texts]
+        inputs = tokenizer(marked, padding=True, return_tensors="pt")
+        return dict(inputs), int(inputs["attention_mask"][:, 1:].sum())
 
     sayings: Any = read()
     train = DataLoader(sayings[options.held_out :], 4, shuffle=True, collate_fn=encode)

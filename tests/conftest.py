@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,26 @@ settings.register_profile("soak", max_examples=10_000, print_blob=True, **_COMMO
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help='run the tests in tests/device on "sim" or "cuda"')
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "sim":
+        import simulator  # noqa: F401, PLC0415 (it changes the process for good)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (
+        collection_path == Path(__file__).parent / "device" and not config.getoption("device")
+    ) or None
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("device")
 
 
 def pytest_collection_finish():
@@ -52,6 +73,7 @@ def _same_start(request, monkeypatch):
     torch.manual_seed(0)
     for name in ("TRAINBUS_DISABLE", "TRAINBUS_TRACE"):
         monkeypatch.delenv(name, raising=False)
-    if not request.node.get_closest_marker("cuda"):
+    if not any(map(request.node.get_closest_marker, ("cuda", "device"))):
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

@@ -82,7 +82,7 @@ class Trainer:
         limit_train_batches: End each epoch after this many batches.
         limit_val_batches: Take this many batches from each validation loader; 0 turns it off.
         fast_dev_run: Run one epoch, with one batch (or this many) from each loader.
-        device: "auto" takes CUDA, then MPS, then the CPU.
+        device: "auto" takes torch's accelerator, such as CUDA or MPS, or else the CPU.
         autoload: Whether installed plugins that ask to be active are.
         disable: Names of plugins to leave out.
     """

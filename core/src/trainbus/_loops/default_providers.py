@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from trainbus._bus.bus import Hooks
 from trainbus._errors import ConfigurationError
+from trainbus._state.devices import move_optimizer_states
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
 from trainbus._traits import Traits
@@ -28,7 +29,10 @@ class Defaults:
         self._takes_closure: dict[type, bool] = {}
 
     def place_model(self, model: nn.Module) -> None:
+        before = [parameter.device for parameter in model.parameters()]
         model.to(self._state.device)
+        if before != [parameter.device for parameter in model.parameters()]:
+            move_optimizer_states(self._state.optimizers)
 
     def optimizer_state(self, optimizer: Optimizer) -> Mapping[str, Any]:
         return optimizer.state_dict()

@@ -15,6 +15,7 @@ from trainbus._loops.evaluate import STEPS, evaluate, start_training
 from trainbus._loops.fit import FitLoop
 from trainbus._loops.validation import prepare_validation
 from trainbus._state import snapshot
+from trainbus._state.devices import move_optimizer_states
 from trainbus._state.loaders import Loaders, is_list_of_loaders, length, list_of_loaders
 from trainbus._state.progress import OptimizerProgress, Progress, forget_unfinished
 from trainbus._state.run_state import RunState, Training
@@ -94,6 +95,7 @@ def configure_optimizers(state: RunState, bus: Bus, updates: Updates, given: obj
             "`optim` plugin, or keep the scheduler on the model and step it yourself."
         )
     preflight.check_parameters(state.model, optimizers)
+    move_optimizer_states(optimizers)  # They may have been built before the model moved.
     state.optimizers, state.schedulers = optimizers, schedulers
     state.training.trainable = {id(p) for p in state.model.parameters() if p.requires_grad}
     updates.handles = make_handles(state, bus.hook, updates)

@@ -1,26 +1,49 @@
-"""Choosing the device to run on."""
+"""Choosing the device to run on, and keeping an optimizer's state beside its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from trainbus._errors import ConfigurationError
 
 
 def choose_device(wanted: str | torch.device) -> torch.device:
     """Return the device that `wanted` names, if this machine has it."""
-    present: dict[str, Callable[[], bool]] = {
-        "cuda": torch.cuda.is_available,
-        "mps": torch.backends.mps.is_available,
-    }
     if wanted == "auto":
-        return torch.device(next((kind for kind, there in present.items() if there()), "cpu"))
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     advice = 'Use "auto", "cpu", or the name of a device that is there, such as "cuda:0".'
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError) as error:
         raise ConfigurationError(f"device={wanted!r} is not a device. {advice}") from error
-    missing = device.type in present and not present[device.type]()
-    if missing or (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()):
-        raise ConfigurationError(f"device={wanted!r} is not available on this machine. {advice}")
+    # torch has no module to ask about some types, such as "meta" and "xla".
+    if device.type != "cpu" and hasattr(torch, device.type):
+        backend = torch.get_device_module(device)
+        if not backend.is_available() or (device.index or 0) >= backend.device_count():
+            raise ConfigurationError(
+                f"device={wanted!r} is not available on this machine. {advice}"
+            )
     return device
+
+
+def move_optimizer_states(optimizers: Iterable[Optimizer]) -> None:
+    """Put each parameter's state on its device, where `load_state_dict` would put it."""
+    for optimizer in optimizers:
+        states = getattr(optimizer, "state", {})
+        for group in optimizer.param_groups if states else ():
+            counts_on_device = group.get("fused") or group.get("capturable")
+            for parameter in group["params"]:
+                state = states.get(parameter, {})
+                for key, value in state.items():
+                    if key != "step" or counts_on_device:
+                        state[key] = _moved(value, parameter.device)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if type(value) in (list, tuple):  # LBFGS keeps its history in lists.
+        return type(value)(_moved(item, device) for item in value)
+    if type(value) is dict:
+        return {key: _moved(item, device) for key, item in value.items()}
+    return value.to(device) if isinstance(value, torch.Tensor) else value

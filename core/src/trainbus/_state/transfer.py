@@ -3,11 +3,16 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import operator
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+
+# A copy to an accelerator is ordered with the work that follows it. But one to the host or to MPS
+# can be read, or have its source freed, before it has arrived.
+_BLOCKING = ("cpu", "mps")
 
 
 def move(batch: Any, device: torch.device) -> Any:
@@ -24,13 +29,12 @@ def move(batch: Any, device: torch.device) -> Any:
         plain = type(batch) is torch.Tensor and batch.layout is torch.strided
         if device.type == "cuda" and batch.is_cpu and plain and not batch.requires_grad:
             return _beside_compute(batch, device)
-        # Only a copy to CUDA is ordered with the work that follows it. One to the host or to MPS
-        # can be read, or have its source freed, before it has arrived.
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return batch.to(device, non_blocking=device.type not in _BLOCKING)
     if isinstance(batch, type):
         return batch
     if callable(getattr(kind, "to", None)):
-        moved = batch.to(device)
+        queued = device.type not in _BLOCKING and _takes_non_blocking(kind.to)
+        moved = batch.to(device, non_blocking=True) if queued else batch.to(device)
         return batch if moved is None else moved
     if dataclasses.is_dataclass(kind):
         clone = copy.copy(batch)
@@ -46,6 +50,11 @@ def move(batch: Any, device: torch.device) -> Any:
             return batch
         return kind(*items) if hasattr(batch, "_fields") else kind(items)
     return batch
+
+
+@functools.cache
+def _takes_non_blocking(method: Callable[..., Any]) -> bool:
+    return inspect.isfunction(method) and "non_blocking" in inspect.signature(method).parameters
 
 
 def _beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -83,7 +83,7 @@ class Updates:
         self,
         loss: torch.Tensor,
         optimizer_idx: int | None = None,
-        divisor: float = 1,
+        divisor: float | torch.Tensor = 1,
         options: Mapping[str, Any] = _NO_OPTIONS,
     ) -> None:
         """Backpropagate `loss / divisor`. Listeners see `loss`."""
@@ -94,7 +94,7 @@ class Updates:
             except SkipUpdate as request:
                 self.skip(request)  # The pass still runs, since other ranks may be waiting in it.
         try:
-            scaled = loss if divisor == 1 else loss / divisor
+            scaled = loss if type(divisor) is not torch.Tensor and divisor == 1 else loss / divisor
             if active.scale_loss:
                 scaled = active.scale_loss(scaled)
             if active.backward:

@@ -25,13 +25,14 @@ Messages = list[tuple[str, Any]]
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, Tensor) and obj.is_cuda:  # It arrives on the receiver's own GPU.
-            return _to_gpu, (obj.detach().cpu(),)
+        if isinstance(obj, Tensor) and not (obj.is_cpu or obj.is_meta):
+            return _to_own_device, (obj.detach().cpu(), obj.device.type)
         return NotImplemented
 
 
-def _to_gpu(tensor: Tensor) -> Tensor:
-    return tensor.cuda()
+def _to_own_device(tensor: Tensor, device_type: str) -> Tensor:
+    """A tensor arrives on the receiver's current device, and not on the sender's."""
+    return tensor.to(device_type)
 
 
 class Channel:
@@ -43,15 +44,15 @@ class Channel:
     def __init__(self, seconds: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._seconds = seconds
-        self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=seconds))
+        self.group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=seconds))
         self._out, self._in = bytearray(_SLOT_BYTES), bytearray(_SLOT_BYTES * self.size)
         self._sent = torch.frombuffer(self._out, dtype=torch.uint8)
         self._received = list(torch.frombuffer(self._in, dtype=torch.uint8).split(_SLOT_BYTES))
 
     def close(self) -> None:
         with contextlib.suppress(ValueError, AssertionError):  # The group may be gone already.
-            dist.destroy_process_group(self._group)
-        self._group = None
+            dist.destroy_process_group(self.group)
+        self.group = None
 
     def exchange(self, purpose: str, value: Any) -> Messages:
         """Return every rank's purpose and value. Only large values take a second collective."""
@@ -65,7 +66,7 @@ class Channel:
         start = len(payload).to_bytes(_HEADER_BYTES) + payload[: _SLOT_BYTES - _HEADER_BYTES]
         self._out[: len(start)] = start
         began = time.monotonic()
-        work = dist.all_gather(self._received, self._sent, self._group, async_op=True)
+        work = dist.all_gather(self._received, self._sent, self.group, async_op=True)
 
         def collect() -> Messages:
             try:
@@ -83,7 +84,7 @@ class Channel:
         if length <= _SLOT_BYTES - _HEADER_BYTES:
             return slot[_HEADER_BYTES : _HEADER_BYTES + length]
         whole = bytearray(own if rank == self.rank else length)
-        dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8), rank, self._group)
+        dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8), rank, self.group)
         return whole
 
     def _failure(self, purpose: str, waited: float) -> Exception:

@@ -32,7 +32,7 @@ class DDP(Strategy):
             SLURM started, or a process group that exists.
         timeout: The seconds that a rank waits for the others.
         shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
-        sync_batchnorm: Whether BatchNorm takes its statistics over all ranks. CUDA only.
+        sync_batchnorm: Whether BatchNorm takes its statistics over all ranks. Not on the CPU.
         broadcast_buffers: Whether each window, like each evaluation, takes rank 0's buffers.
         comm_hook: A communication hook of torch's, or `(state, hook)`.
         options: These go to `DistributedDataParallel`. `find_unused_parameters` and
@@ -90,8 +90,10 @@ class DDP(Strategy):
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         if self.sync_batchnorm:
-            if trainer.device.type != "cuda":
-                raise tb.ConfigurationError("sync_batchnorm=True needs CUDA. Remove it on the CPU.")
+            if trainer.device.type == "cpu":
+                raise tb.ConfigurationError(
+                    "sync_batchnorm=True needs CUDA or another accelerator. Remove it on the CPU."
+                )
             nn.SyncBatchNorm.convert_sync_batchnorm(model)
         super().prepare_model(trainer, model)
         self._synced_norms = any(isinstance(m, nn.SyncBatchNorm) for m in model.modules())
@@ -164,7 +166,7 @@ class DDP(Strategy):
         purpose = f"the step of optimizer {optimizer_idx}"
         usages, reasons = zip(*self._gather(trainer, purpose, mine), strict=True)
         skip_if_any(trainer, reasons)
-        _reduction.average(parameters, usages)
+        self._average(parameters, usages)
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
@@ -244,7 +246,11 @@ class DDP(Strategy):
         held = inspection.parameters_of(trainer.optimizers)
         if late := [p for p in held if p.requires_grad and p not in covered]:
             usages = self._gather(trainer, "newly unfrozen parameters", _reduction.usage(late))
-            _reduction.average(late, usages)
+            self._average(late, usages)
+
+    def _average(self, parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]]) -> None:
+        assert self._messenger is not None
+        _reduction.average(parameters, usages, self._messenger.channel.group)
 
 
 def _may_rescale(trainer: tb.Trainer) -> bool:

@@ -100,10 +100,20 @@ def materialize(name: str, module: nn.Module, init: Callable[[nn.Module], object
 
 def move_and_broadcast(module: nn.Module, device: torch.device) -> None:
     """Move what is not yet sharded to the device, with rank 0's values."""
-    whole = [p for p in module.parameters() if not is_sharded(p)]
-    for parameter in whole:
-        parameter.data = parameter.data.to(device)
-    copy_from_rank_zero(whole)
+    _move(module, device)
+    copy_from_rank_zero(p for p in module.parameters() if not is_sharded(p))
+
+
+def _move(module: nn.Module, device: torch.device) -> None:
+    """Call `to` wherever it touches no shard, since a torchmetrics object moves its state then."""
+    if not any(map(is_sharded, module.parameters())):
+        module.to(device)
+        return
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+        if not is_sharded(tensor):
+            tensor.data = tensor.data.to(device)
+    for child in module.children():
+        _move(child, device)
 
 
 def recompute_in_backward(unit: nn.Module) -> None:

@@ -126,7 +126,7 @@ class Lockstep(Strategy):
             self._entered = True
             calls.step_begins()
             try:
-                result = step(*arguments)
+                result = _with_weight_on_host(step(*arguments))
             except tb.SkipUpdate as request:
                 if name != "training_step":
                     raise
@@ -318,6 +318,14 @@ class Lockstep(Strategy):
             yield
         finally:
             calls.recording = outer
+
+
+def _with_weight_on_host(result: object) -> object:
+    """Fetch a loss weight from the device once. The ranks compare weights before every pass."""
+    weight = result.get("loss_weight") if isinstance(result, Mapping) else None
+    if isinstance(result, Mapping) and isinstance(weight, Tensor) and not weight.is_cpu:
+        return {**result, "loss_weight": weight.detach().cpu()}
+    return result
 
 
 def _weightless(result: object) -> bool:

@@ -22,11 +22,14 @@ def join(
     processes: int | None, device: torch.device, timeout: float
 ) -> tuple[Channel, torch.device]:
     """Return the control channel, and this rank's device."""
-    if device.type not in ("cpu", "cuda"):
+    if device.type in (
+        "meta",
+        "mps",
+    ):  # torch names gloo for MPS, but gloo cannot reach its memory.
         raise tb.ConfigurationError(f'Ranks cannot train on {device}. Use device="cpu" or "cuda".')
     found = _from_launcher(os.environ, slurm=processes is None)
-    if device.type == "cuda":
-        device = _own_gpu(device, found, processes)
+    if device.type != "cpu":
+        device = _own_device(device, found, processes)
     if not dist.is_initialized():
         _initialise(processes, found, device, timeout)
     sizes = (dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", "0")))
@@ -72,19 +75,40 @@ def first_host(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def _own_gpu(device: torch.device, found: Mapping[str, str], processes: int | None) -> torch.device:
-    count = torch.cuda.device_count()
-    if dist.is_initialized() and "LOCAL_RANK" not in found:
-        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-    # SLURM may show each task just its own GPU.
-    index = 0 if count == 1 and "SLURM_LOCALID" in os.environ else int(found.get("LOCAL_RANK", 0))
-    if max(index + 1, processes or 0) > count:
+def _own_device(
+    device: torch.device, found: Mapping[str, str], processes: int | None
+) -> torch.device:
+    """Choose this rank's accelerator, and make it the current one, which NCCL's calls rely on."""
+    count = torch.get_device_module(device).device_count()
+    alone = not found and processes == 1
+    if alone or (dist.is_initialized() and "LOCAL_RANK" not in found):
+        index = torch.accelerator.current_device_index() if device.index is None else device.index
+    elif count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM may show each task just its own.
+        index = 0
+    else:
+        index = int(found.get("LOCAL_RANK", 0))
+        if _backend_for(device) == "gloo":  # It alone lets ranks share a device.
+            index %= count
+        elif max(index + 1, processes or 0) > count:
+            raise tb.ConfigurationError(
+                f"Each rank needs a {device.type} device of its own, and this machine has {count}. "
+                'Start fewer processes, or use device="cpu".'
+            )
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
+
+
+def _backend_for(device: torch.device) -> str:
+    if dist.is_initialized():
+        served = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+        return served.get(device.type, "gloo")
+    try:
+        return dist.get_default_backend_for_device(device)
+    except ValueError as error:
         raise tb.ConfigurationError(
-            f"Each rank needs a GPU of its own, and this machine has {count}. Start fewer "
-            'processes, or use device="cpu".'
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+            f"torch knows no backend for ranks on {device.type}. Import the package that adds "
+            'one, call `init_process_group` yourself, or use device="cpu".'
+        ) from error
 
 
 def _initialise(
@@ -97,6 +121,7 @@ def _initialise(
             "There are no other ranks to join: neither torchrun nor SLURM started this process. "
             "Use one of them, or pass `processes=2` to launch from here."
         )
+    backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{_backend_for(device)}"
     try:
         if not found:
             store = _launch.launch(size, patience)
@@ -114,7 +139,7 @@ def _initialise(
         store.set(f"here/{rank}", "")
         store.wait([f"here/{other}" for other in range(size)], patience)
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            backend,
             store=store,
             rank=rank,
             world_size=size,

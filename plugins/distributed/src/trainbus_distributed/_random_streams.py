@@ -31,7 +31,7 @@ class RandomStreams:
     def separate(self, trainer: tb.Trainer) -> None:
         """Reseed each rank that shares a stream with an earlier one. Rank 0 keeps its own."""
         if self._own is not None and self._own[0] == _peek(trainer):
-            set_global_states(self._own[1])  # Nothing has been drawn since the last fit.
+            _set_states(trainer.device, self._own[1])  # Nothing has been drawn since the last fit.
         self._own, draws = None, _peek(trainer)
         earlier = trainer.all_gather(draws)[: trainer.rank]
         # torch's stream comes last and is preferred, because it may be the only seeded one.
@@ -39,9 +39,22 @@ class RandomStreams:
             tb.seed_everything(hash((shared[-1], trainer.rank)) % 2**32)
 
     def synchronize(self, trainer: tb.Trainer) -> None:
-        own = global_states()
-        set_global_states(trainer.broadcast(own))
+        own = _states(trainer.device)
+        _set_states(trainer.device, trainer.broadcast(own))
         self._own = _peek(trainer), own
+
+
+def _states(device: torch.device) -> tuple[Any, ...]:
+    """Return the host's global states, followed by an accelerator's."""
+    if device.type == "cpu":
+        return global_states()
+    return *global_states(), torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_states(device: torch.device, states: tuple[Any, ...]) -> None:
+    set_global_states(states)
+    for state in states[3:]:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _peek(trainer: tb.Trainer) -> tuple[float, ...]:

@@ -59,7 +59,7 @@ def usage(parameters: Sequence[Tensor]) -> tuple[int, int]:
 
 
 @torch.no_grad()
-def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]]) -> None:
+def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]], gloo: Any) -> None:
     """Average the gradients that any rank has, in one reduction for each type and device."""
     ranks = len(usages)
     dense: dict[object, list[Tensor]] = {}
@@ -69,7 +69,8 @@ def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]]) -> 
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if any(sparse >> at & 1 for _, sparse in usages):
             share = (gradient if gradient.is_sparse else gradient.to_sparse(1)).cpu() / ranks
-            dist.all_reduce(share)  # This runs on the CPU, since NCCL has no sparse reduction.
+            # NCCL has no sparse reduction, and a group that the user made may have only NCCL.
+            dist.all_reduce(share, group=gloo)
             parameter.grad = share.to(parameter.device)
         else:
             parameter.grad = gradient

@@ -61,6 +61,8 @@ def choose(accelerator: Any, devices: Any, strategy: Any, nodes: int, sync_norms
 
 def _kind(accelerator: Any) -> str:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if found := torch.accelerator.current_accelerator(check_available=True):
+        present[found.type] = True
     gpus = [kind for kind, there in present.items() if there]
     choices = {"auto": [*gpus, "cpu"], "cpu": ["cpu"], "gpu": gpus}
     choices |= {kind: [kind] * there for kind, there in present.items()}
@@ -74,7 +76,7 @@ def _kind(accelerator: Any) -> str:
 
 
 def _ids(kind: str, devices: Any) -> list[int]:
-    present = torch.cuda.device_count() if kind == "cuda" else 1
+    present = 1 if kind == "cpu" else torch.get_device_module(kind).device_count()
     wanted = devices
     parts = devices.replace(",", " ").split() if isinstance(devices, str) else []
     if parts and all(part.isdigit() for part in parts):

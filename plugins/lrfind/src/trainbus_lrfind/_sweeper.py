@@ -52,7 +52,7 @@ class Sweeper:
 
     def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
         if not trainer.updates.replaying:
-            self._backpropagated.append(loss.detach())
+            self._backpropagated.append(loss.detach().clone())  # The step may reuse its buffer.
 
     def batch_end(self, output: Mapping[str, Any]) -> None:
         # A manual step need not return its loss.

@@ -59,6 +59,8 @@ class Metrics:
         self._model = weakref.ref(model)
         self._store = self._training if stage == "fit" else SeriesStore(self._shared_names)
         self._known.clear()
+        if trainer.device.type != "cpu":  # The first tensor that is logged may be on the host.
+            self._store.allocate_slots(trainer.device)
         self._compute_locally(trainer)
         if stage == "fit":
             self._training_states.restore()
@@ -172,7 +174,9 @@ class Metrics:
             store.steps.append((store.entries, (trainer.stage, at.epoch, at.step)))
             store.entries = []
             if len(store.steps) >= _REPORT_STEPS or time.monotonic() >= self._due:
-                self._report(trainer)
+                self._report(trainer, wait=False)
+        elif store.under_way:
+            self._report(trainer, wait=False)
 
     def flush_metrics(self, trainer: tb.Trainer, metrics: dict[str, float]) -> None:
         self._report(trainer)
@@ -306,12 +310,17 @@ class Metrics:
         self._loader = name
         self._known.clear()
 
-    def _report(self, trainer: tb.Trainer) -> None:
+    def _report(self, trainer: tb.Trainer, *, wait: bool = True) -> None:
         store = self._store
         if store.steps or store.entries:
             traits = (listener.traits for listener in trainer.listeners("metrics_ready"))
-            store.read_pending(every_row=not all(each.latest_metrics_only for each in traits))
-            self._due = time.monotonic() + _REPORT_SECONDS
+            every_row = not all(each.latest_metrics_only for each in traits)
+            if wait:
+                store.read_pending(every_row=every_row)
+            if wait or store.read_without_waiting(every_row=every_row):
+                self._due = time.monotonic() + _REPORT_SECONDS
+            else:
+                self._due = 0.0  # The next step looks whether the values have arrived.
         if store.rows:
             rows, store.rows = store.rows, []
             trainer.hook.metrics_ready(rows)

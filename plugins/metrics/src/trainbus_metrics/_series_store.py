@@ -10,6 +10,7 @@ from torch import Tensor
 
 import trainbus as tb
 from trainbus_metrics import _torchmetrics
+from trainbus_metrics._host_copy import HostCopy
 from trainbus_metrics._series import Series, combine, leaves, metric_error, scalar
 
 Row = dict[str, Any]
@@ -37,11 +38,13 @@ class SeriesStore:
         """The values of all those entries, in order. None stands for the next filled slot."""
         self.device: torch.device | None = None
         self.on_cpu = False
-        self.free: list[Callable[[Tensor], object]] = []
+        self.free: list[Callable[[Any], object]] = []
         """Each function copies a value into a free slot on `device`. `pop` gives the next one."""
         self._slots: list[Callable[[Tensor], object]] = []
         self._buffer = torch.empty(0)
         self._blocks: list[Tensor] = []
+        self.under_way: tuple[HostCopy, int, int] | None = None
+        """A copy of the first block, and how many of the steps and values it covers."""
         self.rows: list[Row] = []
         self.step_values: dict[Series, tuple[float, float]] = {}
         """Each series' value and weight in the current step."""
@@ -102,8 +105,12 @@ class SeriesStore:
             self._enqueue(part, scalar(key, item), weight)
 
     def _enqueue(self, series: Series, value: float | Tensor, weight: float) -> None:
+        if slotted := isinstance(value, Tensor) and value.device == self.device:
+            if not self.free:
+                self.empty_slots()
+            self.free.pop()(value)
         self.entries.append((series, weight))
-        self.values.append(value)
+        self.values.append(None if slotted else value)
 
     def allocate_slots(self, device: torch.device) -> None:
         """Allocate the slots on `device`, unless they exist already on any device."""
@@ -112,7 +119,7 @@ class SeriesStore:
             with torch.inference_mode(False):
                 self._buffer = torch.empty(_SLOTS, dtype=widest, device=device)
             self._slots = [slot.copy_ for slot in reversed(self._buffer.unbind())]
-            self.device, self.free = device, self._slots[:]
+            self.device, self.free = self._buffer.device, self._slots[:]
             self.on_cpu = device.type == "cpu"
 
     def empty_slots(self) -> None:
@@ -122,12 +129,46 @@ class SeriesStore:
         self.free = self._slots[:]
 
     def read_pending(self, *, every_row: bool = True) -> None:
-        """Add the waiting values to their series. This is the one place that waits for a device.
+        """Add the waiting values to their series. This waits for the device.
 
         Without `every_row`, a step may get no row if the next step logs the same names.
         """
-        values, steps, last = self._numbers(), self.steps, self.entries
-        self.steps, self.entries, at = [], [], 0
+        self._join_blocks()
+        slots = self._blocks.pop().tolist() if self._blocks else []
+        values, steps, last = _numbers(self.values, slots), self.steps, self.entries
+        self.values, self.steps, self.entries, self.under_way = [], [], [], None
+        self._add_step(last, values[self._add_steps(steps, values, every_row) :])
+
+    def read_without_waiting(self, *, every_row: bool) -> bool:
+        """Send for the finished steps' values, or add those that have arrived.
+
+        Call it between steps. It returns False while the values are under way.
+        """
+        if self.under_way is None:
+            self._join_blocks()
+            if self.on_cpu or not self._blocks:
+                self.read_pending(every_row=every_row)
+                return True
+            self.under_way = HostCopy(self._blocks[0]), len(self.steps), len(self.values)
+        copy, steps, values = self.under_way
+        if (slots := copy.numbers()) is None:
+            return False
+        self._add_steps(self.steps[:steps], _numbers(self.values[:values], slots), every_row)
+        del self.steps[:steps], self.values[:values], self._blocks[0]
+        self.under_way = None
+        return True
+
+    def _join_blocks(self) -> None:
+        if len(self.free) < len(self._slots):
+            self.empty_slots()
+        if len(self._blocks) > 1:
+            self._blocks = [torch.cat(self._blocks)]
+
+    def _add_steps(
+        self, steps: Sequence[tuple[list[Entry], Place]], values: list[float], every_row: bool
+    ) -> int:
+        """Add finished steps, and return how many of the values were theirs."""
+        at = 0
         for entries, run in itertools.groupby(steps, operator.itemgetter(0)):
             places, width = [place for _, place in run], len(entries)
             if len(places) > 1 and not self.step_values and _are_plain_means(entries):
@@ -139,22 +180,7 @@ class SeriesStore:
                 self._add_step(entries, values[at : at + width])
                 self._end_step(place)
                 at += width
-        self._add_step(last, values[at:])
-
-    def _numbers(self) -> list[float]:
-        logged, self.values = self.values, []
-        slots: list[float] = []
-        if len(self.free) < len(self._slots):
-            self.empty_slots()
-        if self._blocks:
-            slots, self._blocks = torch.cat(self._blocks).tolist(), []
-        if len(slots) == len(logged):
-            return slots
-        numbers, filled = _read([v for v in logged if isinstance(v, Tensor)]), iter(slots)
-        return [
-            v if type(v) is float else next(filled) if v is None else float(numbers[id(v)])
-            for v in logged
-        ]
+        return at
 
     def _add_step(self, entries: Sequence[Entry], values: Sequence[float]) -> None:
         step = self.step_values
@@ -247,6 +273,16 @@ def _joined(
     if series.reduce_fx == "mean":
         return (first * first_weight + second * weight) / total, total
     return combine(series.reduce_fx, first, second), total
+
+
+def _numbers(logged: Sequence[float | Tensor | None], slots: list[float]) -> list[float]:
+    if len(slots) == len(logged):
+        return slots
+    numbers, filled = _read([v for v in logged if isinstance(v, Tensor)]), iter(slots)
+    return [
+        v if type(v) is float else next(filled) if v is None else float(numbers[id(v)])
+        for v in logged
+    ]
 
 
 def _read(tensors: Iterable[Tensor]) -> dict[int, float]:

@@ -2,6 +2,7 @@
 
 from trainbus_optim._average import WeightAverage
 from trainbus_optim._gradients import ClipGradients, SkipNonFinite
+from trainbus_optim._loss_weight import LossWeight
 from trainbus_optim._optimization import Optimization
 
-__all__ = ["ClipGradients", "Optimization", "SkipNonFinite", "WeightAverage"]
+__all__ = ["ClipGradients", "LossWeight", "Optimization", "SkipNonFinite", "WeightAverage"]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import trainbus as tb
 from trainbus.inspection import parameters_of
-from trainbus_optim._output import read_output
+from trainbus_optim._device_weights import UnreadWeights, gradients_only_if
+from trainbus_optim._output import checked_weight, copied, read_output
 
 
 class Closure:
@@ -21,6 +22,9 @@ class Closure:
     is right, and the arithmetic is the textbook `loss / n`. Otherwise the gradients so far are
     corrected before the last backward pass. No batch is given a share above 1, so a window
     overflows no sooner than its batches would alone.
+
+    Weights that are on an accelerator stay there until the last forward pass, if
+    `defers_weights`. Nothing bounds the earlier batches' shares then.
     """
 
     def __init__(
@@ -35,6 +39,7 @@ class Closure:
         """The running window. Whoever sets another also calls `reset`."""
         self.output: Mapping[str, Any] = {}
         """What the latest batch gave on its first evaluation."""
+        self.defers_weights = False
         self._trainer, self._hook, self._updates = trainer, trainer.hook, trainer.updates
         self._optimizer_idx, self._on_skip = optimizer_idx, on_skip
         self._optimizers = [trainer.optimizers[index] for index in indices]
@@ -45,12 +50,14 @@ class Closure:
         self._divisor = 0.0
         self._weight = 0.0
         self._losses: list[tuple[Tensor, float]] = []
+        self._unread: UnreadWeights | None = None
 
     def run(self) -> Tensor | None:
         """Run the batches that have arrived and not yet run; on a replay, all of them."""
         window = self.window
         if self._updates.replaying:
             self.reset()
+            self.output = copied(self.output)
         if not window.batches:
             with self._revisiting():
                 for index in self.indices:
@@ -87,7 +94,29 @@ class Closure:
         if position == 0:
             for index in self.indices:
                 updates.zero_grad(index)
-        self._add(loss, weight, position)
+        if type(weight) is float and self._unread is None:
+            self._add(loss, weight, position)
+        else:
+            self._add_from_device(loss, weight, position)
+
+    def _add_from_device(self, loss: Tensor | None, weight: float | Tensor, position: int) -> None:
+        """Add a batch when its weight, or an earlier one, has not been read from the device."""
+        count = len(self.window.batches)
+        if position < count - 1 and self.defers_weights:
+            if loss is None:
+                return
+            if isinstance(weight, Tensor):
+                self._unread = self._unread or UnreadWeights(self._divisor)
+                loss, divisor, counts = self._unread.add(loss, weight, count)
+                with gradients_only_if(counts, parameters_of(self._optimizers)):
+                    self._updates.backward(loss, self._optimizer_idx, divisor)
+                return
+        if self._unread is not None:
+            self._divisor, losses, weight = self._unread.read(weight)
+            self._weight += sum(each for _, each in losses)
+            self._losses, self._unread = self._losses + losses, None
+        number = weight.item() if isinstance(weight, Tensor) else weight
+        self._add(loss, checked_weight(number), position)
 
     def _add(self, loss: Tensor | None, weight: float, position: int) -> None:
         count = len(self.window.batches)
@@ -98,7 +127,8 @@ class Closure:
         self._weight += weight
         if loss is not None and weight:
             self._updates.backward(loss, self._optimizer_idx, self._divisor / weight)
-            self._losses.append((loss.data, weight))
+            # The next batch's step may return the same buffer, as a CUDA graph does.
+            self._losses.append((loss.data if position == count - 1 else loss.data.clone(), weight))
 
     def _divide_by(self, divisor: float) -> None:
         """Make `divisor` what all of the window's losses are divided by, the earlier ones too."""

@@ -9,7 +9,9 @@ from torch import Tensor
 import trainbus as tb
 from trainbus.inspection import local_shard, parameters_of
 
-CHECK_AT = 100  # The losses are read once so many entries are kept. A plain step makes two.
+_STEPS = 50  # The losses are read after so many steps.
+CHECK_AT = 2 * _STEPS  # A step makes two entries at least, so with fewer no check is due.
+_MOST_KEPT = 10_000
 
 Loss = tuple[Tensor, int, int, int]
 
@@ -26,6 +28,11 @@ class LossCheck:
         self.kept: list[Loss | bool] = []
         """Each loss with its step, epoch and batch; after an update's, whether it was applied."""
         self._suspect: str | None = None
+
+    def is_due(self, trainer: tb.Trainer) -> bool:
+        first = next((item for item in self.kept if isinstance(item, tuple)), None)
+        old = first is None or trainer.progress.step >= first[1] + _STEPS
+        return old or len(self.kept) >= _MOST_KEPT
 
     def check(self, trainer: tb.Trainer) -> None:
         kept = self.kept[:]

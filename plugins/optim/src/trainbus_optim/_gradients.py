@@ -73,19 +73,19 @@ class SkipNonFinite:
 
     patience: int = attrs.field(default=100, validator=options.count())
 
-    _losses: list[Tensor] = attrs.field(factory=list, init=False, repr=False)
+    _finite_losses: list[Tensor] = attrs.field(factory=list, init=False, repr=False)
     _in_a_row: dict[int, int] = attrs.field(factory=dict, init=False, repr=False)
 
     def fork(self) -> "SkipNonFinite":
         return attrs.evolve(self)
 
     def fit_start(self) -> None:
-        self._losses, self._in_a_row = [], {}
+        self._finite_losses, self._in_a_row = [], {}
 
     def before_backward(self, trainer: tb.Trainer, model: object, loss: Tensor) -> None:
         # Under manual optimization a loss may never reach a step, so only gradients count.
         if is_automatic(model) and not trainer.updates.replaying:
-            self._losses.append(loss.detach())
+            self._finite_losses.append(loss.detach().isfinite().all())
 
     def prepare_gradients(
         self,
@@ -97,8 +97,8 @@ class SkipNonFinite:
         if optimizer is not optimizers[0]:
             return
         gradients = (g.coalesce().values() if g.is_sparse else g for g in gradients_of(optimizers))
-        local = map(local_shard, gradients)
-        finite = [t.isfinite().all().to(trainer.device) for t in (*self._losses, *local)]
+        flags = [*self._finite_losses, *(local_shard(g).isfinite().all() for g in gradients)]
+        finite = [flag.to(trainer.device) for flag in flags]
         if not finite or torch.stack(finite).all():
             self._in_a_row[optimizer_idx] = 0
             return
@@ -112,4 +112,4 @@ class SkipNonFinite:
         raise tb.SkipUpdate("the loss or a gradient is not finite")
 
     def after_optimizer_step(self) -> None:
-        self._losses.clear()
+        self._finite_losses.clear()

@@ -27,6 +27,6 @@ class LockstepClosure(Closure):
         self._weight += mean
         if loss is not None and weight:
             self._updates.backward(loss, self._optimizer_idx, self._divisor / weight)
-            self._losses.append((loss.data, weight))
+            self._losses.append((loss.data.clone(), weight))
         elif loss is not None:
             hook.backward(loss * 0, self._optimizer_idx, self._trainer.progress.batch_idx, {})

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainbus.inspection import parameters_of
+from trainbus.inspection import local_shard, parameters_of
 
 
 def with_modes(optimizers: Sequence[Any]) -> list[Any]:
@@ -30,7 +30,7 @@ def evaluating(optimizers: Sequence[Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def kept(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Give the tensors their values back afterwards, from a copy in host memory."""
-    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    copies = [local_shard(tensor.detach()).to("cpu", copy=True) for tensor in tensors]
     try:
         yield
     finally:
@@ -40,4 +40,4 @@ def kept(tensors: Sequence[Tensor]) -> Iterator[None]:
 @torch.no_grad()
 def overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
-        tensor.copy_(value)
+        local_shard(tensor).copy_(value)

@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import options
-from trainbus.inspection import gradients_of, is_automatic, user_controls_gradients
+from trainbus.inspection import gradients_of, is_automatic, parameters_of, user_controls_gradients
 from trainbus_optim import hookspecs
 from trainbus_optim._closure import Closure
 from trainbus_optim._finite import CHECK_AT, LossCheck, failure
 from trainbus_optim._lockstep import LockstepClosure
 from trainbus_optim._modes import evaluating, with_modes
+from trainbus_optim._output import copied
 from trainbus_optim._schedulers import Stepper, check_horizons
 from trainbus_optim._weight_check import WeightCheck
 
@@ -65,6 +66,8 @@ class Optimization:
             self._closures = [kind(trainer, (at,), at, self._warn_skipped) for at in indices]
         else:
             self._closures = [kind(trainer, indices, None, self._warn_skipped)]
+        for closure in self._closures:
+            closure.defers_weights = kind is Closure and not _uses_fp16(trainer)
         self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
         self._weights = WeightCheck(trainer) if self.check_finite else None
         self._warned, self._stepper = False, Stepper()
@@ -128,13 +131,14 @@ class Optimization:
         # A line search may well try a point where the loss is infinite.
         if self.check_finite and not trainer.updates.replaying:
             at = trainer.progress
-            self._losses.kept.append((loss.data, at.step, at.epoch, at.batch_idx))
+            # It is a copy, because a step may return the same buffer each time.
+            self._losses.kept.append((loss.data.clone(), at.step, at.epoch, at.batch_idx))
 
     def after_optimizer_step(self, applied: bool) -> None:
         self._losses.kept.append(applied)
 
     def step_end(self, trainer: tb.Trainer) -> None:
-        if len(self._losses.kept) >= CHECK_AT:
+        if len(self._losses.kept) >= CHECK_AT and self._losses.is_due(trainer):
             self._losses.check(trainer)
             weights = self._weights
             due = weights and trainer.progress.step >= weights.finite_at + _WEIGHT_CHECK_STEPS
@@ -173,7 +177,9 @@ class Optimization:
     def _other_optimizers(self, trainer: tb.Trainer, first: Mapping[str, Any]) -> dict[str, Any]:
         """Give each later optimizer the whole window, and merge the last batch's outputs."""
         outputs = [first]
-        outputs += [_step_whole_window(trainer, closure) for closure in self._closures[1:]]
+        for closure in self._closures[1:]:
+            outputs[-1] = copied(outputs[-1])
+            outputs.append(_step_whole_window(trainer, closure))
         merged = {key: value for output in reversed(outputs) for key, value in output.items()}
         losses = {
             i: output["loss"].detach() for i, output in enumerate(outputs) if "loss" in output
@@ -204,6 +210,13 @@ def _step_whole_window(trainer: tb.Trainer, closure: Closure) -> Mapping[str, An
     closure.window = trainer.window
     closure.reset()
     return _step(trainer, closure)
+
+
+def _uses_fp16(trainer: tb.Trainer) -> bool:
+    """Return whether a batch's share of its window must be bounded, so as not to overflow."""
+    parameters = parameters_of(trainer.optimizers)
+    scaled = getattr(trainer.plugins.get("precision"), "mode", None) == "fp16"
+    return scaled or any(parameter.dtype is torch.float16 for parameter in parameters)
 
 
 def _refuse_shared_replays(trainer: tb.Trainer) -> None:

@@ -14,9 +14,12 @@ _ALLOWED = (
 )
 
 
-def read_output(result: object) -> tuple[Tensor | None, float, dict[str, Any]]:
-    """Return the loss (None for a skipped batch), its weight, and the output for listeners."""
-    weight = 1.0
+def read_output(result: object) -> tuple[Tensor | None, float | Tensor, dict[str, Any]]:
+    """Return the loss (None for a skipped batch), its weight, and the output for listeners.
+
+    The weight is a tensor only if reading it would wait for a device.
+    """
+    weight: float | Tensor = 1.0
     if isinstance(result, Tensor):
         loss, output = result, {"loss": result}
     elif result is None:
@@ -32,22 +35,33 @@ def read_output(result: object) -> tuple[Tensor | None, float, dict[str, Any]]:
         if not isinstance(loss, Tensor):
             raise _refusal(f'a {type(loss).__name__} as its "loss"')
         if "loss_weight" in result:
-            weight = _read_weight(result["loss_weight"])
+            given = result["loss_weight"]
+            unread = _is_on_a_device(given) and loss.requires_grad
+            weight = given.detach().reshape(()) if unread else checked_weight(given)
     if loss.ndim and loss.numel() != 1:
         raise _refusal(f"a loss of shape {tuple(loss.shape)}, which needs a mean or a sum")
-    if weight and not loss.requires_grad:
+    if not loss.requires_grad and weight:
         raise _refusal("a loss with no graph: it is detached, or no parameter requires a gradient")
     return loss, weight, output
 
 
-def _read_weight(given: Any) -> float:
+def copied(output: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an output that survives the next step, which may fill the same buffers again."""
+    return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in output.items()}
+
+
+def _is_on_a_device(given: object) -> bool:
+    return isinstance(given, Tensor) and not given.is_cpu and given.numel() == 1
+
+
+def checked_weight(given: Any, source: str = "`training_step`") -> float:
     try:
         weight = float(given.detach() if isinstance(given, Tensor) else given)
     except (TypeError, ValueError, RuntimeError):
         weight = math.nan
     if isinstance(given, (str, bytes)) or not 0 <= weight < math.inf:
         raise tb.ConfigurationError(
-            f'`training_step` returned the "loss_weight" {given!r}. It must be one finite number, '
+            f'{source} returned the "loss_weight" {given!r}. It must be one finite number, '
             "0 or more: how many samples or tokens the loss is the mean of."
         )
     return weight

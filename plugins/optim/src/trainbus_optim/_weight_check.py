@@ -17,9 +17,13 @@ class WeightCheck:
         self._at_start = {weight: _extremes(weight) for weight in _trained(trainer)}
         self.finite_at = trainer.progress.step
         """The step at which the weights were last seen to be finite."""
+        self._checked_at: tuple[int, int] | None = None
 
     def fault(self, trainer: tb.Trainer) -> str | None:
         """Describe the first weight that is not finite on this rank. It waits for the device."""
+        place = trainer.progress.step, trainer.progress.batches.completed
+        if place == self._checked_at:
+            return None  # Nothing has run since, as when a fit ends with its epoch.
         now = {weight: _extremes(weight) for weight in _trained(trainer)}
         found = [extremes.to(trainer.device) for extremes in now.values()]
         for weight, pair in zip(now, torch.stack(found).tolist() if now else (), strict=True):
@@ -28,7 +32,7 @@ class WeightCheck:
             start = self._at_start.get(weight)
             if start is None or any(map(math.isnan, pair)) or start.isfinite().all():
                 return self._describe(trainer, weight)
-        self.finite_at = trainer.progress.step
+        self.finite_at, self._checked_at = trainer.progress.step, place
         return None
 
     def _describe(self, trainer: tb.Trainer, weight: Tensor) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -72,6 +73,13 @@ class Precision:
             with torch.cuda.device(trainer.device):
                 if not torch.cuda.is_bf16_supported():
                     raise tb.ConfigurationError('This GPU has no bf16. Use Precision("fp16").')
+                native = torch.cuda.is_bf16_supported(including_emulation=False)
+            if not native and trainer.rank == 0 and not trainer.is_fork:
+                warnings.warn(
+                    "This GPU only emulates bf16, which is no faster than float32 and often "
+                    'slower. Use Precision("fp16").',
+                    stacklevel=2,
+                )
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         if self.mode != "fp16":

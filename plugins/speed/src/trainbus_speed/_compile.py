@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import trainbus as tb
-from trainbus.inspection import is_automatic
+from trainbus.inspection import is_automatic, parameters_of
 from trainbus.options import Rule, count, flag, text
 
 # torch would take each of these for a constant at first, and compile again when it changed.
@@ -50,6 +50,7 @@ class Compile:
         self.evaluation: bool = flag().check(evaluation, "evaluation", of="Compile")
         self.options: dict[str, Any] = options
         self._held = contextlib.ExitStack()
+        self._own_gradients: set[int] = set()
 
     def fork(self) -> "Compile":
         return Compile(evaluation=self.evaluation, **self.options)
@@ -70,8 +71,11 @@ class Compile:
         if name != "training_step" and not self.evaluation:
             return None
         compiled, logs_held = torch.compile(step, **self.options), trainer.holding_logs()
+        graphs = self._uses_cuda_graphs()
 
         def run(*arguments: Any) -> Any:
+            if graphs and trainer.window is not None:
+                _copy_new_gradients(trainer, self._own_gradients)
             with logs_held:
                 return compiled(*arguments)
 
@@ -79,3 +83,22 @@ class Compile:
 
     def teardown(self) -> None:
         self._held.close()
+
+    def _uses_cuda_graphs(self) -> bool:
+        return bool(
+            self.options.get("mode") in ("reduce-overhead", "max-autotune")
+            or self.options.get("backend") == "cudagraphs"
+            or (self.options.get("options") or {}).get("triton.cudagraphs")
+        )
+
+
+def _copy_new_gradients(trainer: tb.Trainer, copied: set[int]) -> None:
+    """Take the window's gradients out of a CUDA graph's memory, which its next run overwrites."""
+    assert trainer.window is not None
+    if trainer.progress.batch_idx == trainer.window.first_batch_idx:
+        copied.clear()  # The gradients that are there now will be cleared.
+        return
+    for parameter in parameters_of(trainer.optimizers):
+        if parameter.grad is not None and id(parameter.grad) not in copied:
+            parameter.grad = parameter.grad.clone()
+            copied.add(id(parameter.grad))

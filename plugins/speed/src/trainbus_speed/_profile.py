@@ -87,6 +87,8 @@ class Profile:
         """Start the clock. This is a run's first hook, and the device is known by now."""
         device = trainer.device
         wait = None if device.type == "cpu" else torch.get_device_module(device).synchronize
+        if wait is not None and device.index:  # It need not be the current device.
+            wait = functools.partial(wait, device)
         self._clock, self._windows = Clock(wait), 0
         if self.trace is not None and trainer.rank == 0 and trainer.stage == "train":
             if self.trace.exists():
