@@ -73,17 +73,17 @@ def _stateful_plugins(session: Session) -> dict[str, Any]:
     }
 
 
-def _checkpoint_io(session: Session) -> Any:
+def checkpoint_io(session: Session) -> Any:
     return session.library.get("plugins.io.TorchCheckpointIO")()
 
 
 def save(session: Session, path: Any, weights_only: bool) -> None:
     checkpoint = dump(session, weights_only)
     if session.engine.rank == 0 and "://" in str(path):
-        _checkpoint_io(session).save_checkpoint(checkpoint, path)
+        checkpoint_io(session).save_checkpoint(checkpoint, path)
     elif session.engine.rank == 0:
         _write(checkpoint, Path(path).expanduser())
-    session.barrier()
+    session.trainer.strategy.barrier()
 
 
 def _write(checkpoint: Checkpoint, path: Path) -> None:
@@ -100,17 +100,11 @@ def _write(checkpoint: Checkpoint, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def remove(session: Session, path: Any) -> None:
-    if session.engine.rank == 0:
-        _checkpoint_io(session).remove_checkpoint(path)
-
-
 def locate(session: Session, wanted: Any) -> Any:
     """Return the path that `ckpt_path` stands for, if there is one."""
     trainer = session.trainer
     if wanted == "best":
-        savers = of_kind(trainer.callbacks, "Checkpoint")
-        if savers and (path := getattr(savers[0], "best_model_path", None)):
+        if path := getattr(trainer.checkpoint_callback, "best_model_path", None):
             return path
         raise tb.ConfigurationError(
             'ckpt_path="best" needs a ModelCheckpoint that has saved a file, and there is none. '
@@ -137,7 +131,7 @@ def locate(session: Session, wanted: Any) -> Any:
 def read(session: Session, path: Any, weights_only: bool | None) -> Checkpoint:
     options = {} if weights_only is None else {"weights_only": weights_only}
     with session.library.get("utilities.migration.pl_legacy_patch")():
-        checkpoint = _checkpoint_io(session).load_checkpoint(path, **options)
+        checkpoint = checkpoint_io(session).load_checkpoint(path, **options)
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise tb.ConfigurationError(
             f'{path} is not a Lightning checkpoint: it has no "state_dict". To load plain weights, '

@@ -52,6 +52,7 @@ def fit(session: Session, request: Request) -> None:
             return
         session.calls.emit("on_fit_start")
         _log_hyperparameters(session)
+        session.module.zero_grad()
         if checkpoint is None:
             _start_without_checkpoint(session)
         else:
@@ -236,13 +237,13 @@ def _wanted_checkpoint(session: Session, request: Request) -> Any:
 
 
 def _prepare_data(session: Session) -> None:
-    rank = session.global_rank
-    for owner in (session.trainer.datamodule, session.module):
+    trainer = session.trainer
+    for owner in (trainer.datamodule, session.module):
         if overrides(owner, "prepare_data"):
             per_node = getattr(owner, "prepare_data_per_node", True)
-            if not (rank % session.ranks_per_node if per_node else rank):
+            if not (trainer.local_rank if per_node else trainer.global_rank):
                 owner.prepare_data()
-            session.barrier()
+            trainer.strategy.barrier()
 
 
 def _emit_for_stage(session: Session, hook: str) -> None:
@@ -285,7 +286,7 @@ def _default_epochs(session: Session) -> int:
 
 def _check_sanity(session: Session) -> None:
     trainer, source = session.trainer, session.sources["val"]
-    if not (session.validation_enabled and trainer.num_sanity_val_steps):
+    if not (trainer.enable_validation and trainer.num_sanity_val_steps):
         return
     session.set_stage("sanity_check")
     with session.engine.preserve_random():
@@ -298,7 +299,6 @@ def _check_sanity(session: Session) -> None:
 
 
 def _start_without_checkpoint(session: Session) -> None:
-    session.module.zero_grad()
     _check_sanity(session)
     load_training(session)
     if session.counters.epoch:
@@ -308,7 +308,6 @@ def _start_without_checkpoint(session: Session) -> None:
 def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
     _checkpoints.restore_training(session, checkpoint)
     source, counters = session.sources["train"], session.counters
-    session.module.zero_grad()
     # Until training starts, `current_epoch` is the one that the checkpoint was saved in.
     coming, counters.epoch = counters.epoch, checkpoint["epoch"]
     by_steps = session.trainer.max_steps != -1
@@ -341,7 +340,7 @@ def _train(session: Session) -> None:
         logging.getLogger(session.library.package).info("`fit` has nothing to do: %s.", reason)
         return
     val = None
-    if session.validation_enabled:
+    if trainer.enable_validation:
         session.set_stage("validate")
         val = evaluation_data(session, session.sources["val"])
         session.set_stage("train")
