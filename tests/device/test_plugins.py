@@ -139,6 +139,7 @@ def test_the_finder_gives_the_cpus_curve_and_leaves_no_trace(device):
     assert_alike(weights, weights_of(network()), 0)
 
 
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
 def test_the_lightning_trainer_gives_the_plain_loops_result(device, tmp_path):
     pl = pytest.importorskip("lightning.pytorch")
     from trainbus_lightning import Trainer  # noqa: PLC0415 (it needs Lightning)

@@ -1,5 +1,6 @@
 """How often trainbus makes the host wait for the device."""
 
+import csv
 import itertools
 import math
 
@@ -12,7 +13,7 @@ from support import Regressor, batches, mse, network
 from trainbus_accumulate import Accumulate
 from trainbus_optim import ClipGradients, LossWeight, WeightAverage
 from trainbus_precision import Precision
-from trainbus_report import CSVLog
+from trainbus_report import CSVLog, Progress
 
 pytestmark = pytest.mark.device
 
@@ -37,12 +38,17 @@ def test_a_hundred_updates_wait_at_most_six_times(device, tmp_path, monkeypatch)
             return loss
 
     plugins = [Accumulate(2), ClipGradients(norm=1), WeightAverage(), Precision("bf16")]
-    trainer = tb.Trainer([*plugins, CSVLog(tmp_path)], device=device, max_epochs=1)
+    plugins += [CSVLog(tmp_path), Progress(line_seconds=1)]
+    trainer = tb.Trainer(plugins, device=device, max_epochs=1)
     # Each step seems to take a second, so that a report is due after every one.
     monkeypatch.setattr("time.monotonic", lambda: float(trainer.progress.step))
     waits = waits_in_fit(trainer, Logging(lambda p: torch.optim.SGD(p, 0.1)), batches(200))
     print(*waits, sep="\n")
-    assert trainer.progress.step == 100
+    with (tmp_path / "metrics.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["scope"] == "step"]
+    assert [int(row["step"]) for row in rows if row["lr"] and row["value8_step"]] == [
+        *range(1, 101)
+    ]
     assert len(waits) <= 6
 
 

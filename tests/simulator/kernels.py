@@ -77,7 +77,7 @@ def _run(op, *arguments, **options):
     hosts = {id(tensor): memory.as_host(tensor) for tensor in tensors}
     if name == "resize_" or "out" in op._overloadname:  # Borrowed memory cannot grow.
         empty = (tensor for tensor in written if not tensor.numel())
-        hosts |= {id(t): torch.empty(0, dtype=t.dtype, device="cpu") for t in empty}
+        hosts |= {id(t): torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in empty}
     arguments, options = mapped(
         lambda x: torch.device("cpu") if isinstance(x, torch.device) else hosts[id(x)],
         (arguments, options),

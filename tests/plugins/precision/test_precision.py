@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import pytest
@@ -231,3 +232,18 @@ def test_an_optimizer_that_hides_its_replays_is_refused_at_the_first():
 def test_bad_options_are_refused(options):
     with pytest.raises(tb.ConfigurationError, match=r"Use|Give"):
         Precision(**{"mode": "fp16", **options})
+
+
+@pytest.mark.parametrize("support", ["native", "emulated", "none"])
+def test_a_gpu_that_only_emulates_bf16_gets_a_warning(support, monkeypatch, recwarn):
+    def is_supported(including_emulation=True):
+        return support == "native" or (support == "emulated" and including_emulation)
+
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_supported)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    trainer = tb.Trainer()
+    trainer.device = torch.device("cuda")
+    refused = pytest.raises(tb.ConfigurationError, match="no bf16")
+    with refused if support == "none" else contextlib.nullcontext():
+        Precision("bf16").setup(trainer, torch.nn.Linear(1, 1))
+    assert ["emulates bf16" in str(w.message) for w in recwarn] == [True] * (support == "emulated")

@@ -64,7 +64,14 @@ _MANUAL = """\
           should_skip
         after_optimizer_step
         step_schedulers"""
-_ON_DEMAND = ("log_value", "flush_metrics", "metrics_ready", "replay_closure", "retry_window", "final_weights")
+_ON_DEMAND = (
+    "log_value",
+    "flush_metrics",
+    "metrics_ready",
+    "replay_closure",
+    "retry_window",
+    "final_weights",
+)
 
 
 class _Text(str):

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import sys
-from copy import deepcopy
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
@@ -31,11 +31,11 @@ from trainbus._state.limits import RULES, Limits
 from trainbus._state.loaders import Loaders, holds_workers, length, named_loaders
 from trainbus._state.log_router import LogRouter
 from trainbus._state.progress import Progress
+from trainbus._state.rewind import check_rewind, rewind
 from trainbus._state.rng import RandomStreams
 from trainbus._state.run_state import RunState, Training
-from trainbus._state.window import Window
-from trainbus._state.rewind import check_rewind, rewind
 from trainbus._state.total_steps import total_steps
+from trainbus._state.window import Window
 from trainbus._update.optimizer_config import Schedule
 from trainbus._update.optimizer_handle import make_handles
 from trainbus._update.updates import Updates

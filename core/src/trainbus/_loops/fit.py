@@ -15,17 +15,17 @@ from torch import Tensor
 
 from trainbus import options
 from trainbus._bus.bus import Bus
+from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._loops.idle_windows import IdleWindows
 from trainbus._loops.open_epoch import open_epoch
+from trainbus._loops.passes import Passes
 from trainbus._loops.validation import Validation
 from trainbus._state.loaders import empty
 from trainbus._state.run_state import RunState
-from trainbus._state.window import Window
 from trainbus._state.total_steps import check_planned_size
-from trainbus._loops.passes import Passes
-from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._state.transfer import move
+from trainbus._state.window import Window
 from trainbus._update.updates import Updates
 
 
@@ -174,7 +174,9 @@ class FitLoop:
         """Emit `train_batch` for the window's running batch, and return the output if it is used."""
         position = window.position
         try:
-            result = self._hook.train_batch(window.batches[position], window.batch_indices[position])
+            result = self._hook.train_batch(
+                window.batches[position], window.batch_indices[position]
+            )
         except SkipUpdate:
             if self._updates.applied:
                 raise

@@ -35,7 +35,7 @@ class LossTerms:
         if not isinstance(loss, Tensor):
             return result
         for term in self._hook.loss_terms(batch, batch_idx, optimizer_idx, output):
-            if not (isinstance(term, Tensor) and term.numel() == 1 or type(term) in (int, float)):
+            if not ((isinstance(term, Tensor) and term.numel() == 1) or type(term) in (int, float)):
                 raise ConfigurationError(
                     f"A listener of `loss_terms` returned {term!r:.60}. Return one scalar, such "
                     "as a mean over the batch, or None."

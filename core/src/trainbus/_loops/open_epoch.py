@@ -17,7 +17,9 @@ from trainbus._state.set_epoch import set_epoch
 def open_epoch(state: RunState, bus: Bus) -> None:
     training, cursor = state.training, state.training.cursor
     if training.resume is not None:
-        seek = Seek(state, training.resume["data"], functools.partial(_start_epoch_again, state, bus))
+        seek = Seek(
+            state, training.resume["data"], functools.partial(_start_epoch_again, state, bus)
+        )
         seek.run(training.resume["random"])
         training.resume = None
     elif state.progress.batch_idx or cursor.current.offset:
@@ -31,7 +33,9 @@ def open_epoch(state: RunState, bus: Bus) -> None:
         seek.run(streams.capture())
     if cursor.iterator is None:
         streams = training.streams(state.device, state.model)
-        cursor.current = Pass(streams.capture(), groups=[len(o.param_groups) for o in state.optimizers])
+        cursor.current = Pass(
+            streams.capture(), groups=[len(o.param_groups) for o in state.optimizers]
+        )
         set_epoch(cursor, state.progress.epoch)
         bus.hook.epoch_start()
         cursor.current.opened = streams.capture()
@@ -47,7 +51,9 @@ def _start_epoch_again(state: RunState, bus: Bus, epoch: Pass) -> None:
             kept["model"][key] = value.to("cpu", copy=True)
     kept["schedulers"] = copy.deepcopy(kept["schedulers"])  # They hold the live lists.
     # A listener may add a parameter group, and torch refuses to take a parameter twice.
-    for optimizer, count, entry in zip(state.optimizers, epoch.groups, kept["optimizers"], strict=False):
+    for optimizer, count, entry in zip(
+        state.optimizers, epoch.groups, kept["optimizers"], strict=False
+    ):
         if "param_groups" in entry["state"]:
             optimizer_state.keep_groups(optimizer, count)
     bus.hook.epoch_start()

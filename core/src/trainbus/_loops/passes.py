@@ -26,9 +26,7 @@ Train = Callable[[Window], Output]
 class Passes:
     """Trains the windows of a fit in which `cut_window` or `retry_window` is provided."""
 
-    def __init__(
-        self, state: RunState, bus: Bus, updates: Updates
-    ) -> None:
+    def __init__(self, state: RunState, bus: Bus, updates: Updates) -> None:
         self._state, self._hook, self._active = state, bus.hook, bus.active
         self._updates = updates
         self._streams: RandomStreams | None = None
@@ -46,7 +44,9 @@ class Passes:
         finally:
             self._state.window = window
 
-    def _attempt(self, window: Window, train: Train, undo: Callable[[], bool] | None) -> list[Output] | None:
+    def _attempt(
+        self, window: Window, train: Train, undo: Callable[[], bool] | None
+    ) -> list[Output] | None:
         """Return None if the try has failed, has been undone, and is to be made again."""
         state = self._state
         state.window = window
@@ -64,7 +64,9 @@ class Passes:
                 if undo is None or self._updates.applied or not self._hook.retry_window(error):
                     raise
                 if not undo():
-                    error.add_note("trainbus: the optimizer's state has changed, so no retry is exact")
+                    error.add_note(
+                        "trainbus: the optimizer's state has changed, so no retry is exact"
+                    )
                     raise
                 traceback.clear_frames(error.__traceback__)  # They hold the try's activations.
                 logged.clear()
@@ -76,7 +78,9 @@ class Passes:
     def _prepare_undo(self) -> Callable[[], bool]:
         """Return a function that takes the coming try back, or returns False if it cannot."""
         state, updates = self._state, self._updates
-        self._streams = self._streams or state.training.streams(state.device, state.model, val=False)
+        self._streams = self._streams or state.training.streams(
+            state.device, state.model, val=False
+        )
         streams, random = self._streams, self._streams.capture()
         buffers = [
             (held, name, buffer, None if buffer is None else buffer.clone())

@@ -82,7 +82,9 @@ def check_training(state: RunState, bus: Bus, train: Any) -> None:
 
 def _check_window_hooks(state: RunState, bus: Bus) -> None:
     """Refuse a provider of a hook that reshapes windows, where that could not be exact."""
-    engines = [p.name for p in bus.plugins if p.kind == "plugin" and Traits.of(p.target).needs_fixed_window]
+    engines = [
+        p.name for p in bus.plugins if p.kind == "plugin" and Traits.of(p.target).needs_fixed_window
+    ]
     sized = bus.provider("window_size")
     for provider in filter(None, map(bus.provider, ("window_full", "cut_window", "retry_window"))):
         reason = None

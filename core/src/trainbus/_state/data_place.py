@@ -63,7 +63,14 @@ def _own_state(cursor: Cursor) -> Any:
 def pass_from(saved: Mapping[str, Any]) -> Pass:
     """Undo `_described`. A state of the first release has only the random states."""
     digests, offset = dict(saved.get("digests", {})), saved.get("offset", 0)
-    return Pass(saved["origin"], saved["opened"], digests, offset, list(saved.get("groups", ())), saved.get("batches", 0))
+    return Pass(
+        saved["origin"],
+        saved["opened"],
+        digests,
+        offset,
+        list(saved.get("groups", ())),
+        saved.get("batches", 0),
+    )
 
 
 def _described(one: Pass) -> dict[str, Any]:

@@ -43,7 +43,9 @@ class LogRouter:
             options = on_step, on_epoch, reduce_fx, batch_size, prog_bar, source
             self._held.append(_frozen(name, value, *options))
         elif self._deferred is not None:
-            self._emit(*_frozen(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source))
+            self._emit(
+                *_frozen(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source)
+            )
         elif not self.muted and (emit := self._active.log_value):
             emit(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source)
 

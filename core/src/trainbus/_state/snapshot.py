@@ -48,7 +48,9 @@ def take(state: RunState, bus: Bus) -> dict[str, Any]:
     }
 
 
-def load(state: RunState, bus: Bus, saved: Mapping[str, Any], plugins: Sequence[Plugin] | None = None) -> None:
+def load(
+    state: RunState, bus: Bus, saved: Mapping[str, Any], plugins: Sequence[Plugin] | None = None
+) -> None:
     """Make the fit carry on from `saved`, or keep it until there is a model to load it into."""
     training = state.training
     if training.model is None or not state.optimizers:
@@ -121,7 +123,14 @@ def check_keys(state: object) -> None:
         )
 
 
-def apply(state: RunState, bus: Bus, saved: Mapping[str, Any], *, plugins: Sequence[Plugin] | None = None, schedulers: bool = True) -> None:
+def apply(
+    state: RunState,
+    bus: Bus,
+    saved: Mapping[str, Any],
+    *,
+    plugins: Sequence[Plugin] | None = None,
+    schedulers: bool = True,
+) -> None:
     """Undo `gather`, for all plugins or for the given ones."""
     model = uncompiled(state.training.model)
     apply_weights(model, bus.plugins if plugins is None else plugins, saved)
@@ -157,7 +166,9 @@ def check(state: RunState, saved: Mapping[str, Any], *, schedulers: bool) -> Non
     if schedulers:
         _check_types("schedulers", [schedule.scheduler for schedule in state.schedulers], saved)
     weights.check_fit(model, saved["model"], saved.get("resized", ()))
-    configured = [map(len, (s or {}).get("options", ())) for s in (saved.get("setup"), state.training.setup)]
+    configured = [
+        map(len, (s or {}).get("options", ())) for s in (saved.get("setup"), state.training.setup)
+    ]
     # If the script builds the groups that the saved one did, the others were added in training.
     regroup = bool(saved.get("setup")) and list(configured[0]) == list(configured[1])
     for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):

@@ -60,7 +60,9 @@ def _steps_in_windows(
         last = max(0, epochs * batches - 1)
         for count in {min(last, n) for n in (0, 1, 2, 3, *(last >> shift for shift in range(8)))}:
             done = Tracker(count, count, count)
-            state.progress = attrs.evolve(real, step=count, batch_idx=count % (batches or 1), batches=done)
+            state.progress = attrs.evolve(
+                real, step=count, batch_idx=count % (batches or 1), batches=done
+            )
             sizes.add(size_in(0))
     except LookupError:  # The provider has a table by step, which ends with the real run.
         return None

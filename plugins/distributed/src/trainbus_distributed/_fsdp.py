@@ -205,14 +205,14 @@ class FSDP(Lockstep):
                 "by default. Name them with FSDP(wrap=...)."
             )
         mesh = _mesh(dist.group.WORLD, trainer.device.type, self._shape(trainer), self.timeout)
-        names = {module: name for name, module in model.named_modules()}
-        visited: set[nn.Module] = set()
+        # Modules go by their `id`, because a torchmetrics object claims to equal anything.
+        unvisited = {id(module): name for name, module in model.named_modules()}
+        chosen = set(map(id, units))
 
         def visit(module: nn.Module) -> None:
-            if module not in visited:
-                visited.add(module)
-                _fsdp_units.materialize(names[module], module, self.init)
-                if module in units:
+            if id(module) in unvisited:
+                _fsdp_units.materialize(unvisited.pop(id(module)), module, self.init)
+                if id(module) in chosen:
                     _fsdp_units.move_and_broadcast(module, trainer.device)
                     if self.activation_checkpointing:
                         _fsdp_units.recompute_in_backward(module)

@@ -121,7 +121,7 @@ def _initialise(
             "There are no other ranks to join: neither torchrun nor SLURM started this process. "
             "Use one of them, or pass `processes=2` to launch from here."
         )
-    backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{_backend_for(device)}"
+    backend = _backend_for(device)
     try:
         if not found:
             store = _launch.launch(size, patience)
@@ -139,7 +139,7 @@ def _initialise(
         store.set(f"here/{rank}", "")
         store.wait([f"here/{other}" for other in range(size)], patience)
         dist.init_process_group(
-            backend,
+            backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
             store=store,
             rank=rank,
             world_size=size,

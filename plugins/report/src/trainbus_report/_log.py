@@ -17,6 +17,7 @@ PLACE = ("stage", "scope", "epoch", "step")
 """The fields that say where a row is from."""
 
 _FLUSH_SECONDS = 1.0
+_MOST_HELD_STEPS = 200
 
 Row = Mapping[str, Any]
 
@@ -134,7 +135,9 @@ class Log(abc.ABC):
         progress, now = trainer.progress, time.monotonic()
         if not (self._writing and applied) or progress.step % self.every:
             return
-        if now >= self._due:
+        # On an accelerator, reading the metrics waits. While they keep coming, rates go with them.
+        waits = trainer.device.type != "cpu" and len(self._own) * self.every < _MOST_HELD_STEPS
+        if now >= self._due and not waits:
             self._due = now + _FLUSH_SECONDS
             # Reading the metrics delivers earlier steps' values before their rates are written.
             _ = trainer.metrics

@@ -97,7 +97,9 @@ class Progress:
 
     def _draw(self, trainer: tb.Trainer, *, over: bool = False) -> None:
         if self._training is not None:
-            progress, latest = trainer.progress, trainer.metrics
+            progress = trainer.progress
+            # Reading the metrics would wait for an accelerator. They are reported once a second.
+            latest = trainer.metrics if over or trainer.device.type == "cpu" else {}
             epoch = progress.epoch + (not over or progress.batch_idx > 0)
             label = f"epoch {epoch}" + (f"/{trainer.max_epochs}" if trainer.max_epochs else "")
             label = "trial run" if trainer.is_fork else label
