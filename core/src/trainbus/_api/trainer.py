@@ -37,7 +37,6 @@ from trainbus._state.run_state import RunState, Training
 from trainbus._state.total_steps import total_steps
 from trainbus._state.window import Window
 from trainbus._update.optimizer_config import Schedule
-from trainbus._update.optimizer_handle import make_handles
 from trainbus._update.updates import Updates
 from trainbus.inspection import uncompiled
 
@@ -407,7 +406,7 @@ class Trainer:
             None if model is None else weakref.ref(model) for model in (state.model, training.model)
         ]
         self._registry.unbind()
-        self.updates.handles, training.model = (), None
+        training.model = None
         if self._keep_workers is not None:
             state.loaders, training.val, training.val_sources = {}, {}, {}
             training.cursor.attach(None, ())
@@ -420,9 +419,8 @@ class Trainer:
             model, training.model = (reference and reference() for reference in models)
             if training.model is None and models[1] is not None:
                 state.training, state.optimizers, state.schedulers = Training(), [], []
-                state.progress = Progress()
+                state.progress, trainer.updates.handles = Progress(), ()
             trainer._registry.bind(model)
-            trainer.updates.handles = make_handles(state, trainer.hook, trainer.updates)
             return trainer
 
         self._attachment.revive = revive

@@ -95,8 +95,8 @@ class FitLoop:
                 options.count(least=1).check(size, "window_size")
             check_planned_size(state, size)
         batches = cursor.fetch(size if limit is None else max(0, min(size, limit - done)), done)
-        while self._active.window_full and len(batches) == size and done + size != limit:
-            if self._active.window_full(batches):
+        while "window_full" in self._bus.provided and len(batches) == size and done + size != limit:
+            if self._hook.window_full(batches):
                 break
             size += 1
             batches = cursor.fetch(size, done)
@@ -113,7 +113,7 @@ class FitLoop:
         try:
             if not batches:
                 self._hook.train_empty_window()
-            elif active.cut_window or active.retry_window:
+            elif "cut_window" in self._bus.provided or "retry_window" in self._bus.provided:
                 self._run_in_passes(window, step)
             else:
                 for position in range(count):
@@ -171,7 +171,7 @@ class FitLoop:
         state.progress.batches.started += 1
 
     def _train(self, window: Window) -> Mapping[str, Any]:
-        """Emit `train_batch` for the window's running batch, and return the output if it is used."""
+        """Emit `train_batch` for the running batch, and return the output if anyone uses it."""
         position = window.position
         try:
             result = self._hook.train_batch(

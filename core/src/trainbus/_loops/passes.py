@@ -28,7 +28,7 @@ class Passes:
 
     def __init__(self, state: RunState, bus: Bus, updates: Updates) -> None:
         self._state, self._hook, self._active = state, bus.hook, bus.active
-        self._updates = updates
+        self._bus, self._updates = bus, updates
         self._streams: RandomStreams | None = None
 
     def run(self, window: Window, train: Train) -> list[Output]:
@@ -38,7 +38,7 @@ class Passes:
         """
         try:
             while True:
-                undo = self._prepare_undo() if self._active.retry_window else None
+                undo = self._prepare_undo() if "retry_window" in self._bus.provided else None
                 if (outputs := self._attempt(window, train, undo)) is not None:
                     return outputs
         finally:

@@ -182,8 +182,7 @@ class Engine:
 
     def _checksums(self) -> Tensor:
         """Sum the bits of each parameter as integers, so that no change is lost to rounding."""
-        held = (getattr(p, "ds_tensor", p).detach() for p in self._watched)
-        sums = [t.view(torch.int16 if t.element_size() == 2 else torch.int32).sum() for t in held]
+        sums = [_as_integers(getattr(p, "ds_tensor", p).detach()).sum() for p in self._watched]
         return torch.stack(sums) if sums else torch.empty(0)
 
     def _note_use(self, parameter: int, _gradient: Tensor) -> None:
@@ -194,3 +193,12 @@ class Engine:
             for partition in group["params"]:
                 if partition.grad is not None:
                     partition.grad.mul_(self._factor)
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """Prefer int64, because `sum` first makes an int64 copy of any narrower type."""
+    size = tensor.element_size()
+    in_whole_words = tensor.numel() * size % 8 == tensor.storage_offset() * size % 8 == 0
+    if in_whole_words and tensor.numel() and tensor.is_contiguous():
+        return tensor.view(-1).view(torch.int64)
+    return tensor.view(torch.int16 if size == 2 else torch.int32)
