@@ -172,6 +172,9 @@ class Lockstep(Strategy):
         self._passes, self._to_count = 0, trainer.provider("cut_window") is not None
         return runs
 
+    def _may_start_without_waiting(self) -> bool:
+        return self._training.settled  # Until then the ranks lend one another batches.
+
     @tb.hookimpl(wrapper=True)
     def training_step(
         self, trainer: tb.Trainer, batch_idx: int, batch: Any, optimizer_idx: int | None
