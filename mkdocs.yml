@@ -28,6 +28,7 @@ nav:
       - plugins/report.md
       - plugins/checkpoint.md
       - plugins/speed.md
+      - plugins/batching.md
       - plugins/distributed.md
       - plugins/sharding.md
   - Extending:

@@ -43,11 +43,15 @@ def stages(device):
     rows += ["deepspeed-2"] if importlib.util.find_spec("deepspeed") and not simulated else []
     strategies = ["benchmarks/ddp_step.py", "--device", device, "--rows", *rows]
     strategies += ["--rounds", 2, "--batch-size", 8] * simulated
+    batching = ["benchmarks/batching.py", "--device", device, "--engines", "trainbus", "regroup"]
+    batching += ["--rows", "synthetic-tiny" if simulated else "synthetic"]
+    batching += ["--turns", 2] if simulated else ["--turns", 12, "--batch-size", 32]
     return [
         (f"Waits for the device, by {counter}", 1, [*on_device, "-rP", waits]),
         *[("The CUDA tests", 2, [*PYTEST, "-m", "cuda", *marked])] * (not simulated),
         ("Against the CPU's results", 3, [*on_device, "tests/device", "--ignore", waits]),
         ("A step beside the plain loop and the peers", 2, [*launcher, *step]),
+        ("Regroup beside the plain loop", 1, [*launcher, *batching]),
         ("A step of each strategy", 2, [*torchrun, *launcher, *strategies]),
     ]
 

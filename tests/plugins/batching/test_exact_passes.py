@@ -16,6 +16,7 @@ from support import Killed, TwoPass, assert_same_weights
 from trainbus_accumulate import Accumulate
 from trainbus_batching import MicroBatch, Regroup
 from trainbus_checkpoint import Checkpoint
+from trainbus_optim import LossWeight
 from trainbus_precision import Precision
 from trainbus_speed import Compile
 
@@ -174,6 +175,14 @@ def test_a_resumed_run_with_dropout_is_the_whole_one_bit_for_bit(plugins, tmp_pa
     (resumed, model), (whole, expected) = fit("cut"), fit("whole")
     assert resumed == whole
     assert_same_weights(model, expected)
+
+
+def test_the_loss_weight_plugin_counts_each_pass():
+    plugins = [Regroup(pass_cost=2), LossWeight(lambda batch: (batch["labels"] >= 0).sum())]
+    trainer = tb.Trainer([*plugins, Accumulate(2)], max_epochs=1)
+    trainer.fit(model := Text("tokens", weighted=False), data("tokens"))
+    plain(expected := Text("tokens"), data("tokens"), 2)
+    assert_same_weights(model, expected, 1e-9)
 
 
 def test_each_optimizer_gets_the_whole_window_of_its_own_loss():

@@ -126,3 +126,19 @@ def test_under_a_real_cap_the_plain_step_fails_and_auto_gives_its_update(pair):
     assert "allocate memory" in error
     assert size < 128
     torch.testing.assert_close(weight, layer.weight - 0.1 * layer.weight.grad)
+
+
+@pytest.mark.cuda
+def test_auto_fits_a_batch_under_a_cap_on_the_gpus_memory():
+    net = torch.nn.Sequential(torch.nn.Linear(4, 2**18), torch.nn.Tanh(), torch.nn.Linear(2**18, 1))
+    trainer = tb.Trainer([auto := MicroBatch()], device="cuda", max_epochs=1)
+    trainer.provide("training_step")(lambda batch: net(batch).square().mean())
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 2**29
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:  # The whole batch's hidden layer alone takes 1 GiB.
+        trainer.fit(net, [torch.randn(1024, 4)], optimizers=torch.optim.SGD(net.parameters(), 1e-6))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert trainer.progress.step == 1
+    assert auto.size <= 256

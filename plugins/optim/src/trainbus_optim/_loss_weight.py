@@ -53,8 +53,10 @@ class LossWeight:
         return (yield)
 
     @tb.hookimpl(wrapper=True)
-    def training_step(self, batch_idx: int) -> Wrapper:
+    def training_step(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> Wrapper:
         weight = self._weights.get(batch_idx)  # A strategy's stand-in batch may have none.
+        if trainer.window is not None and trainer.window.passes:
+            weight = self.count(batch)  # A pass has other rows than any batch that was counted.
         result = yield
         output = {"loss": result} if isinstance(result, Tensor) else result
         if weight is None or not isinstance(output, Mapping):
