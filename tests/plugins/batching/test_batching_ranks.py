@@ -1,5 +1,7 @@
 """The three plugins on two real ranks."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -28,7 +30,10 @@ strategies = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 
 @pytest.mark.parametrize(
     ("strategy", "plugins"),
-    [("ddp", "regroup"), ("ddp", "micro-batch"), ("zero", "both"), *(("fsdp", p) for p in PLUGINS)],
+    [
+        pytest.param(*case, marks=() if case == ("ddp", "both") else pytest.mark.batching)
+        for case in itertools.product(STRATEGIES, PLUGINS)
+    ],
 )
 def test_ranks_with_other_cuts_and_uneven_data_give_one_process_s_weights(strategy, plugins, pair):
     # Rank 0 has nothing to trim at first, and rank 1 has no batch in the last window.
@@ -56,6 +61,7 @@ def test_ranks_with_other_cuts_and_uneven_data_give_one_process_s_weights(strate
 
 
 @strategies
+@pytest.mark.batching
 def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight(strategy, pair):
     lengths = [1, 9, 2, 8, 3, 9, 1, 7, 8, 1, 9, 2, 1, 9, 2]
 
@@ -76,6 +82,7 @@ def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight(strategy, pair):
 
 
 @strategies
+@pytest.mark.batching
 def test_every_rank_refuses_auto_and_an_unknown_weight(strategy, pair):
     def fit(rank):
         return [

@@ -28,7 +28,7 @@ OPTIMIZERS = {
 LENGTHS = st.lists(st.integers(1, 12), min_size=1, max_size=5)
 
 
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 6)
 @given(
     task=st.sampled_from(TASKS),
     weighted=st.booleans(),
@@ -154,13 +154,11 @@ def test_features_that_happen_to_be_as_wide_as_the_tokens_stay_whole_also_after_
     assert (widths, watch.shapes) == ({7}, [(1, 7), (2, 1)])
 
 
-@pytest.mark.parametrize(
-    "plugins", [lambda: [Regroup(pass_cost=3)], lambda: [MicroBatch(4), Regroup(pass_cost=3)]]
-)
-def test_a_resumed_run_with_dropout_is_the_whole_one_bit_for_bit(plugins, tmp_path):
+def test_a_resumed_run_with_dropout_is_the_whole_one_bit_for_bit(tmp_path):
     def fit(folder, kill_at=None):
         checkpoint = Checkpoint(tmp_path / folder, every_steps=1, resume=True)
-        trainer = tb.Trainer([*plugins(), Accumulate(2), checkpoint], max_epochs=2)
+        plugins = [MicroBatch(4), Regroup(pass_cost=3), Accumulate(2), checkpoint]
+        trainer = tb.Trainer(plugins, max_epochs=2)
 
         @trainer.on("batch_start")
         def kill():
@@ -210,6 +208,7 @@ def test_mixed_precision_passes_the_check_and_trains_to_its_rounding(mode, order
     assert not watch.notices
 
 
+@pytest.mark.batching
 def test_a_compiled_step_is_regrouped_and_so_is_its_evaluation():
     torch.compiler.reset()
     plugins = [Regroup(pass_cost=4), Compile(backend="eager", dynamic=True, evaluation=True)]

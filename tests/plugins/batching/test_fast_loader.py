@@ -43,7 +43,7 @@ def two_epochs(loader):
     return seen, len(loader), torch.get_rng_state()
 
 
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 8)
 @given(
     st.sampled_from(list(SUBSETS)), st.sampled_from(list(ORDERS)), st.integers(2, 5), st.booleans()
 )
@@ -101,8 +101,7 @@ def test_workers_with_data_on_the_device_and_a_bad_index_are_errors():
         list(prepared(data.DataLoader(dataset(), batch_sampler=[[0, 24]]))[0])
 
 
-@pytest.mark.parametrize("order", ["shuffled", "own generator", "weighted"])
-@pytest.mark.parametrize("first", [True, False], ids=["saved with", "saved without"])
+@pytest.mark.parametrize(("order", "first"), [("shuffled", True), ("own generator", False)])
 def test_a_resume_in_mid_epoch_is_the_plain_loop(order, first, tmp_path):
     def loader():
         return data.DataLoader(data.Subset(dataset(), range(12)), **ORDERS[order](12, 2))

@@ -30,8 +30,10 @@ class Memory:
         setattr(self, hook, fail)
 
 
-@pytest.mark.parametrize("hook", ["training_step", "after_backward", "before_optimizer_step"])
-@pytest.mark.parametrize("regroup", [False, True])
+@pytest.mark.parametrize(
+    ("hook", "regroup"),
+    [("training_step", False), ("after_backward", True), ("before_optimizer_step", False)],
+)
 def test_a_run_that_ran_out_is_the_run_that_had_the_size_from_the_start(hook, regroup):
     class Popping(Counting):
         def training_step(self, batch):

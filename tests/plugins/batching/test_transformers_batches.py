@@ -57,6 +57,7 @@ JOBS = {
 
 @pytest.mark.filterwarnings("ignore:Creating a tensor from a list of numpy")
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.batching
 def test_training_and_prediction_are_those_of_the_collators_batches(job):
     build, collator, label = JOBS[job]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(WORDS, "a"))

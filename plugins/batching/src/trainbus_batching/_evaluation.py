@@ -128,13 +128,21 @@ class Evaluation:
                 f"the value of {names[0]!r} depends on the cut. If it is a mean over tokens, log "
                 "it with `batch_size=tokens`"
             )
-        listeners = trainer.listeners("eval_batch_end")
-        if self._name == "predict_step" or any("output" in each.arguments for each in listeners):
+        if self._output_is_used():
             (output,) = whole.results
             form = Outputs.learn(output, small.widths, parts.results, pieces, whole.tolerance)
             known = {} if loader.outputs is None else loader.outputs.padded
             loader.outputs = Outputs({p: {**known.get(p, {}), **d} for p, d in form.padded.items()})
         loader.checked = trimmed_axes([small], pieces) | (loader.checked or frozenset())
+
+    def _output_is_used(self) -> bool:
+        """Joining a language model's logits takes time and memory, so it is not done in vain."""
+        listeners = self._trainer.listeners
+        return (
+            self._name == "predict_step"
+            or any("output" in listener.arguments for listener in listeners("eval_batch_end"))
+            or any(listener.role == "wrapper" for listener in listeners(self._name))
+        )
 
     def _leave_whole(self, loader: _Loader, reason: CutError) -> None:
         loader.stays_whole = True

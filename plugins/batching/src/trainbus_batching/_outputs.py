@@ -116,7 +116,7 @@ def _joined_array(
         part, rows = whole[_region(whole, piece, padded)], np.array(piece.rows)
         if part.shape[1:] != field.shape[1:]:
             raise CutError(f"{name_of(path)} that it returns has another shape in each pass")
-        if is_tensor:
+        if isinstance(part, Tensor):
             index = torch.from_numpy(rows).to(part.device, non_blocking=not part.is_mps)
             part.index_copy_(0, index, field)
         else:

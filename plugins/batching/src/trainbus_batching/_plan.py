@@ -17,7 +17,7 @@ from trainbus_batching._rows import Numbers, Piece, Rows, even_pieces
 _WORTH_CUTTING = 0.97  # The cost is an estimate, so a smaller gain than this may be none.
 _SMALL_ROW = 256  # A field with more values a row, such as an image, makes rows cost memory.
 # What a pass costs for each parameter and each module, in the arithmetic that takes as long.
-_FIXED_ON_CPU = 100, 5e6
+_FIXED_ON_CPU = 220, 5e6
 _FIXED_ON_ACCELERATOR = 600, 5e9
 
 
@@ -97,7 +97,8 @@ def _cheapest(
     def capacity(widths: Numbers) -> Numbers:
         pairs = widths[:, None]
         rows = np.where(pairs <= limits, largest * limits // pairs, 0).min(2).max(1)
-        return np.minimum(rows, most or len(lengths))
+        allowed: Numbers = np.minimum(rows, most or len(lengths))
+        return allowed
 
     alone = capacity(lengths).tolist()
     # Sorting by the sum may not sort each axis, and then a run can be wider than its last row.
@@ -127,7 +128,7 @@ def _form(rows: Rows) -> Hashable:
 
     That includes the number of rows: without a "loss_weight", a small batch's rows weigh more.
     """
-    fields: list[Hashable] = []
+    fields: list[object] = []
     for path, field in rows.fields.items():
         if is_array(field):
             shape = tuple(field.shape[2 if path in rows.axes else 1 :])
@@ -136,7 +137,8 @@ def _form(rows: Rows) -> Hashable:
             fields.append((path, id(field)))  # Comparing its value would wait for the device.
         else:
             fields.append((path, field if is_constant(field) else type(field)))
-    return type(rows.batch), len(rows), tuple(fields)
+    kind: object = type(rows.batch)
+    return kind, len(rows), tuple(fields)
 
 
 def _rows_are_small(rows: Rows) -> bool:
