@@ -10,6 +10,7 @@ import pytest
 import trainbus as tb
 from support import ROOT
 from trainbus_checkpoint import Checkpoint
+from trainbus_distributed import DDP
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -37,7 +38,7 @@ def test_the_hook_reference_is_current_and_has_every_hook(tmp_path):
         (ROOT / "docs/hooks.md").read_text(),
     )
     assert page.partition(writer["MARK"])[2] == writer["reference"](), "run docs/write_hooks.py"
-    hooks = vars(tb.Trainer([Checkpoint(tmp_path)]).hook)
+    hooks = vars(tb.Trainer([Checkpoint(tmp_path), DDP()]).hook)
     assert sorted(re.findall(r"^### (\w+)\n\n.*, \w+\. (?!None)", page, re.MULTILINE)) == sorted(
         hooks
     )

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import trainbus as tb
+from support import Regressor, batches, loader
 from trainbus.testing import check_plugin
 
 
@@ -29,6 +30,8 @@ class Decay:
 
 
 class SavedDecay(Decay):
+    before = ("clip-gradients",)
+
     def state_dict(self):
         return {"updates": self._updates}
 
@@ -250,3 +253,92 @@ def test_what_would_make_the_check_empty_is_refused(monkeypatch):
     monkeypatch.setenv("TRAINBUS_DISABLE", "Decay")
     with pytest.raises(AssertionError, match="TRAINBUS_DISABLE"):
         check_plugin(Decay)
+
+
+class Doubles:
+    def transform_gradients(self, optimizer):
+        for gradient in gradients(optimizer):
+            if gradient is not None:
+                gradient.mul_(2)
+
+
+def test_a_result_that_depends_on_the_place_beside_clipping_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"'Doubles' is listed before or .*`before = .*`after = "):
+        check_plugin(Doubles, examples=1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"after": ("clip-gradients",)},
+        {"traits": tb.Traits(order_free=True)},
+        {"transform_gradients": lambda self: setattr(self, "_seen", time.perf_counter())},
+    ],
+)
+def test_a_declared_order_or_one_that_does_not_matter_gets_no_warning(body, recwarn):
+    check_plugin(type("Ordered", (Doubles,), body), examples=1)
+    assert not recwarn.list
+
+
+def test_the_authors_own_model_and_data_are_trained():
+    class Forgetful:
+        _seen = 0
+
+        def transform_batch(self, model, batch):
+            assert isinstance(model, Regressor)
+            self._seen += 1
+            return batch[0] / self._seen, batch[1]
+
+    with pytest.raises(AssertionError, match=r"model\['net.0.weight'\].*Forgetful._seen"):
+        check_plugin(Forgetful, examples=1, model=Regressor, data=lambda: loader(shuffle=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": Regressor}, "Pass `data=`"),
+        ({"model": torch.nn.Identity(), "data": batches}, "each run needs a new one"),
+        ({"data": [1.0]}, "each run needs a new one"),
+        ({"ranks": 0}, "ranks=0"),
+    ],
+)
+def test_a_model_data_or_ranks_that_cannot_be_used_are_refused(options, message):
+    with pytest.raises(tb.ConfigurationError, match=message):
+        check_plugin(Doubles, **options)
+
+
+class RankNoise:
+    def transform_gradients(self, optimizer):
+        gradients(optimizer)[0].add_(torch.rand(()))
+
+
+class SumsItsBatches:
+    total = 0.0
+
+    def batch_start(self, batch):
+        self.total += batch[1].sum().item()
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def test_faults_that_only_ranks_show_are_named(pair):
+    def check(rank):
+        with pytest.raises(AssertionError, match=r"ranks end with different values of layers.0"):
+            check_plugin(RankNoise, examples=1, ranks=2)
+        with pytest.raises(AssertionError, match=r"on rank 1 = .*the trait `state_per_rank`"):
+            check_plugin(SumsItsBatches, examples=1, ranks=2)
+        check_plugin(type("Own", (SumsItsBatches,), {"state_per_rank": True}), examples=1, ranks=2)
+
+    pair(check)
+
+
+@pytest.mark.slow
+def test_ranks_are_started_if_there_are_none_and_their_errors_and_warnings_come_back():
+    with pytest.raises(AssertionError, match=r"ranks end with different values"):
+        check_plugin(RankNoise, examples=1, ranks=2)
+    with pytest.warns(UserWarning, match="'Doubles' is listed before or after"):
+        check_plugin(lambda: Doubles(), examples=1, ranks=2)

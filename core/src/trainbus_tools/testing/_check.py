@@ -2,69 +2,110 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import pickle
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import torch.distributed as dist
+from torch import nn
 
 from trainbus import options
 from trainbus._api.trainer import Trainer
 from trainbus._bus.discovery import AVAILABLE, Catalogue
 from trainbus._errors import ConfigurationError
+from trainbus._markers import PROVIDES
 from trainbus._state.rng import seed_everything
+from trainbus.inspection import is_sharded
+from trainbus.weights import plain_name
+from trainbus._traits import Traits
+from trainbus_tools.testing import _ranks
 from trainbus_tools.testing._counters import Auditor
-from trainbus_tools.testing._model import TinyModel, samples
-from trainbus_tools.testing._outcome import Outcome, differences, read_outcome
+from trainbus_tools.testing._outcome import Outcome, close, differences, read_outcome
 from trainbus_tools.testing._run import Batch, Run
 from trainbus_tools.testing._strategies import runs
+from trainbus_tools.testing._subject import Subject
 
 __tracebackhide__ = True  # pytest shows the author the message, and not our source
 
 # What generated runs are bound to be told.
-_EXPECTED = "`training_step` returned None|This fit applied no update"
+_EXPECTED = "`training_step` returned None|This fit applied no update|BatchNorm sees only"
+_RANK_TIMEOUT = 60.0
 
 
-def check_plugin(factory: Callable[[], object], *, examples: int = 20) -> None:
+def check_plugin(
+    factory: Callable[[], object],
+    *,
+    examples: int = 20,
+    model: Callable[[], nn.Module] | None = None,
+    data: Callable[[], Iterable[Any]] | None = None,
+    ranks: int = 1,
+) -> None:
     """Raise `AssertionError` unless a plugin keeps the counters right and resumes exactly.
 
     It trains `TinyModel` in a few fixed runs and `examples` generated ones, the same each time.
     Each is interrupted, resumed with a new plugin, and compared with the whole run. A plugin may
-    refuse a run, with `ConfigurationError` before the first batch, but not all.
+    refuse a run, with `ConfigurationError` before the first batch, but not all. It warns if the
+    result depends on the plugin's place in the list beside `ClipGradients`.
 
     Args:
         factory: Returns a new plugin, or a list with the plugins that it requires. It is called
             in an empty temporary working directory, which a resumed run inherits.
         examples: How many runs to generate.
+        model: Returns a new `trainbus.Module` to train in place of `TinyModel`. It needs `data`.
+        data: Returns new training data of a few batches.
+        ranks: How many processes train, under DDP. If a process group of that size exists, call
+            this on each of its ranks. Otherwise the processes are started here.
     """
-    # Not at the top: `_strategies` goes first, and says what to install if this is missing.
-    from hypothesis import HealthCheck, Phase, given, settings, strategies  # noqa: PLC0415
-
     if not callable(factory):
         raise ConfigurationError(
             f"`check_plugin` got {factory!r}, but a resumed run needs a new plugin. Pass the "
             "class, or a function such as `lambda: MyPlugin(...)`."
         )
     options.count(least=1).check(examples, "examples")
-    catalogue = Catalogue()
+    subject, catalogue = Subject(model, data, ranks), Catalogue()
     catalogue.find("optim")
-    installed, checker = catalogue.names(AVAILABLE), _Checker(factory)
+    if ranks > 1:
+        catalogue.find("ddp")
+    check = functools.partial(_check_all, factory, subject, _generate(examples))
+    if ranks == 1 or (dist.is_initialized() and dist.get_world_size() == ranks):
+        check()
+    else:
+        _ranks.launch(check, ranks, [factory, model, data])
+
+
+def _generate(examples: int) -> list[tuple[Run, int]]:
+    """Return some runs, each with a place at which to interrupt it."""
+    # Not at the top: `_strategies` goes first, and says what to install if this is missing.
+    from hypothesis import HealthCheck, Phase, given, settings, strategies  # noqa: PLC0415
+
+    cases = []
 
     @settings(
         max_examples=examples,
         derandomize=True,
         database=None,
         deadline=None,
-        phases=[Phase.generate],  # the runs are small already, and shrinking takes a minute
-        report_multiple_bugs=False,
+        phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     @given(runs(), strategies.integers(0, 30))
     def generated(run: Run, cut: int) -> None:
         # A plugin may rightly complain of a fit that is too short ever to validate.
-        checker.check(dataclasses.replace(run, validate_every=run.validate_every and 1), [cut])
+        cases.append((dataclasses.replace(run, validate_every=run.validate_every and 1), cut))
 
+    with Trainer(autoload=False, device="cpu").preserve_random():
+        generated()
+    return cases
+
+
+def _check_all(
+    factory: Callable[[], object], subject: Subject, generated: Sequence[tuple[Run, int]]
+) -> None:
+    installed, checker = Catalogue().names(AVAILABLE), _Checker(factory, subject)
     uneven = Run(
         batches=(Batch(2, 3), Batch(), Batch(fate="overflows"), Batch(fate="skipped"), Batch(1)),
         accumulate={0: 2, 2: 3} if "accumulate" in installed else {},
@@ -76,11 +117,14 @@ def check_plugin(factory: Callable[[], object], *, examples: int = 20) -> None:
         warnings.filterwarnings("ignore", _EXPECTED)
         checker.check(Run(), [7, 5], on_disk="checkpoint" in installed)  # mid-epoch, and an end
         checker.check(uneven, [5])
-        checker.check(Run(manual=True, epochs=2), [7])
-        generated()
-    if not checker.resumed:
-        cause = f"It refused them: {checker.refusal}" if checker.refusal else "It stopped them."
-        raise AssertionError(f"No run could be interrupted, so the plugin is unchecked. {cause}")
+        if subject.model is None:
+            checker.check(Run(manual=True, epochs=2), [7])
+        for run, cut in _ranks.gather(generated, subject.ranks)[0]:
+            checker.check(run, [cut])
+        if not checker.resumed:
+            cause = f"It refused them: {checker.refusal}" if checker.refusal else "It stopped them."
+            raise AssertionError(f"No run could be interrupted, so the plugin is unchecked. {cause}")
+        checker.check_order()
 
 
 class _Killed(BaseException):
@@ -107,26 +151,33 @@ class _Interrupter:
             self.place = (
                 f"step {progress.step} (epoch {progress.epoch}, batch {progress.batch_idx})"
             )
+            # As in a checkpoint, a plugin's state is rank 0's unless it declares otherwise.
+            own = [name for name, p in trainer.plugins.items() if Traits.of(p).state_per_rank]
             try:
                 self.state = pickle.loads(pickle.dumps(state))
             except Exception as error:
                 raise _unsavable(error) from error
+            shared = {k: v for k, v in self.state["plugins"].items() if k not in own}
+            self.state["plugins"] |= trainer.broadcast(shared)
             raise _Killed
         self.points += 1
 
 
 class _Checker:
-    def __init__(self, factory: Callable[[], object]) -> None:
+    def __init__(self, factory: Callable[[], object], subject: Subject) -> None:
         self.resumed, self.refusal = 0, ""
-        self._factory = factory
+        self._factory, self._subject = factory, subject
+        self._accepted: Run | None = None  # It is the first run that the plugin has trained.
+        self._unordered: list[str] = []  # These transform gradients, and declare no order.
         self._last: list[Any] = []
         self._names: list[str] = []
 
     def check(self, run: Run, cuts: Sequence[int], *, on_disk: bool = False) -> None:
         auditor, counter = Auditor(), _Interrupter()
         try:
-            with _new_folder():
+            with self._new_folder():
                 whole = self._fit(run, [auditor, counter])
+            self._accepted = self._accepted or run
             for cut in cuts if counter.points else ():
                 self._check_resume(run, whole, cut % counter.points)
             if on_disk and "checkpoint" not in self._names:
@@ -138,9 +189,33 @@ class _Checker:
             error.add_note(f"check_plugin: in {run}")
             raise
 
+    def check_order(self) -> None:
+        """Warn if listing the plugin before `ClipGradients` and after it give different results."""
+        if self._accepted is None or not self._unordered:
+            return
+        run, outcomes = dataclasses.replace(self._accepted, clip=False), []
+        for first in (True, True, False):
+            clip = [Catalogue().load("clip-gradients")(norm=0.1)]
+            with self._new_folder():
+                try:
+                    outcomes.append(self._fit(run, [] if first else clip, ahead=clip * first))
+                except ConfigurationError:
+                    return  # The plugin brings a ClipGradients of its own, or refuses one.
+        after, again, before = outcomes
+        varying = set(differences(after, again))
+        for key in differences(after, before):
+            if key not in varying and not close(after.get(key), before.get(key)):
+                warnings.warn(
+                    f"The result depends on whether {self._unordered[0]!r} is listed before or "
+                    f"after ClipGradients: {key[1]} differs. Say which is meant, with `before = "
+                    '("clip-gradients",)` or `after = ("clip-gradients",)`.',
+                    stacklevel=4,
+                )
+                return
+
     def _check_resume(self, run: Run, whole: Outcome, cut: int) -> None:
         interrupter = _Interrupter(cut)
-        with _new_folder():
+        with self._new_folder():
             with contextlib.suppress(_Killed):
                 self._fit(run, [interrupter])
             resumed = self._fit(run, [], interrupter.state)
@@ -149,7 +224,7 @@ class _Checker:
         if interrupter.state is not None and all(part == "private" for part, _ in differing):
             return
         # What differs between two whole runs, such as a time, cannot be expected of a resumed one.
-        with _new_folder():
+        with self._new_folder():
             varying = differences(whole, self._fit(run, []))
         if interrupter.state is None or any(part == "training" for part, _ in varying):
             raise AssertionError(
@@ -166,7 +241,7 @@ class _Checker:
             )
 
     def _check_saving(self, run: Run) -> None:
-        with _new_folder():
+        with self._new_folder():
             checkpoint = Catalogue().load("checkpoint")("check_plugin", every_steps=8)
             try:
                 self._fit(run, [checkpoint])
@@ -175,7 +250,9 @@ class _Checker:
                     raise _unsavable(error) from error
                 self.refusal = self.refusal or str(error)
 
-    def _fit(self, run: Run, extra: Sequence[object], state: Any = None) -> Outcome:
+    def _fit(
+        self, run: Run, extra: Sequence[object], state: Any = None, ahead: Sequence[object] = ()
+    ) -> Outcome:
         seed_everything(0)
         made = self._factory()
         plugins = list(made) if isinstance(made, (list, tuple)) else [made]
@@ -185,7 +262,7 @@ class _Checker:
                 "saved. Build a new one in each call, as `lambda: MyPlugin(...)` does."
             )
         self._last = plugins
-        trainer, model = run.trainer([*plugins, *extra]), TinyModel(run)
+        trainer = self._trainer(run, [*ahead, *plugins, *extra])
         self._names = [
             name
             for name, active in trainer.plugins.items()
@@ -198,8 +275,35 @@ class _Checker:
             )
         if state is not None:
             trainer.load_state_dict(state)
-        trainer.fit(model, model.data(), [samples(99, 2)])
-        return read_outcome(trainer, self._names)
+        self._subject.fit(trainer, run)
+        listening = {one.plugin for one in trainer.listeners("transform_gradients")}
+        self._unordered = [
+            name
+            for name in self._names
+            if name in listening and not _declares_order(trainer.plugins[name])
+        ]
+        outcome, *others = _ranks.gather(read_outcome(trainer, self._names), self._subject.ranks)
+        for rank, other in enumerate(others, 1):
+            _check_alike(trainer, outcome, other)
+            outcome |= {(part, f"{path} on rank {rank}"): v for (part, path), v in other.items()}
+        return outcome  # type: ignore[no-any-return]
+
+    def _trainer(self, run: Run, plugins: Sequence[object]) -> Trainer:
+        """Leave out the run's accumulation, and DDP, if the plugins do that work themselves."""
+        strategy = []
+        if self._subject.ranks > 1 and not any(_provides(p, "join_ranks") for p in plugins):
+            strategy = [Catalogue().load("ddp")(timeout=_RANK_TIMEOUT)]
+        if any(_provides(plugin, "window_size") for plugin in plugins):
+            run = dataclasses.replace(run, accumulate={})
+        return run.trainer([*strategy, *plugins])
+
+    @contextlib.contextmanager
+    def _new_folder(self) -> Iterator[None]:
+        """Work in an empty folder, which the ranks share."""
+        with tempfile.TemporaryDirectory() as own:
+            with contextlib.chdir(_ranks.gather(own, self._subject.ranks)[0]):
+                yield
+            _ranks.gather(None, self._subject.ranks)
 
     def _advice(self, differing: Sequence[tuple[str, str]]) -> str:
         held = [path for part, path in differing if part in ("attribute", "private")]
@@ -213,15 +317,38 @@ class _Checker:
                 "`load_state_dict` puts it all back, and that `fit_start`, which follows it, "
                 "resets none of it (`start_over` is the hook for that)."
             )
+        if self._subject.ranks > 1:
+            advice += " A state that differs between the ranks needs the trait `state_per_rank`."
         if all(part in ("attribute", "private") for part, _ in differing):
             advice += " If an attribute is meant to start afresh, begin its name with `_`."
         return advice
 
 
-@contextlib.contextmanager
-def _new_folder() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        yield
+def _check_alike(trainer: Trainer, first: Outcome, other: Outcome) -> None:
+    """Hold another rank's parameters to rank 0's, unless they are meant to differ."""
+    if trainer.provider("local_update"):
+        return
+    for name, parameter in trainer.model.named_parameters():
+        key = "training", f"model[{plain_name(name)!r}]"
+        if not is_sharded(parameter) and repr(first.get(key)) != repr(other.get(key)):
+            raise AssertionError(
+                f"The ranks end with different values of {name}. Each rank has its own batches and "
+                "random streams, so change weights and finished gradients alike on all: draw from "
+                "a generator with one seed, and agree with `trainer.reduce` or `trainer.broadcast`."
+            )
+
+
+def _provides(plugin: object, hook: str) -> bool:
+    target = Catalogue().load(plugin) if isinstance(plugin, str) else plugin
+    companions = getattr(target, "companions", ())
+    listed = companions if isinstance(companions, (list, tuple)) else [companions]
+    marked = hasattr(getattr(target, hook, None), PROVIDES)
+    return marked or any(_provides(companion, hook) for companion in listed)
+
+
+def _declares_order(plugin: object) -> bool:
+    declared = getattr(plugin, "before", ()) or getattr(plugin, "after", ())
+    return bool(declared) or Traits.of(plugin).order_free
 
 
 def _is_shared(plugin: object) -> bool:

@@ -95,6 +95,17 @@ class Auditor:
         self._seen["windows"] += 1
         self._seen["steps"] += applied
 
+    def after_rewind(self, trainer: Trainer) -> None:
+        """Count on from the counters that the fit has gone back to."""
+        progress, seen = trainer.progress, self._seen
+        self._readings = []
+        seen["batch_start"] = seen["batch_end"] = progress.batches.completed
+        seen["steps"] = progress.step
+        for index, counters in enumerate(progress.optimizers):
+            seen["windows"] = counters.step.completed
+            seen["applied", index] = counters.step.applied
+            seen["zeroings", index] = counters.zero_grad.completed
+
     def save_point(self, trainer: Trainer) -> None:
         self.epoch_start(trainer)
         progress, seen = trainer.progress, self._seen

@@ -40,9 +40,10 @@ class TinyModel(Module):
         if run.separate and not run.manual:
             vars(self)["training_step"] = self._separate_step
 
-    def data(self) -> Iterable[Pair]:
-        """Return the run's batches, each `(x, y)`."""
-        batches = [samples(index, batch.rows) for index, batch in enumerate(self.run.batches)]
+    def data(self, rank: int = 0) -> Iterable[Pair]:
+        """Return the run's batches, each `(x, y)`. Each rank has other samples."""
+        planned = enumerate(self.run.batches, 1000 * rank)
+        batches = [samples(index, batch.rows) for index, batch in planned]
         return batches if self.run.sized else _Unsized(batches)
 
     def forward(self, x: Tensor) -> Tensor:

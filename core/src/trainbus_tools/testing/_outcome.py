@@ -1,6 +1,7 @@
 """What a run ended with, as a flat mapping, so that a difference has a name."""
 
 import inspect
+import math
 import random
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -59,6 +60,16 @@ def _summarized(value: Any) -> Any:
 def differences(first: Outcome, second: Outcome) -> list[tuple[str, str]]:
     # By their reprs, which are exact for floats and make NaN equal itself.
     return [key for key in first | second if repr(first.get(key)) != repr(second.get(key))]
+
+
+def close(first: object, second: object) -> bool:
+    """Return whether two values of an outcome differ by rounding at most."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(close, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        if math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-7):
+            return True
+    return repr(first) == repr(second)
 
 
 def _leaves(path: str, value: Any, depth: int = 8) -> Iterator[tuple[str, object]]:

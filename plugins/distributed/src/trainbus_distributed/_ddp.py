@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 import trainbus as tb
 from trainbus import inspection
 from trainbus.options import Rule, flag, number
-from trainbus_distributed import _reduction, _replicas
+from trainbus_distributed import _local_updates, _reduction, _replicas
 from trainbus_distributed._strategy import Strategy, Wrapper, noting_step, skip_if_any, timed_out
 
 _REASON_BYTES = 100  # A longer reason for a skip would need a second collective.
@@ -72,6 +72,7 @@ class DDP(Strategy):
         self._overlaps: bool = False
         self._reducer: _reduction.Reducer | None = None
         self._armed: bool = False
+        self._local: bool = False  # It is true if this window's gradients are not averaged.
         self._synced_norms: bool = False
         self._backward_follows: bool = False
         self._any_loss: bool = False  # It is true if any rank has a loss in this window.
@@ -101,10 +102,12 @@ class DDP(Strategy):
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
         self._means = trainer.broadcast(self._means)  # A rank added on resuming has none.
+        _local_updates.check_setup(trainer)
         own = set(model.parameters())
-        _reduction.copy_from_rank_zero(
-            p for p in inspection.parameters_of(trainer.optimizers) if p not in own
-        )
+        if not (trainer.progress.step and _local_updates.possible(trainer)):
+            _reduction.copy_from_rank_zero(
+                p for p in inspection.parameters_of(trainer.optimizers) if p not in own
+            )
         step = trainer.provider("training_step")
         one_loss = len(trainer.optimizers) == 1 or not (step and "optimizer_idx" in step.arguments)
         sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
@@ -126,9 +129,25 @@ class DDP(Strategy):
             )
         if runs and self.broadcast_buffers:
             _replicas.share_buffers(trainer, trainer.model)
-        if runs and self._overlaps:
+        self._local = runs and _local_updates.possible(trainer) and _local_updates.ask(trainer)
+        if self._local:
+            self._reducer = None  # It would count the parameters used here in its next reduction.
+        elif runs and self._overlaps:
             self._update_reduction(trainer)
         return runs
+
+    @tb.provides
+    def should_skip(self, trainer: tb.Trainer, requested: bool) -> bool:
+        if self._local:  # Even a plugin that `skips_alike` now sees other gradients on each rank.
+            return any(self._gather(trainer, "the gradient hooks", requested))
+        return super().should_skip(trainer, requested)
+
+    @tb.hookimpl(optionalhook=True)
+    def per_rank_keys(self, trainer: tb.Trainer) -> Sequence[str]:
+        return ("model", "optimizers") if _local_updates.possible(trainer) else ()
+
+    def _weight(self, batch_idx: int) -> float:
+        return 1.0 if self._local else super()._weight(batch_idx)
 
     def _may_start_without_waiting(self) -> bool:
         return not self._synced_norms
@@ -157,6 +176,9 @@ class DDP(Strategy):
     ) -> None:
         if optimizer is not optimizers[0]:
             return
+        if self._local:
+            skip_if_any(trainer, self._gather(trainer, "a local update", trainer.updates.skipping))
+            return
         if self._overlaps:
             self._average_newly_unfrozen(trainer)
             self._agree_after_backward(trainer)
@@ -178,7 +200,8 @@ class DDP(Strategy):
         if not (steady and _may_rescale(trainer)):
             mean = self._mean_weight(trainer, self._gather(trainer, "the forward pass", mine))
             self._any_loss = mean > 0
-            return mean
+            # In a local update a rank with no loss steps without gradients, to keep its counters.
+            return (total or mean) if self._local else mean
         # Waiting here for the slowest rank would be the largest cost of a step. So assume that
         # the weight has not changed, and check that after the backward pass.
         assert self._messenger is not None
@@ -219,7 +242,7 @@ class DDP(Strategy):
                 trainer.updates.skip("no batch of the window gave a loss")
             elif mean != assumed:
                 trainer.hook.rescale_gradients(optimizers, assumed / mean)
-        return super().window_loss(trainer, loss, optimizers)
+        return loss if self._local else super().window_loss(trainer, loss, optimizers)
 
     def teardown(self, error: BaseException | None) -> None:
         super().teardown(error)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import trainbus as tb
 from trainbus.inspection import is_sharded
 from trainbus_distributed._reduction import copy_from_rank_zero
-from trainbus_distributed._replicas import buffers_kept
+from trainbus_distributed._replicas import kept
 
 Wrap = type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
 
@@ -120,7 +120,7 @@ def recompute_in_backward(unit: nn.Module) -> None:
     """Keep no activations of the unit. Its name, class and state's keys stay as they are."""
 
     def contexts() -> tuple[Any, Any]:  # BatchNorm must not count the second pass.
-        return contextlib.nullcontext(), buffers_kept(unit)
+        return contextlib.nullcontext(), kept(unit.buffers())
 
     unit.forward = functools.partial(
         checkpoint, unit.forward, use_reentrant=False, context_fn=contexts

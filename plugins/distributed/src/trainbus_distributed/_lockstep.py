@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import inspection, options
+from trainbus_distributed import _local_updates
 from trainbus_distributed._module_calls import ModuleCalls
 from trainbus_distributed._stand_ins import CANDIDATES, StandIn
 from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any, timed_out
@@ -81,6 +82,7 @@ class Lockstep(Strategy):
         self._calls = ModuleCalls(trainer.model, set(units), announce)
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        _local_updates.refuse(trainer, f"under {self.name!r} no rank holds a whole gradient")
         super().prepare_model(trainer, model)
         if trainer.stage == "train" and not inspection.is_automatic(model):
             raise tb.ConfigurationError(

@@ -62,7 +62,7 @@ def usage(parameters: Sequence[Tensor]) -> tuple[int, int]:
 def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]], gloo: Any) -> None:
     """Average the gradients that any rank has, in one reduction for each type and device."""
     ranks = len(usages)
-    dense: dict[object, list[Tensor]] = {}
+    dense = []
     for at, parameter in enumerate(parameters):
         if not any(used >> at & 1 for used, _ in usages):
             continue
@@ -74,14 +74,20 @@ def average(parameters: Sequence[Tensor], usages: Sequence[tuple[int, int]], glo
             parameter.grad = share.to(parameter.device)
         else:
             parameter.grad = gradient
-            dense.setdefault((gradient.device, gradient.dtype), []).append(gradient)
-    for gradients in dense.values():
-        flat = torch.cat([gradient.reshape(-1) for gradient in gradients]).div_(ranks)
+            dense.append(gradient)
+    average_in_place(dense, ranks)
+
+
+@torch.no_grad()
+def average_in_place(tensors: Iterable[Tensor], ranks: int) -> None:
+    kinds: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    for alike in kinds.values():
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(ranks)
         dist.all_reduce(flat)
-        for gradient, mean in zip(
-            gradients, flat.split([g.numel() for g in gradients]), strict=True
-        ):
-            gradient.copy_(mean.view_as(gradient))
+        for tensor, mean in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+            tensor.copy_(mean.view_as(tensor))
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Keeping the ranks' models alike where gradients do not: at the start, and in their buffers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,14 +29,14 @@ def drifting_state(model: nn.Module) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    own = [(buffer, buffer.clone()) for buffer in model.buffers()]
+def kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    own = [(tensor, tensor.detach().clone()) for tensor in tensors]
     try:
         yield
     finally:
-        for buffer, kept in own:
-            if buffer.shape == kept.shape:
-                buffer.data.copy_(kept)  # `.data` hides this from autograd's version check.
+        for tensor, values in own:
+            if tensor.shape == values.shape:
+                tensor.data.copy_(values)  # `.data` hides this from autograd's version check.
 
 
 def _saved_buffers(model: nn.Module) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import inspection, options
-from trainbus_distributed import _data_shards, _launch, _process_group, _reduction, _replicas
+from trainbus_distributed import _data_shards, _launch, _local_updates, _process_group, _reduction, _replicas, hookspecs
 from trainbus_distributed._messenger import Messenger
 from trainbus_distributed._random_streams import RandomStreams
 
@@ -32,6 +32,7 @@ class Strategy:
     """Runs the ranks together. A subclass adds how their gradients are combined."""
 
     name: str
+    hookspecs: object = hookspecs
     traits = tb.Traits(order_free=True, skips_alike=True, state_optional=True, state_per_rank=True)
 
     def __init__(self, processes: int | None, timeout: float, shard: bool) -> None:
@@ -100,7 +101,8 @@ class Strategy:
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         _replicas.check_alike(trainer, model)
-        _reduction.copy_from_rank_zero(model.parameters())
+        if not (model is self._model and _local_updates.possible(trainer)):
+            _reduction.copy_from_rank_zero(model.parameters())
         if model is not self._model:  # In a later run, each rank keeps its own buffers.
             _replicas.share_buffers(trainer, model)
         self._model = model
@@ -116,11 +118,13 @@ class Strategy:
     def evaluation_context(
         self, trainer: tb.Trainer, model: nn.Module
     ) -> AbstractContextManager[None] | None:
-        """Give this rank its own buffers back after `evaluation_start` has replaced them."""
-        return _replicas.buffers_kept(model) if trainer.rank else None
+        """Give this rank its own tensors back after `evaluation_start` has replaced them."""
+        own = [*model.buffers(), *_local_updates.drifting(trainer, model)]
+        return _replicas.kept(own) if trainer.rank else None
 
     def evaluation_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
         """Evaluate one model, rank 0's. Any averaged weights are in place by now."""
+        _reduction.copy_from_rank_zero(_local_updates.drifting(trainer, model))
         _replicas.share_buffers(trainer, model)
 
     # These methods provide the trainer's collectives.
@@ -152,6 +156,10 @@ class Strategy:
         if is_tensor:
             return torch.stack(values).amin(0) if op == "min" else torch.stack(values).amax(0)
         return min(values) if op == "min" else max(values)
+
+    @tb.provides
+    def average_tensors(self, trainer: tb.Trainer, tensors: Iterable[Tensor]) -> None:
+        _local_updates.average(trainer, tensors)
 
     # These methods share out the data.
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus.weights import saved_order
+from trainbus_distributed import _local_updates
 from trainbus_distributed._ddp import DDP
 
 State = Mapping[str, Any]
@@ -30,6 +31,7 @@ class ZeRO(DDP):
         self._shares: dict[int, _Share] = {}
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
+        _local_updates.refuse(trainer, "under 'zero' a rank updates only some of the parameters")
         super().fit_start(trainer, model)
         for index, optimizer in enumerate(trainer.optimizers):
             _check(optimizer, trainer.updates.needs_closure(index), trainer.rank)
