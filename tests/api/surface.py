@@ -57,7 +57,9 @@ def current():
         *PACKAGES,
         "trainbus.testing",
         "trainbus.inspection",
+        "trainbus.locks",
         "trainbus.options",
+        "trainbus.storage",
         "trainbus.weights",
     ):
         module = importlib.import_module(package)

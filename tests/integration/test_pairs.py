@@ -31,6 +31,7 @@ PLUGINS = {
     "progress": lambda kind, folder: kind(),
     "skip-non-finite": lambda kind, folder: kind(),
     "tensorboard": lambda kind, folder: kind(folder),
+    "time-limit": lambda kind, folder: kind(3600),
     "weight-average": lambda kind, folder: kind(0.5),
 }
 STRATEGIES = dict.fromkeys(

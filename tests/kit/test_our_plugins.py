@@ -34,6 +34,7 @@ FACTORIES = {
     "progress": lambda kind: kind(),
     "skip-non-finite": lambda kind: kind(),
     "tensorboard": lambda kind: kind("run"),
+    "time-limit": lambda kind: kind(3600),
     "weight-average": lambda kind: kind(0.5),
 }
 # A process group must not outlive its test in this process, so these get another, of one rank.

@@ -18,6 +18,7 @@ A fit::
           batch_end
         window_end, [should_validate], step_end, step_done, [should_stop], save_point
       epoch_end, [step_schedulers], step_done, [should_stop], save_point
+    rescue_point                           only after an interruption or a failure
     fit_end, teardown
 
 An evaluation, inside a fit or between `setup` and `teardown` of its own::
@@ -367,6 +368,18 @@ def final_weights() -> AbstractContextManager[object] | None:
     The `checkpoint` plugin enters it for the last save, inside those of `evaluation_weights`, so
     that `load_weights` and `export` give these weights. Put the training weights back on leaving:
     a longer resume goes on from them.
+    """
+
+
+@hookspec
+def rescue_point(error: Exception | None) -> None:
+    """The fit ends early, away from a `save_point`, and `trainer.state_dict()` is whole.
+
+    A validation was cut short by `trainer.interrupt`, or it or the training loader failed. A fit
+    that resumes from this state does the unfinished part again. Every rank emits the hook. Only
+    if it has a listener are validations cut short, and the errors of logs put off until a save.
+
+    - `error`: what this rank will raise next, or None.
     """
 
 

@@ -89,8 +89,10 @@ def text(*, optional: bool = False) -> Rule:
     return Rule(lambda value: isinstance(value, str) and value, "a name as a string", optional)
 
 
-def path(*, optional: bool = False) -> Rule:
-    """Accept a path as a string or a `Path`. A URL is refused."""
+def path(*, optional: bool = False, urls: bool = False) -> Rule:
+    """Accept a path as a string or a `Path`. A URL is refused, except with `urls=True`."""
+    if urls:
+        return Rule(lambda v: isinstance(v, (str, os.PathLike)), "a path or a URL", optional)
     return Rule(
         lambda value: isinstance(value, (str, os.PathLike)) and "://" not in str(value),
         "a path on a mounted disk",

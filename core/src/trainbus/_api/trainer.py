@@ -105,6 +105,7 @@ class Trainer:
     is_fork: bool = _field("is_fork")
     model: Any = _field("model")
     stage: str | None = _field("stage", '"train", "validate", "test" or "predict"; None if idle.')
+    interrupted: bool = _field("interrupted", "Whether this rank's fit has had an `interrupt`.")
     current_hook: str | None = _field("current_hook")
     window: Window | None = _field("window", "The batches of the running update.")
     loaders: Mapping[str, Loaders] = _field("loaders", "The prepared loaders, by stage and name.")
@@ -133,6 +134,7 @@ class Trainer:
         limits.check()
         self._state = RunState(limits, choose_device(device))
         self._bus = Bus(self._state, lambda: self)
+        self._bus.error_handlers["metrics_ready"] = self._state.interrupt
         self._logs = LogRouter(self._state, self._bus)
         self.hook = self._bus.hook
         self.updates = Updates(self._state, self._bus, self._logs)
@@ -182,6 +184,13 @@ class Trainer:
     def stop(self) -> None:
         """End the fit after the running window."""
         self._state.stop_requested = True
+
+    def interrupt(self, error: Exception | None = None) -> None:
+        """Stop a fit that is to be resumed. A validation is cut short, and run again on resuming.
+
+        `error` is raised once the run has been saved, or at once if no plugin would save it.
+        """
+        self._state.interrupt(error)
 
     def on(self, hook: str, *, every: int = 1, fork: bool | None = None) -> Callable[[F], F]:
         """Return a decorator that makes a function listen to `hook`, on every `every`-th call.

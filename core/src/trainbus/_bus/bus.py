@@ -66,6 +66,8 @@ class Bus:
         self.plugins: Sequence[Plugin] = ()
         self.result_watchers: dict[str, Callable[[Any], None]] = {}
         """By action, who is told a plugin's provider's result before any listener can fail."""
+        self.error_handlers: dict[str, Callable[[Exception], None]] = {}
+        """By event, who gets a listener's error. Unless that raises, the other listeners run."""
         self._manager = pluggy.PluginManager(PROJECT)
         self._place = place
         self.get_trainer = get_trainer
@@ -206,11 +208,27 @@ class Bus:
     def _add(self, name: str, implementations: Sequence[Implementation]) -> None:
         adapters = [
             pluggy_adapters.adapt(
-                self._after_wrap_call(i), self.specs[i.hook], self._add_note, self._teardown_errors
+                self._handling_errors(self._after_wrap_call(i)),
+                self.specs[i.hook],
+                self._add_note,
+                self._teardown_errors,
             )
             for i in implementations
         ]
         self._manager.register(pluggy_adapters.Registered(adapters), name)
+
+    def _handling_errors(self, listener: Implementation) -> Implementation:
+        if listener.role != "listener" or not (handle := self.error_handlers.get(listener.hook)):
+            return listener
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return listener.function(*arguments)
+            except Exception as error:
+                self._add_note(error, listener)
+                return handle(error)
+
+        return attrs.evolve(listener, function=call)
 
     def _after_wrap_call(self, implementation: Implementation) -> Implementation:
         for wrapper in self._call_wrappers if implementation.hook != "wrap_call" else ():

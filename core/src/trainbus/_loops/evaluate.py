@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from trainbus._bus.bus import Bus
+from trainbus._loops.rescue import Rescue
 from trainbus._state.loaders import Loaders, empty
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
@@ -23,6 +24,7 @@ def evaluate(
     stage: str,
     loaders: Loaders,
     around_batches: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    rescue: Rescue | None = None,
 ) -> list[list[Any]]:
     """Run `stage` over each loader. For "predict", return each loader's outputs."""
     hook, model = bus.hook, state.model
@@ -34,10 +36,12 @@ def evaluate(
             stack.enter_context(context)
         stack.enter_context(_eval_mode(model))
         stack.enter_context(torch.set_grad_enabled(getattr(model, "evaluate_with_grad", False)))
+        if rescue:
+            rescue.before_evaluation()
         hook.evaluation_start(stage)
         with around_batches():
             outputs = [
-                _run_loader(state, bus, stage, loader, index, name)
+                _run_loader(state, bus, stage, loader, index, name, rescue)
                 for index, (name, loader) in enumerate(loaders.items())
             ]
         hook.evaluation_end(stage)
@@ -45,11 +49,18 @@ def evaluate(
 
 
 def _run_loader(
-    state: RunState, bus: Bus, stage: str, loader: Iterable[Any], index: int, name: str | None
+    state: RunState,
+    bus: Bus,
+    stage: str,
+    loader: Iterable[Any],
+    index: int,
+    name: str | None,
+    rescue: Rescue | None,
 ) -> list[Any]:
     hook = bus.hook
     outputs, batch_idx = [], -1
-    for batch_idx, fetched in enumerate(itertools.islice(loader, state.limits.batches(stage))):
+    take = rescue.batches if rescue else itertools.islice
+    for batch_idx, fetched in enumerate(take(loader, state.limits.batches(stage))):
         state.progress.eval_batch_idx = batch_idx
         batch = hook.transfer_batch(fetched, batch_idx)
         hook.eval_batch_start(batch, batch_idx, index, name)
@@ -58,6 +69,8 @@ def _run_loader(
         if stage == "predict":
             outputs.append(move(result, torch.device("cpu")))  # They would fill the device.
     hook.eval_loader_end(index, name)
+    if rescue:
+        rescue.after_loader()
     if not any(hook.ranks_all_gather(batch_idx >= 0)):
         raise empty(loader, f"{stage} loader" if name is None else f"{stage} loader {name!r}")
     return hook.gather_predictions(outputs, loader) if stage == "predict" else outputs

@@ -8,6 +8,7 @@ It is the plain loop, with the batches of one update fetched together as a windo
         validate if that is due, and offer to save
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._loops.idle_windows import IdleWindows
 from trainbus._loops.open_epoch import open_epoch
 from trainbus._loops.passes import Passes
+from trainbus._loops.rescue import Rescue
 from trainbus._loops.validation import Validation
 from trainbus._state.loaders import empty
 from trainbus._state.run_state import RunState
@@ -37,23 +39,39 @@ class FitLoop:
         self._hook, self._active = bus.hook, bus.active
         self._first_epoch = state.progress.epoch
         self._idle = IdleWindows(state)
-        self._validation = Validation(state, bus)
+        self._rescue = Rescue(state, bus)
+        self._validation = Validation(state, bus, self._rescue)
         self._passes = Passes(state, bus, updates)
 
     def run(self) -> None:
-        state, hook, active = self._state, self._hook, self._active
+        state, hook = self._state, self._hook
         state.looping = True
         hook.fit_start()
         hook.idle_hooks()  # The answer is only a hint, and the loop has no use for it.
         hook.step_done(epoch_done=False)  # This closes what `fit_start` has logged.
         self._go_back()
+        with self._rescue.standing_by():
+            self._loop()
+        self._idle.warn_if_nothing_was_applied()
+        if (self._out_of_epochs() or self._out_of_steps()) and not state.progress.unfinished:
+            self._validation.warn_if_unused()
+        state.looping = False
+        hook.fit_end()
+
+    def _loop(self) -> None:
+        state, active = self._state, self._active
+        fetch = self._fetch_window
+        if self._rescue.wanted:
+            fetch = functools.partial(self._rescue.fetch, self._fetch_window)
+        if state.progress.unfinished not in (None, "epoch_start"):
+            self._finish_cut_step()
         stopping = self._stop_is_due()
         finished = self._out_of_epochs()
         while not finished:
             # A stop that falls on an epoch's last window still lets the epoch end.
             if stopping and not self._epoch_is_over():
                 break
-            batches = self._fetch_window()
+            batches = fetch()
             if state.going_back and self._go_back():  # `epoch_start` has asked for it.
                 continue
             wanted = active.should_run_window(batches) if active.should_run_window else batches
@@ -77,11 +95,20 @@ class FitLoop:
                 finished = self._offer_to_save(epoch_done, stopping)
             if state.going_back and self._go_back():
                 stopping, finished = self._stop_is_due(), self._out_of_epochs()
-        self._idle.warn_if_nothing_was_applied()
-        if finished or self._out_of_steps():
-            self._validation.warn_if_unused()
-        state.looping = False
-        hook.fit_end()
+
+    def _finish_cut_step(self) -> None:
+        """Carry on from a validation that was cut short, to the save that would have followed."""
+        if self._state.training.cursor.iterator is None:
+            open_epoch(self._state, self._bus)  # This also restores the random streams.
+        self._validation.run_unfinished()
+        self._hook.step_done(epoch_done=False)
+        self._go_back()
+        stopping = self._stop_is_due()
+        if self._out_of_steps() or self._out_of_epochs():
+            self._validation.at_epoch_end()
+        self._offer_to_save(False, stopping)
+        self._go_back()
+        self._hook.ranks_barrier()  # A request to stop reaches the other ranks with a message.
 
     def _fetch_window(self) -> list[Any]:
         state, size = self._state, 1

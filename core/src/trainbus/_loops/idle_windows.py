@@ -28,7 +28,7 @@ class IdleWindows:
         if self.in_a_row == _TOO_MANY:
             self._refuse_if_endless()
             warnings.warn(
-                f"The last {_TOO_MANY} windows applied no update. {_ADVICE}", stacklevel=4
+                f"The last {_TOO_MANY} windows applied no update. {_ADVICE}", stacklevel=5
             )
 
     def check_epoch(self, batches: int) -> None:

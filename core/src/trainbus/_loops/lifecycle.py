@@ -143,7 +143,7 @@ def _carry_on_or_start_over(state: RunState, bus: Bus) -> None:
         bus.hook.start_over()
     state.training.model = state.model
     state.training.offered = None
-    state.stop_requested = False
+    state.stop_requested = state.interrupted = False
     forget_unfinished(state.progress, state.training.batches_done)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from trainbus._bus.bus import Bus
 from trainbus._state import optimizer_state, snapshot
 from trainbus._state.data_cursor import Pass
-from trainbus._state.data_place import place_of
+from trainbus._state.data_place import pass_from, place_of
 from trainbus._state.data_resume import Seek
 from trainbus._state.run_state import RunState
 from trainbus._state.set_epoch import set_epoch
@@ -16,6 +16,7 @@ from trainbus._state.set_epoch import set_epoch
 
 def open_epoch(state: RunState, bus: Bus) -> None:
     training, cursor = state.training, state.training.cursor
+    saved = cursor.current if training.resume is None else pass_from(training.resume["data"])
     if training.resume is not None:
         seek = Seek(
             state, training.resume["data"], functools.partial(_start_epoch_again, state, bus)
@@ -37,7 +38,12 @@ def open_epoch(state: RunState, bus: Bus) -> None:
             streams.capture(), groups=[len(o.param_groups) for o in state.optimizers]
         )
         set_epoch(cursor, state.progress.epoch)
-        bus.hook.epoch_start()
+        if state.progress.unfinished == "epoch_start":
+            cursor.current.groups = saved.groups
+            _start_epoch_again(state, bus, saved)
+            state.progress.unfinished = None
+        else:
+            bus.hook.epoch_start()
         cursor.current.opened = streams.capture()
         cursor.iterator = iter(cursor.loader)
         cursor.used = True

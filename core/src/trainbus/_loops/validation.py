@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainbus._bus.bus import Bus
 from trainbus._loops import preflight
 from trainbus._loops.evaluate import evaluate
+from trainbus._loops.rescue import Rescue
 from trainbus._state.run_state import RunState
 from trainbus.inspection import local_shard, uncompiled
 
@@ -35,8 +36,9 @@ def prepare_validation(state: RunState, bus: Bus) -> bool:
 class Validation:
     """The validations of one fit."""
 
-    def __init__(self, state: RunState, bus: Bus) -> None:
+    def __init__(self, state: RunState, bus: Bus, rescue: Rescue) -> None:
         self._state, self._bus = state, bus
+        self._rescue = rescue if rescue.wanted else None
         self._first_step = state.progress.step
         self._has_run = False
         self._warned_of_buffers = False
@@ -48,8 +50,23 @@ class Validation:
     def run_if_due(self, applied: bool, *, epoch_done: bool) -> None:
         state, bus = self._state, self._bus
         if prepare_validation(state, bus) and bus.hook.should_validate(applied, epoch_done):
-            evaluate(state, bus, "validate", state.training.val, self._watching_buffers)
-            state.progress.validated = self._has_run = True
+            self._run("validation" if epoch_done else "update" if applied else "skip")
+
+    def run_unfinished(self) -> None:
+        """Do again what was cut short after a window, up to `step_end`."""
+        progress = self._state.progress
+        unfinished, progress.unfinished = progress.unfinished, None
+        if unfinished in ("update", "skip"):  # One at an epoch's end comes round by itself.
+            if prepare_validation(self._state, self._bus):
+                self._run(unfinished)
+            self._bus.hook.step_end(unfinished == "update")
+
+    def _run(self, unfinished: str) -> None:
+        state, rescue = self._state, self._rescue
+        with rescue.validating(unfinished) if rescue else contextlib.nullcontext():
+            loaders = state.training.val
+            evaluate(state, self._bus, "validate", loaders, self._watching_buffers, rescue)
+        state.progress.validated = self._has_run = True
 
     def warn_if_unused(self) -> None:
         state, every = self._state, self._state.limits.validate_every

@@ -51,7 +51,10 @@ class Seek:
         self._follow_changed_batches()
         own_state = place["loader"] if self._can_load() else None
         begun = bool(progress.batch_idx or cursor.current.offset)
-        if own_state is None and (place["laps"] or (begun and not place["exhausted"])):
+        # Persistent workers carry their random states into the next epoch, so they are replayed.
+        persistent = own_state is None and getattr(self._loader, "persistent_workers", False)
+        exhausted = place["exhausted"] and not persistent
+        if own_state is None and (place["laps"] or (begun and not exhausted)):
             _check_fresh(self._loader)
         try:
             if own_state is None:
@@ -64,11 +67,11 @@ class Seek:
                 self._start_persistent_workers(progress.epoch)
             else:
                 self._loader.load_state_dict(own_state)
-            if begun and not place["exhausted"]:
+            if begun and not exhausted:
                 self._reopen(replay=own_state is None)
             elif own_state is not None and isinstance(self._loader, DataLoader):
                 iter(self._loader)  # It applies a state on its next pass, and that pass is over.
-            if begun and place["exhausted"]:
+            if begun and exhausted:
                 cursor.iterator, cursor.exhausted = iter(()), True
             if not begun:
                 cursor.current = Pass()

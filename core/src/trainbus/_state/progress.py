@@ -48,7 +48,8 @@ class Progress:
 
     `epoch` and `batch_idx` index the running batch, or between windows the next one. `step`
     counts the windows in which an update was applied. `validated` tells whether validation has
-    run since the last window.
+    run since the last window. `unfinished` names what a fit was cut short in, and the next one
+    does again: "epoch_start", "validation", or the validation after an "update" or a "skip".
     """
 
     epoch: int = 0
@@ -58,6 +59,7 @@ class Progress:
     validated: bool = attrs.field(default=False, eq=False)
     batches: Tracker = attrs.Factory(Tracker)
     optimizers: list[OptimizerProgress] = attrs.Factory(list)
+    unfinished: str | None = attrs.field(default=None, eq=False, kw_only=True)
 
     @property
     def zero_grad(self) -> Tracker:
@@ -74,6 +76,7 @@ def load_progress(progress: Progress, state: Mapping[str, Any]) -> None:
     """Fill `progress` in place from `attrs.asdict` of another."""
     for name in ("epoch", "batch_idx", "step", "validated"):
         setattr(progress, name, state[name])
+    progress.unfinished = state.get("unfinished")
     progress.batches = Tracker(**state["batches"])
     progress.optimizers = [
         OptimizerProgress(Tracker(**counters["zero_grad"]), StepTracker(**counters["step"]))

@@ -1,9 +1,10 @@
 """Seeding, saving and restoring random streams."""
 
 import contextlib
+import copy
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -47,6 +48,11 @@ class RandomStreams:
         for path, generator in all_generators(deep).items():
             if id(generator) not in known:
                 self._streams.setdefault(plain_name(path), generator)
+
+    def only(self, names: Collection[str]) -> "RandomStreams":
+        part = copy.copy(self)
+        vars(part)["_streams"] = {k: v for k, v in self._streams.items() if k in names}
+        return part
 
     def capture(self) -> dict[str, Any]:
         """Return every state, as tensors and plain Python values."""

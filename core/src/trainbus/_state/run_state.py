@@ -75,6 +75,11 @@ class RunState:
     schedulers: Sequence[Any] = attrs.Factory(list)
     training: Training = attrs.Factory(Training)
     stop_requested: bool = False
+    interrupted: bool = False
+    """Whether the stop is urgent, and the run is to be resumed."""
+    failure: Exception | None = None
+    """An error that is raised once the run has been saved."""
+    defers_failures: bool = False
     looping: bool = False
     """Whether the run is between `fit_start` and `fit_end`."""
     going_back: Callable[[], None] | None = None
@@ -87,3 +92,9 @@ class RunState:
     """The window sizes that went into it, by epoch."""
     longest_epoch: int | None = None
     """The most batches that any rank's training loader has; None if one is unsized."""
+
+    def interrupt(self, error: Exception | None = None) -> None:
+        if error is not None and not self.defers_failures:
+            raise error
+        self.failure = self.failure or error
+        self.stop_requested = self.interrupted = True

@@ -2,21 +2,23 @@
 
 import contextlib
 import os
+import signal
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import attrs
 
 import trainbus as tb
 from trainbus import options
+from trainbus.storage import URL, Location, locate
 from trainbus_checkpoint import (
     _dtensors,
     _files,
     _packing,
     _restoring,
     _run_folder,
+    _slurm,
     hookspecs,
 )
 from trainbus_checkpoint._finite import FiniteCheck
@@ -24,20 +26,22 @@ from trainbus_checkpoint._saver import Saver
 from trainbus_checkpoint._signals import Signals, exit_error
 from trainbus_checkpoint._timer import Timer
 
-_RESUME = options.Rule(options.path().accepts, "True, False, or a path on a mounted disk")
+_RESUME = options.Rule(
+    lambda given: isinstance(given, (str, os.PathLike, URL)), "True, False, a path or a URL"
+)
 _MONITOR = options.Rule(lambda name: isinstance(name, str), "a metric's name", optional=True)
 _COUNT = options.count(least=1, optional=True)
 _SECONDS = options.number(above=0, optional=True)
 
 
-def _path(given: str | os.PathLike[str]) -> Path:
-    return Path(options.path().check(given, "directory", of="Checkpoint")).expanduser().absolute()
+def _path(given: str | os.PathLike[str] | Location) -> Location:
+    return locate(given, "directory", of="Checkpoint")
 
 
-def _source(given: Any) -> bool | Path:
+def _source(given: Any) -> bool | Location:
     if options.flag().accepts(given):
         return bool(given)
-    return _path(_RESUME.check(given, "resume", of="Checkpoint"))
+    return locate(_RESUME.check(given, "resume", of="Checkpoint"), "resume")
 
 
 @attrs.define(eq=False)
@@ -49,11 +53,13 @@ class _Fit:
     signals: Signals = attrs.Factory(Signals)
     timer: Timer | None = None
     scores: dict[int, float | None] = attrs.Factory(dict)  # Only these steps may be removed.
-    replaced: list[Path] = attrs.Factory(list)  # The first save removes these old files.
+    replaced: list[Location] = attrs.Factory(list)  # The first save removes these old files.
     measured: tuple[int, float] | None = None  # This is the monitor's latest step and value.
     new_score: bool = False
     validated: bool = False
     step: int = 0
+    first_place: tuple[int, ...] = ()
+    saved_place: tuple[int, ...] = ()  # A save there would add nothing.
 
 
 @attrs.define(eq=False)
@@ -61,10 +67,11 @@ class Checkpoint:
     """Saves the whole training, and resumes from it.
 
     It saves at each epoch's end, or as `every_steps` and `every_seconds` say. It also saves when
-    the fit ends, on a signal, and when `monitor` reaches one of its best values.
+    the fit ends, on a signal, when a log, a loader or a validation fails, and when `monitor`
+    reaches one of its best values.
 
     Args:
-        directory: The run's folder.
+        directory: The run's folder, as a path or as a URL such as `s3://bucket/run`.
         every_steps: Save after every so many updates.
         every_seconds: Save once this long has passed since the last save.
         monitor: The metric that ranks checkpoints. Without it the newest are the best.
@@ -78,28 +85,36 @@ class Checkpoint:
             their random augmentation then differs for the rest of the epoch.
         new_schedule: Whether rates and schedules that the script has changed since the save
             replace the saved ones, from the saved step on. The optimizers keep their moments.
+        requeue: Whether to have SLURM run the job again after a save on SIGUSR1 or a `TimeLimit`.
     """
 
     name: ClassVar[str] = "checkpoint"
     hookspecs: ClassVar[object] = hookspecs
     traits = tb.Traits(unique="Keep one: it holds the latest checkpoint beside the best.")
 
-    directory: Path = attrs.field(converter=_path)
+    directory: Location = attrs.field(converter=_path)
     every_steps: int | None = attrs.field(default=None, kw_only=True, validator=_COUNT)
     every_seconds: float | None = attrs.field(default=None, kw_only=True, validator=_SECONDS)
     monitor: str | None = attrs.field(default=None, kw_only=True, validator=_MONITOR)
     mode: str = attrs.field(default="min", kw_only=True, validator=options.choice("min", "max"))
     keep: int | None = attrs.field(default=2, kw_only=True, validator=_COUNT)
-    resume: bool | Path = attrs.field(default=False, kw_only=True, converter=_source)
+    resume: bool | Location = attrs.field(default=False, kw_only=True, converter=_source)
     overwrite: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     background: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     replay_workers: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
     new_schedule: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
+    requeue: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
 
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
     _progress: object = attrs.field(default=None, init=False, repr=False)
     _finite: FiniteCheck = attrs.field(factory=FiniteCheck, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.requeue and self.resume is not True:
+            raise tb.ConfigurationError(
+                "With requeue=True the same script runs again, and must carry on. Give resume=True."
+            )
 
     def fork(self) -> None:
         """Take no part in trial runs."""
@@ -115,12 +130,12 @@ class Checkpoint:
         path, contents, failure = None, None, None
         if trainer.rank == 0:
             try:
-                fit.held.enter_context(_run_folder.locked(self.directory))
+                fit.saver.lock = fit.held.enter_context(_run_folder.locked(self.directory))
                 if not same_run:
                     path, contents = _restoring.choose(
                         trainer, self.directory, self.resume, overwrite=self.overwrite
                     )
-            except tb.ConfigurationError as error:
+            except (tb.ConfigurationError, OSError) as error:
                 failure = error
         path, failure_text = trainer.broadcast((path, failure and str(failure)))
         if failure_text:
@@ -143,8 +158,9 @@ class Checkpoint:
     def fit_start(self, trainer: tb.Trainer) -> None:
         if fit := self._fit:
             fit.step = trainer.progress.step
+            fit.first_place = fit.saved_place = _place(trainer)
             fit.timer = None if self.every_seconds is None else Timer(self.every_seconds)
-            fit.held.enter_context(fit.signals.handled(trainer.stop))
+            fit.held.enter_context(fit.signals.handled(trainer))
 
     def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
@@ -167,11 +183,21 @@ class Checkpoint:
         if epoch_done and (fit.validated or not trainer.loaders["validate"]):
             self._check_monitor(trainer)
 
+    def rescue_point(self, trainer: tb.Trainer) -> None:
+        if (fit := self._fit) is None:
+            return
+        # A run that fails before its first save is not worth another run's checkpoints.
+        wanted = trainer.broadcast(not fit.replaced) or any(trainer.all_gather(trainer.interrupted))
+        if wanted and any(trainer.all_gather(_place(trainer) != fit.saved_place)):
+            self._save(trainer, fit)
+        self._exit_if_signalled(trainer, fit)
+
     def fit_end(self, trainer: tb.Trainer) -> None:
         if fit := self._fit:
             self._exit_if_signalled(trainer, fit)
+            self._requeue_if_out_of_time(trainer, fit)
             progress = trainer.progress
-            if progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs:
+            if _at_limit(trainer) and not progress.unfinished:
                 self._check_monitor(trainer)
 
     def teardown(self) -> None:
@@ -180,7 +206,7 @@ class Checkpoint:
             with fit.held:
                 fit.saver.close()
 
-    def _load(self, trainer: tb.Trainer, path: Path, contents: Mapping[str, Any]) -> None:
+    def _load(self, trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> None:
         try:
             state = _packing.unpack(trainer, path, contents)
             trainer.load_state_dict(
@@ -238,15 +264,34 @@ class Checkpoint:
             obsolete = [_run_folder.path_for(self.directory, s) for s in scores if s not in kept]
             fit.saver.save(path, contents, obsolete + fit.replaced)
         fit.scores, fit.replaced = {s: scores[s] for s in kept}, []
-        self._progress = trainer.progress
+        self._progress, fit.saved_place = trainer.progress, _place(trainer)
         if fit.timer:
             fit.timer.restart()
 
     def _exit_if_signalled(self, trainer: tb.Trainer, fit: _Fit) -> None:
         if number := max(trainer.all_gather(fit.signals.received)):
-            fit.saver.finish()
-            trainer.barrier()  # A rank that exits gets the others killed, so wait for the file.
-            raise exit_error(number)
+            # SIGTERM is also what `scancel` sends, and a cancelled job must stay cancelled.
+            self._exit(trainer, fit, number, requeue=number not in (signal.SIGTERM, signal.SIGINT))
+
+    def _requeue_if_out_of_time(self, trainer: tb.Trainer, fit: _Fit) -> None:
+        if not (self.requeue and _slurm.job_id()):
+            return
+        unfinished = trainer.progress.unfinished or not _at_limit(trainer)
+        if any(trainer.all_gather(trainer.interrupted)) and unfinished:
+            if not any(trainer.all_gather(_place(trainer) != fit.first_place)):
+                raise tb.ConfigurationError(
+                    "The job's time ran out before it got any further, so it is not requeued. "
+                    "Give it more time."
+                )
+            self._exit(trainer, fit, signal.SIGUSR1, requeue=True)
+
+    def _exit(self, trainer: tb.Trainer, fit: _Fit, number: int, *, requeue: bool) -> None:
+        fit.saver.finish()
+        if requeue and self.requeue and trainer.rank == 0 and (job := _slurm.job_id()):
+            trainer.notify(f"Requeueing the job {job}.")
+            _slurm.requeue(job)
+        trainer.barrier()  # A rank that exits gets the others killed, so wait for the file.
+        raise exit_error(number)
 
     def _check_monitor(self, trainer: tb.Trainer) -> None:
         if (
@@ -258,3 +303,12 @@ class Checkpoint:
                 f"Checkpoint monitors {self.monitor!r}, which has not been logged. The metrics "
                 f"are: {sorted(trainer.metrics) or 'none'}. Log it, or monitor one of those."
             )
+
+
+def _place(trainer: tb.Trainer) -> tuple[int, ...]:
+    return trainer.progress.step, trainer.progress.epoch, trainer.progress.batch_idx
+
+
+def _at_limit(trainer: tb.Trainer) -> bool:
+    progress = trainer.progress
+    return progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import trainbus as tb
 from trainbus.inspection import printable
+from trainbus.storage import locate
 from trainbus_checkpoint import _files, _restoring
 from trainbus_checkpoint._encoding import decode
 
@@ -16,10 +17,10 @@ from trainbus_checkpoint._encoding import decode
 def main(arguments: Sequence[str]) -> None:
     """Check a checkpoint, and print what is in it."""
     parser = argparse.ArgumentParser("trainbus inspect", description=main.__doc__)
-    parser.add_argument("file", type=Path, help="a checkpoint, or a folder for its newest")
+    parser.add_argument("file", help="a checkpoint, or a folder for its newest")
     parser.add_argument("--tensors", action="store_true", help="list the model's tensors too")
     options = parser.parse_args(arguments)
-    given = options.file
+    given = locate(options.file, "file")
     path, contents = (
         _restoring.newest_whole(given) if given.is_dir() else (given, _files.read(given))
     )
@@ -32,8 +33,9 @@ def main(arguments: Sequence[str]) -> None:
         lambda _key, shape, dtype: torch.empty(shape, dtype=dtype, device="meta"),
     )
     tensors = {key: value for key, value in weights.items() if isinstance(value, Tensor)}
+    size = path.stat().st_size if isinstance(path, Path) else path.size()
     lines = {
-        "file": f"{path} ({path.stat().st_size:,} bytes, format {contents['version']}, whole)",
+        "file": f"{path} ({size:,} bytes, format {contents['version']}, whole)",
         "shards": contents["annex"]
         and f"{len(contents['annex']['files'])} files in {contents['annex']['folder']}",
         "resumes at": "step {step}, epoch {epoch}, batch {batch_idx}".format(**progress),

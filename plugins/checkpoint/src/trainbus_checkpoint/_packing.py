@@ -7,34 +7,37 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
+from trainbus.storage import URL, Location
 from trainbus.weights import state_of
 from trainbus_checkpoint import _dtensors, _files, _rank_state, _shard_folder
 from trainbus_checkpoint._encoding import Encoder
 
 
-def pack(trainer: tb.Trainer, path: Path, *, copy: bool) -> dict[str, Any]:
+def pack(trainer: tb.Trainer, path: Location, *, copy: bool) -> dict[str, Any]:
     """Write what goes beside the file. On rank 0, return what goes in it."""
     if not (_dtensors.sharded_in(trainer.model) or trainer.listeners("pack_state")):
         return _encoded(trainer, None, copy=copy)[0] | {"annex": None}
-    scratch = trainer.broadcast(_shard_folder.scratch_for(path))
-    try:
-        contents, shards = _encoded(trainer, scratch, copy=copy)
-        if shards:
-            _dtensors.write(shards, scratch)
-        return contents | {"annex": _shard_folder.commit(trainer, scratch)}
-    except (TimeoutError, ConnectionError):
-        raise
-    except OSError as error:
-        shutil.rmtree(scratch, ignore_errors=True)
-        raise _files.write_error(path, error) from error
+    with _shard_folder.scratch_for(trainer, path) as scratch:
+        try:
+            contents, shards = _encoded(trainer, scratch, copy=copy)
+            if shards:
+                _dtensors.write(shards, scratch)
+            if isinstance(path, URL):
+                return contents | {"annex": _shard_folder.upload(trainer, scratch, path)}
+            return contents | {"annex": _shard_folder.commit(trainer, scratch)}
+        except (TimeoutError, ConnectionError):
+            raise
+        except OSError as error:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise _files.write_error(path, error) from error
 
 
-def unpack(trainer: tb.Trainer, path: Path, contents: Mapping[str, Any]) -> Mapping[str, Any]:
-    folder = _shard_folder.folder_of(path, contents)
-    saved = _dtensors.read([contents["state"], contents["ranks"]], folder, trainer.model)
-    state = _rank_state.for_this_rank(trainer, *saved)
-    state = _dtensors.shard_state(state, trainer.model, trainer.optimizers)
-    unpacked: Mapping[str, Any] = trainer.hook.unpack_state(state, folder)
+def unpack(trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> Mapping[str, Any]:
+    with _shard_folder.on_disk(path, contents) as folder:
+        saved = _dtensors.read([contents["state"], contents["ranks"]], folder, trainer.model)
+        state = _rank_state.for_this_rank(trainer, *saved)
+        state = _dtensors.shard_state(state, trainer.model, trainer.optimizers)
+        unpacked: Mapping[str, Any] = trainer.hook.unpack_state(state, folder)
     return unpacked
 
 

@@ -1,16 +1,16 @@
 """Deciding what a fit resumes from, and what the folder then holds."""
 
 import warnings
-from pathlib import Path
 from typing import Any
 
 import trainbus as tb
+from trainbus.storage import Location
 from trainbus_checkpoint import _files, _run_folder
 
 
 def choose(
-    trainer: tb.Trainer, folder: Path, resume: bool | Path, *, overwrite: bool
-) -> tuple[Path | None, dict[str, Any] | None]:
+    trainer: tb.Trainer, folder: Location, resume: bool | Location, *, overwrite: bool
+) -> tuple[Location | None, dict[str, Any] | None]:
     """Return the checkpoint to resume from and its contents, if there is one."""
     if resume is True:
         found = newest_whole(folder, repair=True)
@@ -18,7 +18,7 @@ def choose(
             trainer.notify(f"There is no checkpoint in {folder}, so the run starts afresh.")
         return found
     path, contents = None, None
-    if isinstance(resume, Path):
+    if not isinstance(resume, bool):
         path, contents = newest_whole(resume) if resume.is_dir() else (resume, _files.read(resume))
         if path is None:
             raise tb.ConfigurationError(
@@ -35,10 +35,10 @@ def choose(
 
 
 def newest_whole(
-    folder: Path, *, repair: bool = False
-) -> tuple[Path | None, dict[str, Any] | None]:
+    folder: Location, *, repair: bool = False
+) -> tuple[Location | None, dict[str, Any] | None]:
     """Return the newest undamaged checkpoint. `repair` renames the damaged ones after it."""
-    damaged: dict[Path, Exception] = {}
+    damaged: dict[Location, Exception] = {}
     for path in reversed(_run_folder.listing(folder).values()):
         try:
             contents = _files.read(path)
@@ -48,7 +48,7 @@ def newest_whole(
         for bad, why in damaged.items():
             warnings.warn(f"{why} Falling back on {path.name}.", stacklevel=2)
             if repair:
-                bad.replace(bad.with_suffix(".damaged"))
+                bad.replace(bad.with_suffix(".damaged"))  # type: ignore[arg-type]
         return path, contents
     if damaged:
         raise _files.DamagedError(
@@ -58,7 +58,7 @@ def newest_whole(
     return None, None
 
 
-def scores_in(folder: Path, monitor: str | None) -> dict[int, float | None]:
+def scores_in(folder: Location, monitor: str | None) -> dict[int, float | None]:
     """Return the score of each readable checkpoint. The others are never removed."""
     scores = {}
     for step, path in _run_folder.listing(folder).items():

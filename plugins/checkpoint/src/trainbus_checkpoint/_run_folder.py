@@ -1,30 +1,32 @@
 """A run's folder of checkpoints: what is in it, and what to keep."""
 
 import contextlib
-import errno
 import itertools
 import math
-import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import trainbus as tb
+from trainbus.locks import Lock
+from trainbus.storage import Location
 from trainbus_checkpoint import _shard_folder
 
 _NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
-def path_for(folder: Path, step: int) -> Path:
+def path_for(folder: Location, step: int) -> Location:
     return folder / f"step-{step:08}.ckpt"
 
 
-def listing(folder: Path) -> dict[int, Path]:
+def listing(folder: Location) -> dict[int, Location]:
     """Return the checkpoints by step, oldest first."""
-    matches = [_NAME.fullmatch(path.name) for path in folder.iterdir()] if folder.is_dir() else []
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+    if isinstance(folder, Path) and not folder.is_dir():
+        return {}
+    matches = filter(None, (_NAME.fullmatch(path.name) for path in folder.iterdir()))
+    return {step: folder / name for step, name in sorted((int(m[1]), m[0]) for m in matches)}
 
 
 def ranked(scores: Mapping[int, float | None], mode: str) -> list[int]:
@@ -41,42 +43,34 @@ def worth_keeping(scores: Mapping[int, float | None], mode: str, keep: int | Non
     return {*(best + others)[:keep], max(scores)}
 
 
-def set_aside(folder: Path, paths: Sequence[Path]) -> Path:
+def set_aside(folder: Location, paths: Sequence[Location]) -> Location:
     names = (folder / f"set-aside-{number}" for number in itertools.count(1))
-    aside = next(name for name in names if not name.exists())
-    aside.mkdir()
+    aside: Any = next(name for name in names if not name.exists())
+    if isinstance(aside, Path):
+        aside.mkdir()
     for path in paths:
         for part in (path, *_shard_folder.belonging_to(path)):
             part.rename(aside / part.name)
-    return aside
+    return folder / aside.name
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes from saving in the folder. The lock ends when this process does."""
-    lock = folder / ".lock"
+def locked(folder: Location) -> Iterator[Lock]:
+    """Keep others from saving in the folder, and clear away what a killed run has left."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = lock.open("w")
+        if isinstance(folder, Path):
+            folder.mkdir(parents=True, exist_ok=True)
+        lock = Lock(folder / ".lock", f"saving checkpoints in {folder}")
     except OSError as error:
         raise tb.ConfigurationError(
             f"Checkpoints cannot be written in {folder} ({error}). Choose another folder."
         ) from error
-    with file:
-        try:
-            if sys.platform != "win32":
-                os.lockf(file.fileno(), os.F_TLOCK, 0)
-        except OSError as error:
-            # Any other error means that the file system has no locks.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise tb.ConfigurationError(
-                    f"Another process is saving checkpoints in {folder}. Wait for it, or choose "
-                    "another folder."
-                ) from error
-        for scratch in folder.glob(f".step-*{_shard_folder.SCRATCH_SUFFIX}"):
-            shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                lock.unlink()
+    try:
+        if isinstance(folder, Path):
+            for scratch in folder.glob(f".step-*{_shard_folder.SCRATCH_SUFFIX}"):
+                shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+        else:
+            _shard_folder.remove_unfinished(folder)
+        yield lock
+    finally:
+        lock.release()

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+from trainbus.locks import Lock
+from trainbus.storage import Location
 from trainbus_checkpoint import _files, _shard_folder
 
 
@@ -13,15 +14,18 @@ class Saver:
 
     def __init__(self, *, background: bool) -> None:
         self.background = background
+        self.lock: Lock | None = None
         self._pool = ThreadPoolExecutor(1, "trainbus-checkpoint") if background else None
         self._writing: Future[None] | None = None
 
-    def save(self, path: Path, contents: Mapping[str, Any], obsolete: Sequence[Path]) -> None:
+    def save(
+        self, path: Location, contents: Mapping[str, Any], obsolete: Sequence[Location]
+    ) -> None:
         self.finish()
         if self._pool is None:
-            _replace(path, contents, obsolete)
+            self._replace(path, contents, obsolete)
         else:
-            self._writing = self._pool.submit(_replace, path, contents, obsolete)
+            self._writing = self._pool.submit(self._replace, path, contents, obsolete)
 
     def finish(self, *, wait: bool = True) -> None:
         if self._writing is not None and (wait or self._writing.done()):
@@ -35,11 +39,17 @@ class Saver:
             if self._pool is not None:
                 self._pool.shutdown()
 
-
-def _replace(path: Path, contents: Mapping[str, Any], obsolete: Sequence[Path]) -> None:
-    _files.write(path, contents)
-    _shard_folder.remove(path, but=_shard_folder.folder_of(path, contents))
-    for old in obsolete:
-        if old != path:
-            old.unlink(missing_ok=True)
-            _shard_folder.remove(old)
+    def _replace(
+        self, path: Location, contents: Mapping[str, Any], obsolete: Sequence[Location]
+    ) -> None:
+        try:
+            if self.lock is not None:
+                self.lock.check()
+        except OSError as error:
+            raise _files.write_error(path, error) from error
+        _files.write(path, contents)
+        _shard_folder.remove(path, but=_shard_folder.folder_of(path, contents))
+        for old in obsolete:
+            if old != path:
+                old.unlink(missing_ok=True)
+                _shard_folder.remove(old)

@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+import trainbus as tb
+from trainbus_checkpoint import _workers
+
 _NAMES = ("SIGTERM", "SIGUSR1", "SIGINT")
 
 
@@ -27,8 +30,8 @@ class Signals:
         self.received = 0
 
     @contextlib.contextmanager
-    def handled(self, stop: Callable[[], None]) -> Iterator[None]:
-        """Call `stop` on a signal. Only the main thread can have handlers."""
+    def handled(self, trainer: tb.Trainer) -> Iterator[None]:
+        """Interrupt the trainer on a signal. Only the main thread can have handlers."""
         owner = os.getpid()
 
         def handle(number: int, _frame: FrameType | None) -> None:
@@ -38,16 +41,39 @@ class Signals:
                 raise KeyboardInterrupt
             if not self.received:
                 self.received = number
-                stop()
+                trainer.interrupt()
                 text = f"\n{signal.Signals(number).name}: saving after this step. "
                 with contextlib.suppress(OSError):  # `print` is not safe in a handler.
                     os.write(2, f"{text}Ctrl-C stops at once.\n".encode())
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
-                for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
+                numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+                for number in numbers:
                     # A handler that was installed outside Python could not be put back.
                     if (before := signal.getsignal(number)) is not None:
                         stack.callback(signal.signal, number, before)
                         signal.signal(number, handle)
+                stack.enter_context(_workers.shielded(trainer, numbers))
+                stack.enter_context(_workers.deaths_deferred(trainer))
+                if "TORCHELASTIC_RUN_ID" in os.environ and hasattr(signal, "SIGUSR1"):
+                    stack.enter_context(_watching_parent(lambda: handle(signal.SIGUSR1, None)))
             yield
+
+
+@contextlib.contextmanager
+def _watching_parent(when_gone: Callable[[], None]) -> Iterator[None]:
+    """torchrun passes SIGTERM on to its ranks, but by default it dies of SIGUSR1."""
+    over, parent = threading.Event(), os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            if over.wait(0.2):
+                return
+        when_gone()
+
+    threading.Thread(target=watch, name="trainbus-launcher", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()

@@ -2,31 +2,33 @@
 
 import contextlib
 import os
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 import trainbus as tb
 from trainbus import inspection, options, weights
+from trainbus.storage import Location, locate
 from trainbus_checkpoint import _dtensors, _files, _restoring, _run_folder, _shard_folder
 
 
-def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool = True) -> Path:
-    """Load a checkpoint's weights into `model`, and return the file's path.
+def load_weights(
+    model: nn.Module, source: str | os.PathLike[str] | Location, *, best: bool = True
+) -> Location:
+    """Load a checkpoint's weights into `model`, and return the file's path or URL.
 
     From a folder it takes the best by the run's `monitor`; with `best=False`, or if the run had
     no monitor, the latest. They are the weights that validation used, so the average if there
     was one.
     """
-    options.path().check(source, "source", of="load_weights")
+    given = locate(source, "source", of="load_weights")
     options.flag().check(best, "best", of="load_weights")
     if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         raise tb.ConfigurationError(
             "DeepSpeed holds this model's parameters in shards of its own, which loading would "
             "not reach. Build a new model, and load the weights into that."
         )
-    path, saved, resized = read_weights(source, model, best=best)
+    path, saved, resized = read_weights(given, model, best=best)
     try:
         weights.load(inspection.uncompiled(model), _dtensors.shard_weights(saved, model), resized)
     except tb.ConfigurationError as error:
@@ -35,10 +37,9 @@ def load_weights(model: nn.Module, source: str | os.PathLike[str], *, best: bool
 
 
 def read_weights(
-    source: str | os.PathLike[str], model: nn.Module | None, *, best: bool
-) -> tuple[Path, Any, list[str]]:
+    given: Location, model: nn.Module | None, *, best: bool
+) -> tuple[Location, Any, list[str]]:
     """Return a checkpoint's path, its weights, and the buffers that training has resized."""
-    given = Path(source).expanduser()
     path, contents = None, None
     if not given.is_dir():
         path = given
@@ -50,11 +51,12 @@ def read_weights(
         raise tb.ConfigurationError(f"There is no checkpoint in {given}. Check the path.")
     contents = contents or _files.read(path)
     encoded = contents["evaluated"] or contents["state"]["model"]
-    saved = _dtensors.read(encoded, _shard_folder.folder_of(path, contents), model)
+    with _shard_folder.on_disk(path, contents) as folder:
+        saved = _dtensors.read(encoded, folder, model)
     return path, saved, contents["state"].get("resized", [])
 
 
-def _best_in(folder: Path) -> Path | None:
+def _best_in(folder: Location) -> Location | None:
     files = _run_folder.listing(folder)
     for path in reversed(files.values()):
         with contextlib.suppress(_files.DamagedError):

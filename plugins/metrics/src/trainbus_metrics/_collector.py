@@ -210,8 +210,12 @@ class Metrics:
         if self._store is self._training:
             updated = self._training_states.updated(self._attached())
             self._training_states.save_and_reset([*self._in_training(), *updated])
+        undo = self.before_attempt()
         try:
             yield
+        except Exception:
+            undo()  # An evaluation that is cut short runs again, and must not count twice.
+            raise
         finally:
             self.step_done(trainer)
             self._loader = self._batch = None

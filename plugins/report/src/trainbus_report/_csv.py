@@ -20,7 +20,7 @@ class CSVLog(Log):
     """Writes `metrics.csv` in `directory`, and rewrites it when a new column appears.
 
     Args:
-        directory: A folder, or the path of a `.csv` file.
+        directory: A folder, or the path or URL of a `.csv` file.
         every: Write the rows of every so many steps. Epoch rows are all written.
         name: The name under which the state is saved.
     """
@@ -34,8 +34,8 @@ class CSVLog(Log):
 
     def _open(self, mark: int | None) -> None:
         self._columns = list(PLACE)
-        if self.path.exists() and self.path.stat().st_size:
-            with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        if self._local.exists() and self._local.stat().st_size:
+            with self._local.open(encoding="utf-8-sig", errors="replace", newline="") as file:
                 self._columns = [cell.removeprefix("'") for cell in next(csv.reader(file))]
             if tuple(self._columns[: len(PLACE)]) != PLACE:
                 raise tb.ConfigurationError(
@@ -50,27 +50,27 @@ class CSVLog(Log):
         if len(names) > len(self._columns):
             self._columns = list(names)
             self._rewrite(None)
-        with self.path.open("a", encoding="utf-8", newline="") as file:
+        with self._local.open("a", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([record.get(n, "") for n in names] for record in records)
         self._rows += len(records)
 
     def _identify(self) -> str | None:
-        if not self.path.is_file():
+        if not self._local.is_file():
             return None
-        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        with self._local.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             first = next(itertools.islice(csv.reader(file), 1, None), ())
         return ",".join(first).rstrip(",") or None
 
     def _sync_to_disk(self) -> int:
-        sync(self.path)
+        sync(self._local)
         return self._rows
 
     def _rewrite(self, keep: int | None) -> None:
         """Replace the file, in one step, by one with all columns and its first `keep` rows."""
-        self.path.touch()
-        scratch, self._rows = self.path.with_name(f".{self.path.name}.tmp"), 0
+        self._local.touch()
+        scratch, self._rows = self._local.with_name(f".{self._local.name}.tmp"), 0
         with (
-            self.path.open(encoding="utf-8-sig", newline="") as old,
+            self._local.open(encoding="utf-8-sig", newline="") as old,
             scratch.open("w", encoding="utf-8", newline="") as new,
         ):
             writer = csv.writer(new)
@@ -83,7 +83,7 @@ class CSVLog(Log):
                 writer.writerow(cells + [""] * (len(header) - len(cells)))
                 self._rows += 1
             if tail := list(rows):
-                with removed_rows_file(self.path).open("a", encoding="utf-8", newline="") as cut:
+                with removed_rows_file(self._local).open("a", encoding="utf-8", newline="") as cut:
                     csv.writer(cut).writerows([header, *tail])
         sync(scratch)
-        scratch.replace(self.path)
+        scratch.replace(self._local)

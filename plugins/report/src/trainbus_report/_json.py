@@ -12,7 +12,7 @@ class JSONLog(Log):
     """Writes `metrics.jsonl` in `directory`. JSON has no NaN, so it is the text "nan" or "inf".
 
     Args:
-        directory: A folder, or the path of a `.jsonl` file.
+        directory: A folder, or the path or URL of a `.jsonl` file.
         every: Write the rows of every so many steps. Epoch rows are all written.
         name: The name under which the state is saved.
     """
@@ -23,8 +23,8 @@ class JSONLog(Log):
         super().__init__(directory, ".jsonl", every, name)
 
     def _open(self, mark: int | None) -> None:
-        self.path.touch()
-        with self.path.open("r+b") as file:
+        self._local.touch()
+        with self._local.open("r+b") as file:
             whole = 0  # A process that was killed may have written only a part of its last line.
             for line in file:
                 if not line.endswith(b"\n") or (mark is not None and whole >= mark):
@@ -32,25 +32,25 @@ class JSONLog(Log):
                 whole += len(line)
             file.seek(whole)
             if tail := file.read().rpartition(b"\n")[0]:
-                with removed_rows_file(self.path).open("ab") as cut:
+                with removed_rows_file(self._local).open("ab") as cut:
                     cut.write(tail + b"\n")
             file.truncate(whole)
 
     def _identify(self) -> str | None:
-        if not self.path.is_file():
+        if not self._local.is_file():
             return None
-        with self.path.open(encoding="utf-8", errors="replace") as file:
+        with self._local.open(encoding="utf-8", errors="replace") as file:
             return file.readline() or None
 
     def _append(self, rows: Sequence[Row]) -> None:
-        with self.path.open("a", encoding="utf-8", newline="\n") as file:
+        with self._local.open("a", encoding="utf-8", newline="\n") as file:
             for row in rows:
                 fields = {k: _valid(v) for k, v in flat(row).items()}
                 file.write(json.dumps(fields, allow_nan=False) + "\n")
 
     def _sync_to_disk(self) -> int:
-        sync(self.path)
-        return self.path.stat().st_size
+        sync(self._local)
+        return self._local.stat().st_size
 
 
 def _valid(value: object) -> object:

@@ -2,35 +2,35 @@
 
 import argparse
 import importlib
+import io
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import trainbus as tb
 from trainbus.inspection import printable
+from trainbus.storage import locate
 from trainbus_report._reading import Curves, read_curves
 
 
 def main(arguments: Sequence[str]) -> None:
     """Draw a run's curves to a PNG."""
     parser = argparse.ArgumentParser("trainbus plot", description=main.__doc__)
-    parser.add_argument("run", type=Path, help="a log's folder, or its .csv or .jsonl file")
-    parser.add_argument("-o", "--output", type=Path, help="default: metrics.png beside the log")
+    parser.add_argument("run", help="a log's folder, or its .csv or .jsonl file")
+    parser.add_argument("-o", "--output", help="default: metrics.png beside the log")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the metrics to draw")
     options = parser.parse_args(arguments)
-    curves = read_curves(options.run)
+    run = locate(options.run, "run")
+    curves = read_curves(run)
     if not curves:
-        raise tb.ConfigurationError(f"{options.run} has no values yet.")
+        raise tb.ConfigurationError(f"{run} has no values yet.")
     if unknown := [name for name in options.only or () if name not in curves]:
         raise tb.ConfigurationError(f"There is no {unknown[0]!r}. The metrics are: {list(curves)}.")
-    beside = (
-        options.run.with_suffix(".png") if options.run.is_file() else options.run / "metrics.png"
-    )
-    output = options.output or beside
-    figure({name: curves[name] for name in options.only or curves}).savefig(
-        output, dpi=120, format="png"
-    )
+    beside = run.with_suffix(".png") if run.is_file() else run / "metrics.png"
+    output, png = locate(options.output or beside, "output"), io.BytesIO()
+    drawing = figure({name: curves[name] for name in options.only or curves})
+    drawing.savefig(png, dpi=120, format="png")
+    output.write_bytes(png.getvalue())
     print(output)
 
 

@@ -5,11 +5,13 @@ import importlib
 import io
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import trainbus as tb
+from trainbus.storage import Location
 from trainbus_report._log import PLACE
 
 _SCOPES = ("step", "epoch", "partial")
@@ -18,20 +20,26 @@ Curves = dict[str, list[tuple[float, float]]]
 """Each metric's steps and values."""
 
 
-def read_curves(run: Path) -> Curves:
+def read_curves(run: Location) -> Curves:
     files = [run] if run.is_file() else [run / "metrics.csv", run / "metrics.jsonl"]
     for file in files:
         if file.is_file():
             return _from_records(file)
-    if any(run.glob("events.out.tfevents.*")):
-        return _from_events(run)
+    inside: list[Location] = [*run.iterdir()] if run.is_dir() else []
+    if events := [file for file in inside if file.name.startswith("events.out.tfevents.")]:
+        if isinstance(run, Path):
+            return _from_events(run)
+        with tempfile.TemporaryDirectory(prefix="trainbus-") as folder:
+            for file in events:
+                (run / file.name).download(Path(folder, file.name))
+            return _from_events(Path(folder))
     raise tb.ConfigurationError(
         f"{run} holds no metrics.csv, metrics.jsonl or TensorBoard events. Give the folder that "
         "CSVLog, JSONLog or TensorBoard wrote to."
     )
 
 
-def _from_records(file: Path) -> Curves:
+def _from_records(file: Location) -> Curves:
     raw = file.read_bytes()
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

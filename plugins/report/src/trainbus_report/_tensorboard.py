@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import time
 import warnings
@@ -20,7 +21,7 @@ class TensorBoard(Log):
     """Writes each value as a scalar against the step. `writer` takes images and the like.
 
     Args:
-        directory: The run's folder.
+        directory: The run's folder, as a path or a URL.
         every: Write the rows of every so many steps. Epoch rows are all written.
         name: The name under which the state is saved.
     """
@@ -34,17 +35,24 @@ class TensorBoard(Log):
                 "run `pip install tensorboard`."
             )
         super().__init__(directory, None, every, name)
+        self._current = ""  # It is the name of the file that `writer` has open.
         self.writer: Any = None
         """torch's `SummaryWriter` while a run is writing, and else None."""
 
     def _files(self) -> list[Path]:
-        return sorted(self.path.glob(f"events.out.tfevents.*{_SUFFIX}"))
+        return sorted(self._local.glob(f"events.out.tfevents.*{_SUFFIX}"))
+
+    def _belongs(self, name: str) -> bool:
+        return re.fullmatch(rf"(earlier\.\d+/)?events\.(cut|out[^/]*\{_SUFFIX})", name) is not None
+
+    def _is_missing(self) -> bool:
+        return not any(file.name == self._current for file in self._files())
 
     def _identify(self) -> str | None:
         return next((file.name for file in self._files()), None)
 
     def _set_aside(self) -> Path | None:
-        files, folder = self._files(), unused_name(self.path / "earlier")
+        files, folder = self._files(), unused_name(self._local / "earlier")
         for file in files:
             folder.mkdir(exist_ok=True)
             file.rename(folder / file.name)
@@ -58,7 +66,7 @@ class TensorBoard(Log):
                 size = mark.get(file.name, 0)
                 if file.stat().st_size > size:
                     # The removed events are kept under a name that TensorBoard ignores.
-                    with file.open("rb") as old, (self.path / "events.cut").open("ab") as cut:
+                    with file.open("rb") as old, (self._local / "events.cut").open("ab") as cut:
                         old.seek(size)
                         shutil.copyfileobj(old, cut)
                     os.truncate(file, size)
@@ -71,7 +79,8 @@ class TensorBoard(Log):
         writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
         earlier = self._files()
         for waited in range(_WAIT_SECONDS + 1):
-            self.writer = writer(self.path, filename_suffix=_SUFFIX, max_queue=1000)
+            self.writer = writer(self._local, filename_suffix=_SUFFIX, max_queue=1000)
+            self._current = max(file.name for file in set(self._files()).difference(earlier))
             if self._files()[: len(earlier)] == earlier:
                 return
             if waited < _WAIT_SECONDS:
@@ -99,5 +108,6 @@ class TensorBoard(Log):
         return {file.name: file.stat().st_size for file in files}
 
     def _close(self) -> None:
-        self.writer.close()
-        self.writer = None
+        writer, self.writer = self.writer, None
+        if writer is not None:
+            writer.close()
