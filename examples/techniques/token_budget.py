@@ -20,7 +20,9 @@ class TokenBudget:
 
     def fit_start(self, model: nn.Module) -> None:
         if not is_automatic(model):
-            raise tb.ConfigurationError("TokenBudget accumulates, so the trainer must do the steps.")
+            raise tb.ConfigurationError(
+                "TokenBudget accumulates, so the trainer must do the steps."
+            )
 
     @tb.provides
     def window_full(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:

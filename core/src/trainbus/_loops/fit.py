@@ -93,8 +93,10 @@ class FitLoop:
                 self._validation.at_epoch_end()  # The metrics must describe the final weights.
             if active.save_point:
                 finished = self._offer_to_save(epoch_done, stopping)
-            if state.going_back and self._go_back():
+            while state.going_back and self._go_back():
                 stopping, finished = self._stop_is_due(), self._out_of_epochs()
+                if stopping or finished:  # The last save must come after the last rewind.
+                    finished = self._offer_to_save(False, stopping)
 
     def _finish_cut_step(self) -> None:
         """Carry on from a validation that was cut short, to the save that would have followed."""

@@ -19,9 +19,9 @@ from trainbus._bus.discovery import AVAILABLE, Catalogue
 from trainbus._errors import ConfigurationError
 from trainbus._markers import PROVIDES
 from trainbus._state.rng import seed_everything
+from trainbus._traits import Traits
 from trainbus.inspection import is_sharded
 from trainbus.weights import plain_name
-from trainbus._traits import Traits
 from trainbus_tools.testing import _ranks
 from trainbus_tools.testing._counters import Auditor
 from trainbus_tools.testing._outcome import Outcome, close, differences, read_outcome
@@ -123,7 +123,9 @@ def _check_all(
             checker.check(run, [cut])
         if not checker.resumed:
             cause = f"It refused them: {checker.refusal}" if checker.refusal else "It stopped them."
-            raise AssertionError(f"No run could be interrupted, so the plugin is unchecked. {cause}")
+            raise AssertionError(
+                f"No run could be interrupted, so the plugin is unchecked. {cause}"
+            )
         checker.check_order()
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -177,11 +177,24 @@ class Checkpoint:
             return
         fit.saver.finish(wait=False)
         if self._is_due(trainer, fit, epoch_done) or stopping:
-            self._save(trainer, fit)
+            self._save(trainer, fit, final=stopping and _finished(trainer))
         if stopping:
             self._exit_if_signalled(trainer, fit)
         if epoch_done and (fit.validated or not trainer.loaders["validate"]):
             self._check_monitor(trainer)
+
+    @tb.hookimpl(wrapper=True)
+    def after_rewind(self, trainer: tb.Trainer) -> Generator[None, Any, Any]:
+        """Save what the listeners have left, and only then move the abandoned steps' files."""
+        results = yield
+        if fit := self._fit:
+            fit.step, fit.measured, fit.new_score = trainer.progress.step, None, False
+            fit.scores = {step: score for step, score in fit.scores.items() if step <= fit.step}
+            self._save(trainer, fit)
+            fit.saver.finish()
+            if trainer.rank == 0 and not fit.replaced:
+                self._set_later_aside(trainer)
+        return results
 
     def rescue_point(self, trainer: tb.Trainer) -> None:
         if (fit := self._fit) is None:
@@ -218,16 +231,19 @@ class Checkpoint:
         trainer.notify(f"Resuming from {path}, at step {progress.step} in epoch {progress.epoch}.")
 
     def _scan_folder(self, trainer: tb.Trainer, fit: _Fit, ours: bool) -> None:
-        files = _run_folder.listing(self.directory)
         if not ours:
-            fit.replaced = list(files.values())
+            fit.replaced = list(_run_folder.listing(self.directory).values())
             return
+        self._set_later_aside(trainer)
+        fit.scores = _restoring.scores_in(self.directory, self.monitor)
+
+    def _set_later_aside(self, trainer: tb.Trainer) -> None:
+        files = _run_folder.listing(self.directory)
         if later := [path for step, path in files.items() if step > trainer.progress.step]:
             aside = _run_folder.set_aside(self.directory, later)
             trainer.notify(
                 f"The checkpoints after step {trainer.progress.step} are now in {aside}."
             )
-        fit.scores = _restoring.scores_in(self.directory, self.monitor)
 
     def _is_due(self, trainer: tb.Trainer, fit: _Fit, epoch_done: bool) -> bool:
         step, every = trainer.progress.step, self.every_steps
@@ -240,7 +256,7 @@ class Checkpoint:
             due |= step in _run_folder.ranked(scores, self.mode)[: self.keep]
         return due
 
-    def _save(self, trainer: tb.Trainer, fit: _Fit) -> None:
+    def _save(self, trainer: tb.Trainer, fit: _Fit, *, final: bool = False) -> None:
         fit.saver.finish()  # Only one copy is then in memory, and an earlier error comes first.
         step = trainer.progress.step
         ranks = trainer.all_gather(self._finite.spoilt(trainer.model))
@@ -252,7 +268,7 @@ class Checkpoint:
             )
             return
         path = _run_folder.path_for(self.directory, step)
-        contents = _packing.pack(trainer, path, copy=fit.saver.background)
+        contents = _packing.pack(trainer, path, copy=fit.saver.background, final=final)
         # A value that was measured at an earlier step says nothing about these weights.
         score = (
             fit.measured[1] if fit.measured and fit.measured[0] == step else fit.scores.get(step)
@@ -307,6 +323,12 @@ class Checkpoint:
 
 def _place(trainer: tb.Trainer) -> tuple[int, ...]:
     return trainer.progress.step, trainer.progress.epoch, trainer.progress.batch_idx
+
+
+def _finished(trainer: tb.Trainer) -> bool:
+    """Return whether a fit that is stopping is over, and not to be carried on by another job."""
+    cut = trainer.progress.unfinished or (trainer.interrupted and not _at_limit(trainer))
+    return not any(trainer.all_gather(bool(cut)))
 
 
 def _at_limit(trainer: tb.Trainer) -> bool:

@@ -13,13 +13,13 @@ from trainbus_checkpoint import _dtensors, _files, _rank_state, _shard_folder
 from trainbus_checkpoint._encoding import Encoder
 
 
-def pack(trainer: tb.Trainer, path: Location, *, copy: bool) -> dict[str, Any]:
+def pack(trainer: tb.Trainer, path: Location, *, copy: bool, final: bool) -> dict[str, Any]:
     """Write what goes beside the file. On rank 0, return what goes in it."""
     if not (_dtensors.sharded_in(trainer.model) or trainer.listeners("pack_state")):
-        return _encoded(trainer, None, copy=copy)[0] | {"annex": None}
+        return _encoded(trainer, None, copy=copy, final=final)[0] | {"annex": None}
     with _shard_folder.scratch_for(trainer, path) as scratch:
         try:
-            contents, shards = _encoded(trainer, scratch, copy=copy)
+            contents, shards = _encoded(trainer, scratch, copy=copy, final=final)
             if shards:
                 _dtensors.write(shards, scratch)
             if isinstance(path, URL):
@@ -42,12 +42,17 @@ def unpack(trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> 
 
 
 def _encoded(
-    trainer: tb.Trainer, scratch: Path | None, *, copy: bool
+    trainer: tb.Trainer, scratch: Path | None, *, copy: bool, final: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     evaluated, copier = None, Encoder(copy=True)
     with contextlib.ExitStack() as stack:
         for context in (contexts := trainer.hook.evaluation_weights()):
             stack.enter_context(context)
+        if final and trainer.listeners("final_weights"):
+            stack.enter_context(trainer.hook.isolate_random() or contextlib.nullcontext())
+            for context in (last := trainer.hook.final_weights()):
+                stack.enter_context(context)
+            contexts = [*contexts, *last]
         if contexts:
             evaluated = copier(state_of(trainer.model), "evaluated")
     state, encode = trainer.state_dict(), Encoder(copy=copy)

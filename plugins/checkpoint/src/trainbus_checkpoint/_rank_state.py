@@ -13,9 +13,13 @@ def _plugins_per_rank(trainer: tb.Trainer) -> list[str]:
     return [name for name, plugin in trainer.plugins.items() if tb.Traits.of(plugin).state_per_rank]
 
 
+def _keys_per_rank(trainer: tb.Trainer) -> list[str]:
+    return [*_PER_RANK, *(key for keys in trainer.hook.per_rank_keys() for key in keys)]
+
+
 def own_part(trainer: tb.Trainer, state: Mapping[str, Any]) -> dict[str, Any]:
     plugins = {name: state["plugins"][name] for name in _plugins_per_rank(trainer)}
-    return {key: state[key] for key in _PER_RANK} | {"plugins": plugins}
+    return {key: state[key] for key in _keys_per_rank(trainer)} | {"plugins": plugins}
 
 
 def for_this_rank(
@@ -25,7 +29,8 @@ def for_this_rank(
     saved, rank = len(others) + 1, trainer.rank
     if saved == trainer.world_size:
         own = others[rank - 1] if rank else state
-        return {**state, **own, "plugins": {**state["plugins"], **own["plugins"]}}
+        parts = {key: own[key] for key in _keys_per_rank(trainer) if key in own}
+        return {**state, **parts, "plugins": {**state["plugins"], **own["plugins"]}}
     if rank == 0:
         warnings.warn(
             f"The checkpoint is from {saved} ranks and this run has {trainer.world_size}. Weights, "

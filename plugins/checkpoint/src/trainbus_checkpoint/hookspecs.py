@@ -2,11 +2,16 @@
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import trainbus as tb
+
+
+@tb.hookspec(tier="engine")
+def per_rank_keys() -> Iterable[str] | None:
+    """Return more keys of `trainer.state_dict()` to save for each rank, such as "model"."""
 
 
 @tb.hookspec(kind="chain")

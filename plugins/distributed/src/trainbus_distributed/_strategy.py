@@ -15,7 +15,15 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import inspection, options
-from trainbus_distributed import _data_shards, _launch, _local_updates, _process_group, _reduction, _replicas, hookspecs
+from trainbus_distributed import (
+    _data_shards,
+    _launch,
+    _local_updates,
+    _process_group,
+    _reduction,
+    _replicas,
+    hookspecs,
+)
 from trainbus_distributed._messenger import Messenger
 from trainbus_distributed._random_streams import RandomStreams
 
