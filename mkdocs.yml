@@ -32,6 +32,7 @@ nav:
       - plugins/sharding.md
   - Extending:
       - writing-plugins.md
+      - techniques.md
       - hooks.md
       - architecture.md
   - About:

@@ -70,14 +70,14 @@ def fit(name, folder, accumulate, bf16, rank=0, ranks=1, kill_at=None, **limits)
 
 def compare(name, folder, accumulate, bf16, rank=0, ranks=1):
     """Hold a whole run to the plain loop, and a killed and a lengthened one to the whole run."""
+    accumulate = 1 if name in ("batch_ramp", "token_budget") else accumulate  # They do it.
     net = plain.network(norm=name == "weight_averaging")
     loop = plain.Loop(net, plain.data(rank, spike=name == "rollback"), accumulate, bf16, ranks)
     tb.seed_everything(rank)
     noise = getattr(plain, name)(loop)
     whole = fit(name, folder / "whole", accumulate, bf16, rank, ranks)
-    # Under bf16 the last bit of a float32 weight can decide how it is rounded.
-    assert_same_weights(whole[0].net, loop.net, 2e-3 if bf16 else 1e-5)
-    assert whole[2].get("noise_scale") == pytest.approx(noise, rel=0.05 if bf16 else 1e-3)
+    assert_same_weights(whole[0].net, loop.net, 1e-5)
+    assert whole[2].get("noise_scale") == (noise and pytest.approx(noise, rel=1e-3))
     for stop in ({"kill_at": 3}, {"max_steps": 4}, {}):
         resumed = fit(name, folder / "resumed", accumulate, bf16, rank, ranks, **stop)
     assert_same_weights(resumed[0], whole[0])
@@ -86,15 +86,14 @@ def compare(name, folder, accumulate, bf16, rank=0, ranks=1):
 
 
 @each
-@pytest.mark.parametrize(("accumulate", "bf16"), [(1, False), (3, False), (2, True)])
+@pytest.mark.parametrize(("accumulate", "bf16"), [(1, False), (3, True)])
 def test_it_trains_as_the_plain_loop_and_resumes_exactly(name, accumulate, bf16, tmp_path):
-    compare(name, tmp_path, 1 if name == "batch_ramp" else accumulate, bf16)
+    compare(name, tmp_path, accumulate, bf16)
 
 
 @each
 def test_it_does_so_on_two_ranks(name, pair, tmp_path):
-    accumulate = 1 if name in ("batch_ramp", "token_budget") else 2
-    pair(lambda rank: compare(name, tmp_path, accumulate, False, rank, 2))
+    pair(lambda rank: compare(name, tmp_path, 2, False, rank, 2))
 
 
 def check(name, **options):
@@ -131,6 +130,7 @@ def scheduled(parameters):
     ("plugins", "model", "reason"),
     [
         ([BatchRamp(1, 2, 2), Accumulate(2)], Regressor, "window_size"),
+        ([TokenBudget(9, len), Accumulate(2)], Regressor, "window_full"),
         ([BatchRamp(1, 2, 2)], Manual, "the trainer must do the steps"),
         ([TokenBudget(9, len)], Manual, "the trainer must do the steps"),
         ([SharpnessAware()], Manual, "automatic optimization"),

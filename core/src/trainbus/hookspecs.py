@@ -365,9 +365,10 @@ def after_rewind(repeat_data: bool) -> None:
 def final_weights() -> AbstractContextManager[object] | None:
     """Return a context inside which the model holds the weights that a finished fit is to give.
 
-    The `checkpoint` plugin enters it for the last save, inside those of `evaluation_weights`, so
-    that `load_weights` and `export` give these weights. Put the training weights back on leaving:
-    a longer resume goes on from them.
+    The `checkpoint` plugin enters it on all ranks for the last save, inside those of
+    `evaluation_weights`, so that `load_weights` and `export` give these weights. Put the training
+    weights back on leaving: a longer resume goes on from them. A signal or a time limit does not
+    finish a fit.
     """
 
 

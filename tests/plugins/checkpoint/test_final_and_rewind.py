@@ -67,10 +67,18 @@ def test_a_finished_fit_gives_the_final_weights_and_goes_on_from_its_own(end, ba
 
 
 @pytest.mark.parametrize("end", ["signal", "time limit"])
-def test_a_fit_that_is_to_be_carried_on_gives_no_final_weights(end, tmp_path):
-    limit = [TimeLimit(1e-9)] * (end == "time limit")
-    trainer = tb.Trainer([Final(), Checkpoint(tmp_path), *limit], max_epochs=1)
-    trainer.on("step_end")(lambda: end == "signal" and os.kill(os.getpid(), signal.SIGTERM))
+def test_a_fit_that_is_to_be_carried_on_gives_no_final_weights(end, tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    trainer = tb.Trainer([Final(), Checkpoint(tmp_path), TimeLimit(100)], max_epochs=1)
+
+    @trainer.on("step_end")
+    def cut():
+        if end == "signal":
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            now[0] = 99.0
+
     with pytest.raises(SystemExit) if end == "signal" else contextlib.nullcontext():
         trainer.fit(model := Scalar(), DATA)
     assert loaded(tmp_path) == model.w.item() == -1

@@ -99,6 +99,8 @@ class Rescue:
                 if begun or state.training.resume is not None or cursor.current.opened is None:
                     raise  # It was a replay that failed, or `epoch_start`.
                 return self._after_failed_fetch(error, fetch_window)
+            if state.going_back:
+                return []
         self._fetches += begun
         # Capturing every stream would slow a small step, so only a few fetches are probed.
         probing = begun and not self._fetches & (self._fetches - 1)

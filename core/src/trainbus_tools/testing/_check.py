@@ -295,7 +295,7 @@ class _Checker:
         strategy = []
         if self._subject.ranks > 1 and not any(_provides(p, "join_ranks") for p in plugins):
             strategy = [Catalogue().load("ddp")(timeout=_RANK_TIMEOUT)]
-        if any(_provides(plugin, "window_size") for plugin in plugins):
+        if any(_provides(p, hook) for p in plugins for hook in ("window_size", "window_full")):
             run = dataclasses.replace(run, accumulate={})
         return run.trainer([*strategy, *plugins])
 

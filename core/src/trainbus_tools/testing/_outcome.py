@@ -66,9 +66,8 @@ def close(first: object, second: object) -> bool:
     """Return whether two values of an outcome differ by rounding at most."""
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(close, first, second))
-    if isinstance(first, float) and isinstance(second, float):
-        if math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-7):
-            return True
+    if isinstance(first, float) and isinstance(second, float) and math.isfinite(first):
+        return math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-7)
     return repr(first) == repr(second)
 
 

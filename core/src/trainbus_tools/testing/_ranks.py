@@ -29,7 +29,7 @@ def gather(value: Any, ranks: int) -> list[Any]:
 def launch(check: Callable[[], None], ranks: int, sent: Iterable[object]) -> None:
     """Call `check` in a new process group, and repeat here what it raises and warns.
 
-    `sent` holds the author's functions and classes, whose modules the ranks may be unable to import.
+    `sent` holds the author's functions and classes, whose modules the ranks may fail to import.
     """
     import cloudpickle  # noqa: PLC0415 (only this option needs it)
 

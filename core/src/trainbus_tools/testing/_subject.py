@@ -55,4 +55,6 @@ class Subject:
             train = train[self.rank :: self.ranks]  # DDP itself splits only a DataLoader.
         if hasattr(model, "validation_step"):
             val = list(itertools.islice(self.data(), 2))
+        else:
+            trainer.validate_every = None
         trainer.fit(model, train, val)
