@@ -43,7 +43,12 @@ PLUGINS = {
     "rollback": lambda: Rollback(every=4),
     "local_sgd": lambda: LocalSGD(every=4, start=1),
 }
-each = pytest.mark.parametrize("name", PLUGINS)
+
+
+def each(*quick):
+    """Run a test for each plugin. Only those that are named are in the default run."""
+    cases = [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in PLUGINS]
+    return pytest.mark.parametrize("name", cases)
 
 
 def fit(name, folder, accumulate, bf16, rank=0, ranks=1, kill_at=None, **limits):
@@ -85,13 +90,17 @@ def compare(name, folder, accumulate, bf16, rank=0, ranks=1):
     assert resumed[2] == whole[2]
 
 
-@each
-@pytest.mark.parametrize(("accumulate", "bf16"), [(1, False), (3, True)])
-def test_it_trains_as_the_plain_loop_and_resumes_exactly(name, accumulate, bf16, tmp_path):
-    compare(name, tmp_path, accumulate, bf16)
+@each()
+def test_it_trains_as_the_plain_loop_and_resumes_exactly(name, tmp_path):
+    compare(name, tmp_path, 1, False)
 
 
-@each
+@each(*PLUGINS)
+def test_it_does_so_with_accumulation_and_bf16(name, tmp_path):
+    compare(name, tmp_path, 3, True)
+
+
+@each("local_sgd")
 def test_it_does_so_on_two_ranks(name, pair, tmp_path):
     pair(lambda rank: compare(name, tmp_path, 2, False, rank, 2))
 
@@ -105,18 +114,12 @@ def check(name, **options):
     )
 
 
-@each
+@each("rollback")
 def test_it_passes_check_plugin(name):
     check(name, examples=2)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in ("rollback", "local_sgd") else pytest.mark.slow)
-        for name in PLUGINS
-    ],
-)
+@each()
 def test_it_passes_check_plugin_on_two_ranks(name, pair):
     pair(lambda rank: check(name, examples=2, ranks=2))
 

@@ -270,8 +270,8 @@ def test_a_result_that_depends_on_the_place_beside_clipping_gets_a_warning():
 @pytest.mark.parametrize(
     "body",
     [
-        {"after": ("clip-gradients",)},
-        {"traits": tb.Traits(order_free=True)},
+        pytest.param({"after": ("clip-gradients",)}, marks=pytest.mark.slow),
+        pytest.param({"traits": tb.Traits(order_free=True)}, marks=pytest.mark.slow),
         {"transform_gradients": lambda self: setattr(self, "_seen", time.perf_counter())},
     ],
 )
@@ -325,6 +325,7 @@ class SumsItsBatches:
         self.total = state["total"]
 
 
+@pytest.mark.slow
 def test_faults_that_only_ranks_show_are_named(pair):
     def check(rank):
         with pytest.raises(AssertionError, match=r"ranks end with different values of layers.0"):

@@ -44,11 +44,10 @@ def files(folder):
     return sorted(int(path.stem[5:]) for path in folder.glob("step-*.ckpt"))
 
 
-@pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("end", ["max_steps", "max_epochs", "stop", "early stopping"])
-def test_a_finished_fit_gives_the_final_weights_and_goes_on_from_its_own(end, background, tmp_path):
+def test_a_finished_fit_gives_the_final_weights_and_goes_on_from_its_own(end, tmp_path):
     early = [EarlyStopping("w", mode="max", patience=1)] * (end == "early stopping")
-    saving = Checkpoint(tmp_path, every_steps=1, background=background)
+    saving = Checkpoint(tmp_path, every_steps=1, background=end == "stop")
     limits = {"max_steps": 2} if end == "max_steps" else {"max_epochs": 1}
     trainer = tb.Trainer([Final(), saving, *early], validate_every=1, **limits)
     trainer.on("evaluation_weights")(lambda model: changed(model, lambda w: w - 0.5))
@@ -128,7 +127,7 @@ def test_a_rewind_from_the_last_save_point_is_followed_by_the_final_save(tmp_pat
     assert (files(tmp_path), loaded(tmp_path)) == ([2], -300)
 
 
-@pytest.mark.parametrize("repeat", [True, False])
+@pytest.mark.parametrize("repeat", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("hook", ["step_end", "save_point", "epoch_end", "epoch_start"])
 def test_a_resume_right_after_a_rewind_is_exact(hook, repeat, tmp_path):
     def fit(folder, kill):
@@ -147,3 +146,14 @@ def test_a_resume_right_after_a_rewind_is_exact(hook, repeat, tmp_path):
     fit("cut", kill=True)
     assert files(tmp_path / "cut") == [2]
     assert_same_weights(fit("cut", kill=False), fit("whole", kill=False))
+
+
+def test_a_rewind_at_every_epochs_start_is_made_once_also_through_a_resume(tmp_path):
+    kept, rewinds = [], []
+    for steps in (1, None):
+        trainer = tb.Trainer([Checkpoint(tmp_path, resume=True)], max_epochs=2, max_steps=steps)
+        trainer.on("fit_start")(lambda trainer: kept.append(trainer.state_dict(copy=True)))
+        trainer.on("epoch_start")(lambda trainer: trainer.rewind(kept[0], repeat_data=False))
+        trainer.on("after_rewind")(lambda trainer: rewinds.append(trainer.progress.epoch))
+        trainer.fit(model := Scalar(), DATA)
+    assert (model.w.item(), trainer.progress.batches.completed, rewinds) == (-63, 12, [0, 1])

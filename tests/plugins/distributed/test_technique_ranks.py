@@ -36,6 +36,12 @@ STRATEGIES = {
 }
 
 
+def cases(names, quick, *slow):
+    """Parametrize a test, of which only the first case is in the default run."""
+    rest = [pytest.param(*c if "," in names else [c], marks=pytest.mark.slow) for c in slow]
+    return pytest.mark.parametrize(names, [quick, *rest])
+
+
 class Weighted(Model):
     def training_step(self, batch):
         return {"loss": self.loss(batch), "loss_weight": len(batch[0])}
@@ -62,8 +68,8 @@ def fit_with_a_kill(build, folder, step):
     return model
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize("kind", [list, Unsized])
+@cases("strategy", "ddp", "fsdp")
+@cases("kind", Unsized, list)
 def test_ranks_fill_their_windows_differently_and_run_out(pair, strategy, kind, tmp_path):
     data = split([4, 4, 4, 4, 1, 1, 2, 3, 3], torch.float64)
 
@@ -91,8 +97,8 @@ def in_passes(batches, rows):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize("rows", [(3, 5), (None, 3), (8, None)])
-@pytest.mark.parametrize("kind", [Model, Weighted])
+@cases("rows", (3, 5), (None, 3), (8, None))
+@cases("kind", Model, Weighted)
 def test_ranks_cut_their_windows_differently_and_run_out(pair, strategy, rows, kind):
     data = split([4] * 11, torch.float64)
 
@@ -106,7 +112,7 @@ def test_ranks_cut_their_windows_differently_and_run_out(pair, strategy, rows, k
     assert_all_close(pair(train), plain(Model(), [*map(joined, windows)] * 2))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@cases("strategy", *STRATEGIES)
 def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight_when_it_is_cut(pair, strategy):
     rows = torch.utils.data.TensorDataset(*split([21], torch.float64)[0])
 
@@ -123,7 +129,7 @@ def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight_when_it_is_cut(pai
     assert_all_close(pair(train), model)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@cases("strategy", *STRATEGIES)
 @pytest.mark.parametrize("repeat", [True, False])
 def test_ranks_rewind_together(pair, strategy, repeat):
     data = split([3] * 11, torch.float64)
@@ -155,8 +161,8 @@ def test_ranks_that_rewind_to_different_steps_are_told(pair):
     assert all("different steps, [1, 2]" in message for message in pair(train))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("hook", "stop"), [("step_end", 2), ("step_end", 4), ("epoch_start", 4)])
+@cases("strategy", "zero", "ddp", "fsdp")
+@cases("hook,stop", ("step_end", 4), ("step_end", 2), ("epoch_start", 4))
 def test_a_group_that_is_added_in_mid_run_trains_and_resumes(pair, strategy, hook, stop, tmp_path):
     data = split([3] * 6, torch.float64)
 
@@ -198,7 +204,7 @@ def local_trainer(*plugins, answer=lambda: True, strategy=None, **limits):
     return trainer
 
 
-@pytest.mark.parametrize("kind", [Regressor, Manual])
+@cases("kind", Regressor, Manual)
 def test_each_rank_trains_alone_through_validation_a_second_fit_and_a_resume(pair, kind, tmp_path):
     def train(rank):
         data, model, seen = batches(8)[rank::2], kind(torch.optim.Adam), []

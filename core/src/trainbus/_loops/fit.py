@@ -117,7 +117,7 @@ class FitLoop:
         if state.training.cursor.iterator is None:
             open_epoch(state, self._bus)
             if state.going_back:
-                return []  # A state that is saved after the rewind must not be ahead in the data.
+                return []
         cursor, done = state.training.cursor, state.progress.batch_idx
         limit = state.limits.batches("train")
         if self._active.window_size:

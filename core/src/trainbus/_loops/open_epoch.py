@@ -47,6 +47,11 @@ def open_epoch(state: RunState, bus: Bus) -> None:
             state.progress.unfinished = None
         else:
             bus.hook.epoch_start()
+        if state.going_back:
+            # The data stays closed, so that the state after the rewind is one that can be resumed.
+            streams.restore(cursor.current.origin or {})
+            state.progress.unfinished = "epoch_start"
+            return
         cursor.current.opened = streams.capture()
         cursor.iterator = iter(cursor.loader)
         cursor.used = True
@@ -65,5 +70,7 @@ def _start_epoch_again(state: RunState, bus: Bus, epoch: Pass) -> None:
     ):
         if "param_groups" in entry["state"]:
             optimizer_state.keep_groups(optimizer, count)
+    going_back = state.going_back
     bus.hook.epoch_start()
+    state.going_back = going_back  # A rewind that it asks for has been made already.
     snapshot.apply(state, bus, kept)

@@ -53,8 +53,8 @@ def rewind(state: RunState, bus: Bus, saved: Mapping[str, Any], repeat_data: boo
     if repeat_data:
         snapshot.load(state, bus, saved, plugins)
     else:
-        place = progress.epoch, progress.batch_idx, progress.batches
+        place = progress.epoch, progress.batch_idx, progress.batches, progress.unfinished
         snapshot.check(state, saved, schedulers=True)
         snapshot.apply(state, bus, saved, plugins=plugins)
-        progress.epoch, progress.batch_idx, progress.batches = place
+        progress.epoch, progress.batch_idx, progress.batches, progress.unfinished = place
     bus.hook.after_rewind(repeat_data)
