@@ -24,6 +24,7 @@ from support import (
 )
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
+from trainbus_optim import SkipNonFinite
 from trainbus_precision import Precision
 
 
@@ -155,7 +156,7 @@ def test_passes_that_lose_rows_are_refused(cut, message):
 @pytest.mark.parametrize("hook", ["training_step", "after_backward", "before_optimizer_step"])
 def test_a_window_that_is_tried_again_leaves_no_trace_of_the_first_try(hook):
     def fit(fails):
-        trainer = tb.Trainer([Accumulate(2)], max_epochs=2)
+        trainer = tb.Trainer([Accumulate(2), SkipNonFinite()], max_epochs=2)
         model, calls = Logging(configure=torch.optim.Adam, dropout=0.3), record(trainer, hook)
         if fails:
             trainer.provide("retry_window")(lambda error: isinstance(error, MemoryError))

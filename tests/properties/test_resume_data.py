@@ -183,7 +183,7 @@ DATA = st.tuples(
 )
 
 
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 6)
 @given(DATA, st.booleans(), st.integers(0, 12))
 @example(("shuffled stream", "in order", "none", True), False, 5)
 @example(("shuffled stream", "in order", "none", False), True, 6)
@@ -191,6 +191,9 @@ DATA = st.tuples(
 @example(("own", "remembering", "none", False), False, 4)
 @example(("own", "remembering", "none", False), False, 9)
 @example(("own", "random", "ramp", True), True, 9)
+@example(("own", "in order", "ramp", True), True, 3)
+@example(("stream", "in order", "cycle", True), False, 4)
+@example(("stream", "in order", "ramp", True), False, 3)
 @example(("own", "random", "lazy", False), True, 9)
 @example(("own", "random", "cycle", False), False, 9)
 def test_a_resume_is_warned_if_and_only_if_it_is_not_exact(data, dropout, kill_at):

@@ -417,7 +417,7 @@ class Trainer:
             trainer: Trainer = object.__new__(kind)
             vars(trainer).update(parts, _attachment=attachment)
             trainer._bus.get_trainer = weakref.ref(trainer)
-            model, training.model = (reference and reference() for reference in models)
+            model, training.model = (None if held is None else held() for held in models)
             if training.model is None and models[1] is not None:
                 state.training, state.optimizers, state.schedulers = Training(), [], []
                 state.progress, trainer.updates.handles = Progress(), ()

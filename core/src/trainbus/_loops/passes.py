@@ -50,7 +50,7 @@ class Passes:
         """Return None if the try has failed, has been undone, and is to be made again."""
         state = self._state
         state.window = window
-        holding = self._updates.logs.deferring() if undo else contextlib.nullcontext([])
+        holding: Any = self._updates.logs.deferring() if undo else contextlib.nullcontext([])
         with holding as logged:
             try:
                 cut = state.window = _cut(window, self._hook.cut_window(list(window.batches)))
@@ -101,7 +101,7 @@ class Passes:
             for parameter in parameters_of(state.optimizers):
                 parameter.grad = None
             for held, name, buffer, values in buffers:
-                same_shape = buffer is not None and buffer.shape == values.shape
+                same_shape = values is not None and buffer.shape == values.shape
                 held[name] = buffer if same_shape else values
                 if same_shape:
                     buffer.detach().copy_(values)

@@ -16,7 +16,7 @@ from trainbus._errors import ConfigurationError
 from trainbus._state.data_cursor import Pass
 from trainbus._state.data_digest import digest, excerpt
 from trainbus._state.data_place import next_batch, pass_from
-from trainbus._state.loaders import length, ordered_in_advance
+from trainbus._state.loaders import length, loads_in_process, ordered_in_advance
 from trainbus._state.object_search import UNREADABLE, small_values
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
@@ -51,6 +51,10 @@ class Seek:
         self._follow_changed_batches()
         own_state = place["loader"] if self._can_load() else None
         begun = bool(progress.batch_idx or cursor.current.offset)
+        no_next = place.get("next") in (None, digest(excerpt([])))
+        unchecked = begun and no_next and loads_in_process(self._loader)
+        if own_state is not None and unchecked and self._forgets(own_state):
+            own_state = None  # With no next batch to compare, only a replay can tell.
         if own_state is None and (place["laps"] or (begun and not place["exhausted"])):
             _check_fresh(self._loader)
         try:
@@ -213,12 +217,17 @@ class Seek:
         if not self._cursor.previous or isinstance(self._loader, Iterator):
             return False
         set_epoch(self._cursor, self._state.progress.epoch - 1)
-        if own_state is not None:
-            self._loader.load_state_dict(own_state)
-            if not isinstance(self._loader, DataLoader):
-                return False  # Such a loader answers for all of its own state.
-            iter(self._loader)
-        return getattr(self._loader, "persistent_workers", False) or bool(self._forgotten())
+        persistent = getattr(self._loader, "persistent_workers", False)
+        return persistent or self._forgets(own_state)
+
+    def _forgets(self, own_state: object) -> bool:
+        """Return whether the loader lacks a saved value that its own state will not bring back."""
+        if own_state is not None and not isinstance(self._loader, DataLoader):
+            return False
+        names = ("dataset", "sampler", "batch_sampler") if own_state is not None else ()
+        saving = (n for n in names if hasattr(getattr(self._loader, n), "load_state_dict"))
+        covered = tuple(f"loader.{name}." for name in saving)
+        return not all(path.startswith(covered) for path in self._forgotten())
 
     def _replay_previous_epoch(self) -> None:
         """Go through the last epoch again, to find out whether the loader's memory matters.

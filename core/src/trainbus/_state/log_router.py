@@ -63,7 +63,8 @@ class LogRouter:
     @contextlib.contextmanager
     def deferring(self) -> Iterator[list[Any]]:
         """Keep a try's calls in a list, and emit those that are still in it after the block."""
-        self._deferred = calls = []
+        calls: list[Any] = []
+        self._deferred = calls
         try:
             yield calls
         finally:

@@ -49,7 +49,7 @@ def read_training(trainer: Trainer) -> Outcome:
 def _summarized(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() > 1 and not value.is_quantized:
         values = local_shard(value).detach().to_dense().flatten().cpu()
-        checksum = zlib.crc32(values.contiguous().view(torch.uint8).numpy())
+        checksum = zlib.crc32(values.contiguous().view(torch.uint8).numpy().data)
         return f"a tensor with the sum {values.double().sum():.9g} and the checksum {checksum:x}"
     if isinstance(value, Mapping):
         return {key: _summarized(item) for key, item in value.items()}

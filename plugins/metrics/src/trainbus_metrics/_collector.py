@@ -300,7 +300,7 @@ class Metrics:
         return list(self._training.logged_metrics.get("train", {}).values())
 
     def _attached(self) -> dict[str, Any]:
-        model = self._model and self._model()
+        model = None if self._model is None else self._model()
         return {} if model is None else _torchmetrics.metrics_in(model)
 
     def _switch_loader(self, name: str | None) -> None:

@@ -112,7 +112,7 @@ class SkipNonFinite:
         raise tb.SkipUpdate("the loss or a gradient is not finite")
 
     def before_attempt(self) -> Callable[[], None]:
-        return self._losses.clear
+        return self._finite_losses.clear
 
     def after_optimizer_step(self) -> None:
         self._finite_losses.clear()
