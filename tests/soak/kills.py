@@ -1,9 +1,14 @@
-"""Kill real training processes at random moments, and check that nothing is lost or changed.
+"""Kill and signal real training jobs at random moments, and check that nothing is lost or changed.
 
-Each child is forked from this process, to spare it the import of torch.
+Each process is forked from this one, to spare it the import of torch. A kill counts only if it
+ends a job inside `fit`, and a signal only if the job exits with that signal's status.
 """
 
 import argparse
+import collections
+import contextlib
+import dataclasses
+import itertools
 import multiprocessing
 import os
 import random
@@ -13,77 +18,166 @@ import time
 import warnings
 from pathlib import Path
 
+import s3fs  # noqa: F401 (the jobs inherit it)
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from plugins.checkpoint.job import Augmented, Model, build
+from s3_server import BUCKET, s3_server
+from trainbus.storage import locate
 from trainbus_checkpoint import load_weights
+from trainbus_distributed import DDP
 from trainbus_report import CSVLog
 from trainbus_report._reading import read_curves
 
-EPOCHS = 25
+EPOCHS, PATIENCE = 20, 120
+FORK = multiprocessing.get_context("fork")
+BLOWS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1)
 
 
-def train(folder, attempt, workers, background, pipe):
-    os.setpgid(0, 0)
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    workers: int = 0
+    ranks: int = 1
+    background: bool = False
+    s3: bool = False
+
+
+# Each goes with the most blows that one of its runs takes.
+SETUPS = [
+    (Setup(), 50),
+    (Setup(workers=1, ranks=2, background=True), 20),
+    (Setup(workers=1), 40),
+    (Setup(s3=True, background=True), 15),
+    (Setup(background=True), 50),
+    (Setup(ranks=2), 25),
+    (Setup(workers=1, background=True), 40),
+    (Setup(workers=1, ranks=2, s3=True), 10),
+]
+
+
+def train(folder, setup, seed, rank, group, store, pipe):
+    os.setpgid(0, group)
     warnings.simplefilter("error", UserWarning)
+    os.dup2(os.open(f"{store}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    plugins = [CSVLog(folder)]
+    if setup.ranks > 1:
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=setup.ranks)
+        plugins.append(DDP(timeout=PATIENCE))
 
     def data():
-        return DataLoader(Augmented(), batch_size=4, shuffle=True, num_workers=workers)
+        return DataLoader(Augmented(), 4 // setup.ranks, shuffle=True, num_workers=setup.workers)
 
-    # Only a run that starts afresh may depend on its seed.
-    seed = attempt if any(folder.glob("*.ckpt")) else 0
-    _, fit = build(folder, data, EPOCHS, [CSVLog(folder)], seed, background=background)
-    pipe.send(fit())
+    options = {"background": setup.background, "every_steps": 4 if setup.s3 else 2}
+    trainer, fit = build(folder, data, EPOCHS, plugins, seed, **options)
+    trainer.on("idle_hooks")(lambda: pipe.send("running"))
+    try:
+        pipe.send(fit())
+    except SystemExit:
+        pipe.send(trainer.progress.step)
+        raise
 
 
 def newest(folder):
-    for path in folder.glob("*.ckpt"):
-        load_weights(Model(), path)  # raises unless it is whole
-    return max((int(path.stem[5:]) for path in folder.glob("*.ckpt")), default=0)
+    """Return the latest saved step, once every checkpoint has been found whole."""
+    files = [file for file in locate(folder, "folder").iterdir() if file.suffix == ".ckpt"]
+    for file in files:
+        load_weights(Model(), file)
+    return max((int(file.stem[5:]) for file in files), default=0)
 
 
-def run(folder, workers, background, chance):
-    """Return the outcome, the kills, and how many of them fell inside a write."""
-    fork, kills, torn, step = multiprocessing.get_context("fork"), 0, 0, 0
-    while True:
-        ours, theirs = fork.Pipe()
-        child = fork.Process(target=train, args=(folder, kills, workers, background, theirs))
-        child.start()
-        child.join(chance.uniform(0.02, 0.6) if chance else None)
-        if child.exitcode is None:
-            os.killpg(child.pid, signal.SIGKILL)
-            child.join()
-        if child.exitcode == 0:
-            curves = read_curves(folder)
+def attempt(folder, setup, seed, scratch, chance):
+    """Start a job, and strike it if there is a `chance`. Return the blow that hit, and its news."""
+    jobs, pipes, store = [], [], tempfile.mktemp(dir=scratch)
+    for rank in range(setup.ranks):
+        ours, theirs = FORK.Pipe()
+        group = jobs[0].pid if jobs else 0
+        job = FORK.Process(target=train, args=(folder, setup, seed, rank, group, store, theirs))
+        job.start()
+        os.setpgid(job.pid, group or job.pid)
+        theirs.close()
+        jobs.append(job)
+        pipes.append(ours)
+    number, whole_group = None, True
+    try:
+        for pipe in pipes:
+            assert pipe.poll(PATIENCE)
+            assert pipe.recv() == "running"
+        if chance and not pipes[0].poll(chance.uniform(0, 0.8 if setup.s3 else 0.06 * setup.ranks)):
+            number = chance.choice(BLOWS)
+            whole_group = number == signal.SIGKILL or chance.random() < 0.5
+            os.kill(-jobs[0].pid if whole_group else chance.choice(jobs).pid, number)
+        for job in jobs:
+            job.join(PATIENCE)
+        codes, news = {job.exitcode for job in jobs}, None
+        with contextlib.suppress(EOFError, ConnectionError):
+            news = pipes[0].recv() if pipes[0].poll() else None
+        assert None not in codes, "the job hangs"
+        if isinstance(news, dict):
+            return None, news
+        if number == signal.SIGKILL:
+            return ("SIGKILL" if codes == {-number} else None), None
+        if isinstance(news, int):
+            assert codes == {128 + number}, codes
+            return f"{number.name} to {'the group' if whole_group else 'one process'}", news
+        assert number, f"the job failed with {codes}"
+        assert codes <= {0, -number}, f"{number.name} ended the job with {codes}"
+        return None, None  # The signal came when the fit was over.
+    except BaseException:
+        print(setup, number, whole_group, Path(f"{store}.log").read_text())
+        raise
+    finally:
+        if any(job.exitcode is None for job in jobs):
+            os.killpg(jobs[0].pid, signal.SIGKILL)
+
+
+def run(folder, setup, scratch, chance=None, most=0):
+    """Train to the end. Return the outcome, and the blows that hit."""
+    hits, step = [], 0
+    for seed in itertools.count(1):
+        # Only a run that starts afresh may depend on its seed.
+        striking = chance if len(hits) < most else None
+        blow, news = attempt(folder, setup, seed if step else 0, scratch, striking)
+        if isinstance(news, dict):
+            curves = read_curves(locate(folder, "folder"))
             del curves["steps_per_second"]
-            return (ours.recv(), curves), kills, torn
-        assert child.exitcode == -signal.SIGKILL, f"a child failed with {child.exitcode}"
-        kills, torn = kills + 1, torn + any(folder.glob(".*.partial"))
+            return (news, curves), hits
+        hits += [blow] if blow else []
         step, before = newest(folder), step
         assert step >= before, f"step {before} was lost"
+        assert news in (None, step), f"{blow} at step {news} left only step {step}"
+    raise AssertionError
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=1000, help="kills and signals together")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    os.environ["TRAINBUS_DISABLE"] = "progress"
+    os.environ.update(TRAINBUS_DISABLE="progress", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     build(None, epochs=1)[1]()  # import everything once
-    chance, began, kills, torn, runs = random.Random(options.seed), time.monotonic(), 0, 0, 0
-    with tempfile.TemporaryDirectory() as scratch:
-        expected = [run(Path(scratch, f"whole-{n}"), n, False, None)[0] for n in (0, 1)]
-        while kills < options.kills:
-            workers, background = runs % 2, runs % 4 > 1
-            outcome, more, in_write = run(Path(scratch, str(runs)), workers, background, chance)
-            assert outcome == expected[workers], f"run {runs} differs"
-            kills, torn, runs = kills + more, torn + in_write, runs + 1
-    print(
-        f"{kills} kills, {torn} of them inside a write, over {runs} runs in "
-        f"{time.monotonic() - began:.0f} s: no checkpoint lost, no weight or log row different"
-    )
+    chance, began, expected = random.Random(options.seed), time.monotonic(), {}
+    blows, where = collections.Counter(), collections.Counter()
+    with tempfile.TemporaryDirectory() as scratch, s3_server():
+        for number, (setup, most) in enumerate(itertools.cycle(SETUPS)):
+            if (left := options.kills - blows.total()) <= 0:
+                break
+            if (plain := Setup(setup.workers, setup.ranks)) not in expected:
+                expected[plain] = run(f"{scratch}/whole-{number}", plain, scratch)[0]
+            folder = f"{BUCKET if setup.s3 else scratch}/{number}"
+            outcome, hits = run(folder, setup, scratch, chance, min(most, left))
+            assert outcome == expected[plain], f"run {number} differs: {setup}"
+            blows.update(hits)
+            kinds = (k for k, v in vars(setup).items() if v != getattr(Setup(), k))
+            where.update(dict.fromkeys(kinds, len(hits)))
+            print(
+                f"{time.monotonic() - began:.0f} s, {number + 1} runs, {blows.total()} hits: "
+                f"{dict(blows)}, with {dict(where)}",
+                flush=True,
+            )
+    print("No checkpoint was lost, and no weight or log row differs.")
 
 
 if __name__ == "__main__":
