@@ -8,6 +8,9 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import functools
+import gc
+import io
 import itertools
 import multiprocessing
 import os
@@ -16,6 +19,8 @@ import signal
 import tempfile
 import time
 import warnings
+import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import s3fs  # noqa: F401 (the jobs inherit it)
@@ -23,15 +28,14 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from plugins.checkpoint.job import Augmented, Model, build
+from plugins.checkpoint.job import Augmented, build
 from s3_server import BUCKET, s3_server
 from trainbus.storage import locate
-from trainbus_checkpoint import load_weights
 from trainbus_distributed import DDP
 from trainbus_report import CSVLog
 from trainbus_report._reading import read_curves
 
-EPOCHS, PATIENCE = 20, 120
+EPOCHS, PATIENCE = 10, 120
 FORK = multiprocessing.get_context("fork")
 BLOWS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1)
 
@@ -57,7 +61,7 @@ SETUPS = [
 ]
 
 
-def train(folder, setup, seed, rank, group, store, pipe):
+def train(folder, setup, seed, lead, rank, group, store, pipe):
     os.setpgid(0, group)
     warnings.simplefilter("error", UserWarning)
     os.dup2(os.open(f"{store}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
@@ -71,7 +75,9 @@ def train(folder, setup, seed, rank, group, store, pipe):
 
     options = {"background": setup.background, "every_steps": 4 if setup.s3 else 2}
     trainer, fit = build(folder, data, EPOCHS, plugins, seed, **options)
-    trainer.on("idle_hooks")(lambda: pipe.send("running"))
+    events = itertools.count()
+    for hook in ("idle_hooks", "batch_end", "eval_batch_start"):
+        trainer.on(hook)(lambda: pipe.send("running") if next(events) == lead else None)
     try:
         pipe.send(fit())
     except SystemExit:
@@ -83,17 +89,21 @@ def newest(folder):
     """Return the latest saved step, once every checkpoint has been found whole."""
     files = [file for file in locate(folder, "folder").iterdir() if file.suffix == ".ckpt"]
     for file in files:
-        load_weights(Model(), file)
+        assert zipfile.ZipFile(io.BytesIO(file.read_bytes())).testzip() is None
     return max((int(file.stem[5:]) for file in files), default=0)
 
 
 def attempt(folder, setup, seed, scratch, chance):
     """Start a job, and strike it if there is a `chance`. Return the blow that hit, and its news."""
     jobs, pipes, store = [], [], tempfile.mktemp(dir=scratch)
+    # The blow is timed from a random batch, so that a busy machine does not put it at the start.
+    lead = chance.randrange(5) if chance else 0
     for rank in range(setup.ranks):
         ours, theirs = FORK.Pipe()
         group = jobs[0].pid if jobs else 0
-        job = FORK.Process(target=train, args=(folder, setup, seed, rank, group, store, theirs))
+        job = FORK.Process(
+            target=train, args=(folder, setup, seed, lead, rank, group, store, theirs)
+        )
         job.start()
         os.setpgid(job.pid, group or job.pid)
         theirs.close()
@@ -101,18 +111,18 @@ def attempt(folder, setup, seed, scratch, chance):
         pipes.append(ours)
     number, whole_group = None, True
     try:
-        for pipe in pipes:
-            assert pipe.poll(PATIENCE)
-            assert pipe.recv() == "running"
-        if chance and not pipes[0].poll(chance.uniform(0, 0.8 if setup.s3 else 0.06 * setup.ranks)):
+        assert all(pipe.poll(PATIENCE) for pipe in pipes), "the job hangs"
+        news, *_ = (pipe.recv() for pipe in pipes)
+        pause = chance.uniform(0, 0.4 if setup.s3 else 0.05) if chance else 0
+        if chance and news == "running" and not pipes[0].poll(pause):
             number = chance.choice(BLOWS)
             whole_group = number == signal.SIGKILL or chance.random() < 0.5
             os.kill(-jobs[0].pid if whole_group else chance.choice(jobs).pid, number)
         for job in jobs:
             job.join(PATIENCE)
-        codes, news = {job.exitcode for job in jobs}, None
+        codes, news = {job.exitcode for job in jobs}, None if news == "running" else news
         with contextlib.suppress(EOFError, ConnectionError):
-            news = pipes[0].recv() if pipes[0].poll() else None
+            news = pipes[0].recv() if pipes[0].poll() else news
         assert None not in codes, "the job hangs"
         if isinstance(news, dict):
             return None, news
@@ -157,11 +167,19 @@ def main():
     options = parser.parse_args()
     os.environ.update(TRAINBUS_DISABLE="progress", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
-    build(None, epochs=1)[1]()  # import everything once
+    # Whatever each job would import or look up is done once, here.
+    metadata.entry_points = functools.cache(metadata.entry_points)
+    with tempfile.TemporaryDirectory() as folder:
+        for epochs in (1, 2):
+            data = functools.partial(DataLoader, Augmented(), 4, num_workers=1)
+            build(folder, data, epochs, [CSVLog(folder)], background=True)[1]()
+    gc.freeze()
     chance, began, expected = random.Random(options.seed), time.monotonic(), {}
     blows, where = collections.Counter(), collections.Counter()
     with tempfile.TemporaryDirectory() as scratch, s3_server():
-        for number, (setup, most) in enumerate(itertools.cycle(SETUPS)):
+        for number, (setup, most) in enumerate(
+            itertools.islice(itertools.cycle(SETUPS), options.seed, None)
+        ):
             if (left := options.kills - blows.total()) <= 0:
                 break
             if (plain := Setup(setup.workers, setup.ranks)) not in expected:

@@ -64,6 +64,9 @@ class URL:
     def with_suffix(self, suffix: str) -> "URL":
         return self.with_name(self.stem + suffix)
 
+    def absolute(self) -> "URL":
+        return self
+
     def resolve(self) -> "URL":
         return URL(str(self))
 
@@ -177,7 +180,7 @@ Location = Path | URL
 
 
 def locate(given: object, name: str, *, of: str | None = None) -> Location:
-    """Check the option `name`, and return it as an absolute `Path` or a `URL`."""
+    """Check the option `name`, and return it as a `Path` or a `URL`."""
     if isinstance(given, URL):
         return given
     text = os.fspath(options.path(urls=True).check(given, name, of=of))  # type: ignore[call-overload]
@@ -187,7 +190,7 @@ def locate(given: object, name: str, *, of: str | None = None) -> Location:
         )
     text = re.sub("^(file|local)://", "", text)
     if "://" not in text:
-        return Path(text).expanduser().absolute()
+        return Path(text).expanduser()
     import fsspec  # noqa: PLC0415
 
     address, mark, query = text.partition("?")

@@ -43,6 +43,7 @@ class Rescue:
         self._whole = False
         self._cut = False
         self._undo: list[Callable[[], object]] = []
+        self._found: tuple[object, RandomStreams] | None = None
         self._fetches = 0
         self._drawn: RandomStreams | None = None  # The training loader draws from these streams.
         self._drawn_names: set[str] = set()
@@ -224,7 +225,12 @@ class Rescue:
         return False
 
     def _streams(self) -> RandomStreams:
-        return self._state.training.streams(self._state.device, self._state.model)
+        """Search for the generators once an epoch, since `epoch_start` may replace one."""
+        state, training = self._state, self._state.training
+        key = training.cursor.current, len(training.val)
+        if self._found is None or self._found[0] != key:
+            self._found = key, training.streams(state.device, state.model)
+        return self._found[1]
 
 
 def _lazily(loader: Iterable[Any], limit: int | None) -> Iterator[Any]:

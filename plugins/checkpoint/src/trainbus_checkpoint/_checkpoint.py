@@ -35,13 +35,13 @@ _SECONDS = options.number(above=0, optional=True)
 
 
 def _path(given: str | os.PathLike[str] | Location) -> Location:
-    return locate(given, "directory", of="Checkpoint")
+    return locate(given, "directory", of="Checkpoint").absolute()
 
 
 def _source(given: Any) -> bool | Location:
     if options.flag().accepts(given):
         return bool(given)
-    return locate(_RESUME.check(given, "resume", of="Checkpoint"), "resume")
+    return locate(_RESUME.check(given, "resume", of="Checkpoint"), "resume").absolute()
 
 
 @attrs.define(eq=False)

@@ -38,7 +38,7 @@ class Log(abc.ABC):
     ) -> None:
         """`suffix` is that of the log's file, or None if the log is a whole folder."""
         kind = type(self).__name__
-        path = locate(directory, "directory", of=kind)
+        path = locate(directory, "directory", of=kind).absolute()
         self.path: Location = path if suffix in (None, path.suffix) else path / f"metrics{suffix}"
         self._is_folder: bool = suffix is None
         self._local: Path = Path()  # While the log is open, this is `path` or its mirror on disk.
