@@ -18,6 +18,7 @@ nav:
   - examples.md
   - lightning.md
   - training.md
+  - guides/cluster.md
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md
