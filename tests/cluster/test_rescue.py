@@ -41,7 +41,8 @@ class Counting(Model):
         self.total.reset()
 
     def epoch_start(self):
-        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9 + torch.rand(()).item() / 10
+        draw = self.trainer.broadcast(torch.rand(()).item())
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9 + draw / 10
 
     def step_end(self):
         self.trainer.optimizers[0].param_groups[0]["lr"] += (

@@ -122,7 +122,7 @@ class Checkpoint:
     def restore(self, trainer: tb.Trainer) -> None:
         if trainer.fast_dev_run:
             return
-        background = self.background and not _dtensors.sharded_in(trainer.model)
+        background = bool(self.background) and not _dtensors.sharded_in(trainer.model)
         if self.background and not background:
             trainer.notify("The ranks write a sharded checkpoint together, so training waits.")
         fit = self._fit = _Fit(Saver(background=background))
