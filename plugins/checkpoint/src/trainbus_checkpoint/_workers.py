@@ -49,7 +49,8 @@ def deaths_deferred(trainer: tb.Trainer) -> Iterator[None]:
             if callable(before):
                 before(number, frame)
         except RuntimeError as error:
-            trainer.interrupt(error)
+            if not trainer.interrupted:  # Otherwise the signal that stops the run has ended it.
+                trainer.interrupt(error)
             # A loader that is waiting for that worker must be woken.
             if any(f.f_code.co_name == "_try_get_data" for f, _ in traceback.walk_stack(frame)):
                 raise
@@ -68,7 +69,7 @@ def _fitting_flag(_pid: int) -> Any:
 
 
 class _StartWorker:
-    __slots__ = ("_fitting", "_numbers", "_own")
+    """A `worker_init_fn` that sets the signals' handlers, and then calls the loader's own."""
 
     def __init__(self, own: Callable[[int], None] | None, fitting: Any, numbers: Sequence[int]):
         self._own, self._fitting, self._numbers = own, fitting, tuple(numbers)

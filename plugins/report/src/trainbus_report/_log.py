@@ -119,7 +119,7 @@ class Log(abc.ABC):
         self._carried = dict(state["carried"])
         if self._is_open:
             self._close()
-            self._open(self._mark)
+            self._begin(self._mark)
 
     def setup(self, trainer: tb.Trainer) -> None:
         self._trainer = weakref.ref(trainer)
