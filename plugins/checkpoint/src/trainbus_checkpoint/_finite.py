@@ -60,7 +60,7 @@ def _extremes(tensors: dict[str, Tensor]) -> dict[str, list[float]]:
     for name, tensor in tensors.items():
         if (values := _real_values(tensor)) is not None and values.numel():
             by_device[values.device][name] = torch.aminmax(values)
-    found = {}
+    found: dict[str, list[float]] = {}
     for pairs in by_device.values():
         rows = torch.stack([value for pair in pairs.values() for value in pair]).view(-1, 2)
         found.update(zip(pairs, rows.tolist(), strict=True))

@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import trainbus as tb
 from trainbus.locks import Lock
@@ -45,13 +44,13 @@ def worth_keeping(scores: Mapping[int, float | None], mode: str, keep: int | Non
 
 def set_aside(folder: Location, paths: Sequence[Location]) -> Location:
     names = (folder / f"set-aside-{number}" for number in itertools.count(1))
-    aside: Any = next(name for name in names if not name.exists())
+    aside = next(name for name in names if not name.exists())
     if isinstance(aside, Path):
         aside.mkdir()
     for path in paths:
         for part in (path, *_shard_folder.belonging_to(path)):
-            part.rename(aside / part.name)
-    return folder / aside.name
+            part.rename(aside / part.name)  # type: ignore[arg-type]
+    return aside
 
 
 @contextlib.contextmanager
