@@ -19,6 +19,7 @@ nav:
   - lightning.md
   - training.md
   - accelerators.md
+  - guides/cluster.md
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md
