@@ -19,6 +19,7 @@ nav:
   - lightning.md
   - training.md
   - guides/cluster.md
+  - accelerators.md
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md

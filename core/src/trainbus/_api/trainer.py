@@ -87,7 +87,7 @@ class Trainer:
         limit_train_batches: End each epoch after this many batches.
         limit_val_batches: Take this many batches from each validation loader; 0 turns it off.
         fast_dev_run: Run one epoch, with one batch (or this many) from each loader.
-        device: "auto" takes CUDA, then MPS, then the CPU.
+        device: "auto" takes torch's accelerator, such as CUDA or MPS, or else the CPU.
         autoload: Whether installed plugins that ask to be active are.
         disable: Names of plugins to leave out.
     """
@@ -426,7 +426,7 @@ class Trainer:
             trainer: Trainer = object.__new__(kind)
             vars(trainer).update(parts, _attachment=attachment)
             trainer._bus.get_trainer = weakref.ref(trainer)
-            model, training.model = (reference and reference() for reference in models)
+            model, training.model = (None if held is None else held() for held in models)
             if training.model is None and models[1] is not None:
                 state.training, state.optimizers, state.schedulers = Training(), [], []
                 state.progress, trainer.updates.handles = Progress(), ()
