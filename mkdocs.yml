@@ -18,8 +18,8 @@ nav:
   - examples.md
   - lightning.md
   - training.md
-  - accelerators.md
   - guides/cluster.md
+  - accelerators.md
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md
