@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, docs, tests, device, slow, deepspeed]
+        environment: [lint, docs, tests, slow, cluster, deepspeed]
     env:
       # PyPI's torch for Linux is a CUDA build of several GB.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
