@@ -18,6 +18,7 @@ nav:
   - examples.md
   - lightning.md
   - training.md
+  - guides/cluster.md
   - accelerators.md
   - Plugins:
       - plugins/optim.md
@@ -33,6 +34,7 @@ nav:
       - plugins/sharding.md
   - Extending:
       - writing-plugins.md
+      - techniques.md
       - hooks.md
       - architecture.md
   - About:

@@ -34,6 +34,7 @@ PLUGINS = {
     "regroup": lambda kind, folder: kind(lambda batch: batch[0].isfinite()),
     "skip-non-finite": lambda kind, folder: kind(),
     "tensorboard": lambda kind, folder: kind(folder),
+    "time-limit": lambda kind, folder: kind(3600),
     "weight-average": lambda kind, folder: kind(0.5),
 }
 STRATEGIES = dict.fromkeys(

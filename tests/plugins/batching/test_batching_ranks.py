@@ -31,7 +31,7 @@ strategies = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
     ("strategy", "plugins"),
     [
-        pytest.param(*case, marks=() if case == ("ddp", "both") else pytest.mark.batching)
+        pytest.param(*case, marks=() if case == ("ddp", "both") else pytest.mark.slow)
         for case in itertools.product(STRATEGIES, PLUGINS)
     ],
 )
@@ -61,7 +61,7 @@ def test_ranks_with_other_cuts_and_uneven_data_give_one_process_s_weights(strate
 
 
 @strategies
-@pytest.mark.batching
+@pytest.mark.slow
 def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight(strategy, pair):
     lengths = [1, 9, 2, 8, 3, 9, 1, 7, 8, 1, 9, 2, 1, 9, 2]
 
@@ -82,7 +82,7 @@ def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight(strategy, pair):
 
 
 @strategies
-@pytest.mark.batching
+@pytest.mark.slow
 def test_every_rank_refuses_auto_and_an_unknown_weight(strategy, pair):
     def fit(rank):
         return [

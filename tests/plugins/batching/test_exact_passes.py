@@ -208,7 +208,7 @@ def test_mixed_precision_passes_the_check_and_trains_to_its_rounding(mode, order
     assert not watch.notices
 
 
-@pytest.mark.batching
+@pytest.mark.slow
 def test_a_compiled_step_is_regrouped_and_so_is_its_evaluation():
     torch.compiler.reset()
     plugins = [Regroup(pass_cost=4), Compile(backend="eager", dynamic=True, evaluation=True)]

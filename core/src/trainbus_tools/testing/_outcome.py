@@ -1,6 +1,7 @@
 """What a run ended with, as a flat mapping, so that a difference has a name."""
 
 import inspect
+import math
 import random
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -49,7 +50,7 @@ def read_training(trainer: Trainer) -> Outcome:
 def _summarized(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() > 1 and not value.is_quantized:
         values = local_shard(value).detach().to_dense().flatten().cpu()
-        checksum = zlib.crc32(values.contiguous().view(torch.uint8).numpy())
+        checksum = zlib.crc32(values.contiguous().view(torch.uint8).numpy().data)
         return f"a tensor with the sum {values.double().sum():.9g} and the checksum {checksum:x}"
     if isinstance(value, Mapping):
         return {key: _summarized(item) for key, item in value.items()}
@@ -59,6 +60,15 @@ def _summarized(value: Any) -> Any:
 def differences(first: Outcome, second: Outcome) -> list[tuple[str, str]]:
     # By their reprs, which are exact for floats and make NaN equal itself.
     return [key for key in first | second if repr(first.get(key)) != repr(second.get(key))]
+
+
+def close(first: object, second: object) -> bool:
+    """Return whether two values of an outcome differ by rounding at most."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(close, first, second))
+    if isinstance(first, float) and isinstance(second, float) and math.isfinite(first):
+        return math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-7)
+    return repr(first) == repr(second)
 
 
 def _leaves(path: str, value: Any, depth: int = 8) -> Iterator[tuple[str, object]]:

@@ -214,8 +214,12 @@ class Metrics:
         if self._store is self._training:
             updated = self._training_states.updated(self._attached())
             self._training_states.save_and_reset([*self._in_training(), *updated])
+        undo = self.before_attempt()
         try:
             yield
+        except Exception:
+            undo()  # An evaluation that is cut short runs again, and must not count twice.
+            raise
         finally:
             self.step_done(trainer)
             self._loader = self._batch = None
@@ -300,7 +304,7 @@ class Metrics:
         return list(self._training.logged_metrics.get("train", {}).values())
 
     def _attached(self) -> dict[str, Any]:
-        model = self._model and self._model()
+        model = None if self._model is None else self._model()
         return {} if model is None else _torchmetrics.metrics_in(model)
 
     def _switch_loader(self, name: str | None) -> None:
