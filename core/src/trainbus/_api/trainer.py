@@ -5,7 +5,7 @@ import functools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from trainbus._bus.signatures import Implementation
 from trainbus._errors import ConfigurationError
 from trainbus._loops import lifecycle, preflight
 from trainbus._loops.default_providers import Defaults
+from trainbus._loops.evaluate import evaluate, stream
 from trainbus._state import snapshot
 from trainbus._state.devices import choose_device
 from trainbus._state.limits import RULES, Limits
@@ -181,6 +182,21 @@ class Trainer:
         """Return a list of each batch's output, on the CPU; for named loaders, a dict of lists."""
         outputs = self._evaluate("predict", model, data)
         return dict(zip(data, outputs, strict=True)) if isinstance(data, Mapping) else outputs[0]
+
+    def stream_predictions(self, model: nn.Module, data: Data) -> Generator[Any, None, None]:
+        """Yield each batch's output, on the CPU, and keep none; for named loaders, with the name.
+
+        The run lasts until the generator is used up or closed. Each rank yields its own share.
+        """
+        named, state, bus = named_loaders(data, "predict"), self._state, self._bus
+        with (
+            self._using(model, "predict"),
+            lifecycle.evaluation_run(state, bus, "predict", named) as ready,
+            contextlib.closing(stream(state, bus, ready)) as outputs,
+            contextlib.suppress(GeneratorExit),
+        ):
+            for name, output in outputs:
+                yield output if name is None else (name, output)
 
     def stop(self) -> None:
         """End the fit after the running window."""
@@ -378,8 +394,9 @@ class Trainer:
 
     def _evaluate(self, stage: str, model: nn.Module, data: Data) -> list[list[Any]]:
         named = named_loaders(data, stage)
-        with self._using(model, stage):
-            return lifecycle.evaluate_once(self._state, self._bus, stage, named)
+        state, bus = self._state, self._bus
+        with self._using(model, stage), lifecycle.evaluation_run(state, bus, stage, named) as ready:
+            return evaluate(state, bus, stage, ready)
 
     @contextlib.contextmanager
     def _using(self, model: nn.Module, stage: str) -> Iterator[None]:

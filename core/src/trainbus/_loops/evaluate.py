@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,15 +27,8 @@ def evaluate(
     rescue: Rescue | None = None,
 ) -> list[list[Any]]:
     """Run `stage` over each loader. For "predict", return each loader's outputs."""
-    hook, model = bus.hook, state.model
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, state, "stage", state.stage)
-        state.stage = stage
-        stack.enter_context(hook.isolate_random() or contextlib.nullcontext())
-        for context in (*hook.evaluation_context(), *hook.evaluation_weights()):
-            stack.enter_context(context)
-        stack.enter_context(_eval_mode(model))
-        stack.enter_context(torch.set_grad_enabled(getattr(model, "evaluate_with_grad", False)))
+    hook = bus.hook
+    with _evaluating(state, bus, stage), _grad_mode(state.model):
         if rescue:
             rescue.before_evaluation()
         hook.evaluation_start(stage)
@@ -46,6 +39,47 @@ def evaluate(
             ]
         hook.evaluation_end(stage)
     return outputs
+
+
+def stream(state: RunState, bus: Bus, loaders: Loaders) -> Generator[Any, None, None]:
+    """Yield this rank's predictions with their loaders' names. The caller keeps its grad mode."""
+    hook, model, closed = bus.hook, state.model, False
+    with _evaluating(state, bus, "predict"):
+        with _grad_mode(model):
+            hook.evaluation_start("predict")
+        for index, (name, loader) in enumerate(loaders.items()):
+            batch_idx = -1
+            batches = itertools.islice(loader, 0 if closed else state.limits.batches("predict"))
+            try:
+                for batch_idx, fetched in enumerate(batches):
+                    with _grad_mode(model):
+                        result = _run_batch(state, bus, "predict", fetched, batch_idx, index, name)
+                    result = move(result, torch.device("cpu"))
+                    yield name, result
+            except GeneratorExit:  # The caller has seen enough, which is no error.
+                closed = True
+            with _grad_mode(model):
+                hook.eval_loader_end(index, name)
+            _check_any_ran(bus, "predict", loader, name, ran=batch_idx >= 0 or closed)
+        with _grad_mode(model):
+            hook.evaluation_end("predict")
+
+
+@contextlib.contextmanager
+def _evaluating(state: RunState, bus: Bus, stage: str) -> Iterator[None]:
+    hook = bus.hook
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, state, "stage", state.stage)
+        state.stage = stage
+        stack.enter_context(hook.isolate_random() or contextlib.nullcontext())
+        for context in (*hook.evaluation_context(), *hook.evaluation_weights()):
+            stack.enter_context(context)
+        stack.enter_context(_eval_mode(state.model))
+        yield
+
+
+def _grad_mode(model: nn.Module) -> AbstractContextManager[None]:
+    return torch.set_grad_enabled(getattr(model, "evaluate_with_grad", False))
 
 
 def _run_loader(
@@ -61,19 +95,37 @@ def _run_loader(
     outputs, batch_idx = [], -1
     take = rescue.batches if rescue else itertools.islice
     for batch_idx, fetched in enumerate(take(loader, state.limits.batches(stage))):
-        state.progress.eval_batch_idx = batch_idx
-        batch = hook.transfer_batch(fetched, batch_idx)
-        hook.eval_batch_start(batch, batch_idx, index, name)
-        result = getattr(hook, STEPS[stage])(batch, batch_idx, index, name)
-        hook.eval_batch_end(batch, batch_idx, index, name, _as_output(result))
+        result = _run_batch(state, bus, stage, fetched, batch_idx, index, name)
         if stage == "predict":
             outputs.append(move(result, torch.device("cpu")))  # They would fill the device.
     hook.eval_loader_end(index, name)
     if rescue:
         rescue.after_loader()
-    if not any(hook.ranks_all_gather(batch_idx >= 0)):
-        raise empty(loader, f"{stage} loader" if name is None else f"{stage} loader {name!r}")
+    _check_any_ran(bus, stage, loader, name, ran=batch_idx >= 0)
     return hook.gather_predictions(outputs, loader) if stage == "predict" else outputs
+
+
+def _run_batch(
+    state: RunState,
+    bus: Bus,
+    stage: str,
+    fetched: Any,
+    batch_idx: int,
+    index: int,
+    name: str | None,
+) -> Any:
+    hook = bus.hook
+    state.progress.eval_batch_idx = batch_idx
+    batch = hook.transfer_batch(fetched, batch_idx)
+    hook.eval_batch_start(batch, batch_idx, index, name)
+    result = getattr(hook, STEPS[stage])(batch, batch_idx, index, name)
+    hook.eval_batch_end(batch, batch_idx, index, name, _as_output(result))
+    return result
+
+
+def _check_any_ran(bus: Bus, stage: str, loader: object, name: str | None, *, ran: bool) -> None:
+    if not any(bus.hook.ranks_all_gather(ran)):
+        raise empty(loader, f"{stage} loader" if name is None else f"{stage} loader {name!r}")
 
 
 def _as_output(result: object) -> Mapping[str, Any]:

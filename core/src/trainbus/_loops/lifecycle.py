@@ -11,7 +11,7 @@ from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._logging import record
 from trainbus._loops import preflight
-from trainbus._loops.evaluate import STEPS, evaluate, start_training
+from trainbus._loops.evaluate import STEPS, start_training
 from trainbus._loops.fit import FitLoop
 from trainbus._loops.validation import prepare_validation
 from trainbus._state import snapshot
@@ -59,7 +59,9 @@ def fit(
             training.cursor.pause()
 
 
-def evaluate_once(state: RunState, bus: Bus, stage: str, data: Loaders) -> list[list[Any]]:
+@contextlib.contextmanager
+def evaluation_run(state: RunState, bus: Bus, stage: str, data: Loaders) -> Iterator[Loaders]:
+    """Set up an evaluation outside a fit, and yield its prepared loaders."""
     if state.limits.batches(stage) == 0:
         raise ConfigurationError("`validate` would do nothing with limit_val_batches=0. Raise it.")
     with _running(state, bus, stage):
@@ -73,7 +75,7 @@ def evaluate_once(state: RunState, bus: Bus, stage: str, data: Loaders) -> list[
         state.loaders = {stage: loaders}
         bus.wrap_steps(STEPS[stage])
         try:
-            return evaluate(state, bus, stage, loaders)
+            yield loaders
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             if is_list_of_loaders(data.get(None)) and not isinstance(error, ConfigurationError):
                 raise list_of_loaders(stage) from error

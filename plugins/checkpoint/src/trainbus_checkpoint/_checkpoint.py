@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -22,9 +22,11 @@ from trainbus_checkpoint import (
     hookspecs,
 )
 from trainbus_checkpoint._finite import FiniteCheck
+from trainbus_checkpoint._frozen import BaseWeights
 from trainbus_checkpoint._saver import Saver
 from trainbus_checkpoint._signals import Signals, exit_error
 from trainbus_checkpoint._timer import Timer
+from trainbus_checkpoint._weights import load_weights
 
 _RESUME = options.Rule(
     lambda given: isinstance(given, (str, os.PathLike, URL)), "True, False, a path or a URL"
@@ -60,6 +62,7 @@ class _Fit:
     step: int = 0
     first_place: tuple[int, ...] = ()
     saved_place: tuple[int, ...] = ()  # A save there would add nothing.
+    best: Location | None = None  # The model gets this file's weights when the fit is over.
 
 
 @attrs.define(eq=False)
@@ -86,6 +89,9 @@ class Checkpoint:
         new_schedule: Whether rates and schedules that the script has changed since the save
             replace the saved ones, from the saved step on. The optimizers keep their moments.
         requeue: Whether to have SLURM run the job again after a save on SIGUSR1 or a `TimeLimit`.
+        frozen: False leaves out the frozen parameters that training has never changed. Loading
+            then needs a model with the same values for them, and refuses any other.
+        load_best: Whether the model gets the best checkpoint's weights when the fit ends.
     """
 
     name: ClassVar[str] = "checkpoint"
@@ -104,7 +110,10 @@ class Checkpoint:
     replay_workers: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
     new_schedule: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     requeue: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
+    frozen: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
+    load_best: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
 
+    _base: BaseWeights | None = attrs.field(default=None, init=False, repr=False)
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
     _progress: object = attrs.field(default=None, init=False, repr=False)
@@ -115,6 +124,10 @@ class Checkpoint:
             raise tb.ConfigurationError(
                 "With requeue=True the same script runs again, and must carry on. Give resume=True."
             )
+        if self.load_best and self.monitor is None:
+            raise tb.ConfigurationError(
+                'With load_best=True a metric must say which is best. Give monitor="val_loss".'
+            )
 
     def fork(self) -> None:
         """Take no part in trial runs."""
@@ -122,6 +135,11 @@ class Checkpoint:
     def restore(self, trainer: tb.Trainer) -> None:
         if trainer.fast_dev_run:
             return
+        if "deepspeed" in trainer.plugins and (self.load_best or not self.frozen):
+            raise tb.ConfigurationError(
+                "'deepspeed' saves and holds the weights itself, so 'checkpoint' cannot have "
+                "frozen=False or load_best=True. Leave them out, or use FSDP."
+            )
         background = self.background and not _dtensors.sharded_in(trainer.model)
         if self.background and not background:
             trainer.notify("The ranks write a sharded checkpoint together, so training waits.")
@@ -141,6 +159,7 @@ class Checkpoint:
         if failure_text:
             raise failure or tb.ConfigurationError(failure_text)
         if not same_run:
+            self._base = None if self.frozen else BaseWeights(trainer)
             self._finite = FiniteCheck()
             self._finite.accept(trainer.model)
         if path is not None:
@@ -199,12 +218,37 @@ class Checkpoint:
             progress = trainer.progress
             if _at_limit(trainer) and not progress.unfinished:
                 self._check_monitor(trainer)
+            if self.load_best:
+                self._choose_best(trainer, fit)
 
-    def teardown(self) -> None:
+    @tb.hookimpl(wrapper=True)
+    def teardown(self, model: Any, error: BaseException | None) -> Generator[None, Any, Any]:
+        """Load the best weights last, because an optimizer's eval mode changes the weights."""
         fit, self._fit = self._fit, None
-        if fit is not None:
-            with fit.held:
-                fit.saver.close()
+        try:
+            result = yield
+        finally:
+            if fit is not None:
+                with fit.held:
+                    fit.saver.close()
+        if fit is not None and fit.best is not None and error is None:
+            load_weights(model, fit.best)
+        return result
+
+    def _choose_best(self, trainer: tb.Trainer, fit: _Fit) -> None:
+        fit.saver.finish()
+        trainer.barrier()  # The other ranks read the file that rank 0 may still be writing.
+        if ranked := _run_folder.ranked(fit.scores, self.mode):
+            fit.best = _run_folder.path_for(self.directory, ranked[0])
+            trainer.notify(
+                f"The model gets the weights of step {ranked[0]}, where {self.monitor} was "
+                f"{fit.scores[ranked[0]]:.6g}."
+            )
+        else:
+            warnings.warn(
+                f"No checkpoint has a finite {self.monitor}, so the model keeps its last weights.",
+                stacklevel=2,
+            )
 
     def _load(self, trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> None:
         try:
@@ -252,7 +296,7 @@ class Checkpoint:
             )
             return
         path = _run_folder.path_for(self.directory, step)
-        contents = _packing.pack(trainer, path, copy=fit.saver.background)
+        contents = _packing.pack(trainer, path, self._base, copy=fit.saver.background)
         # A value that was measured at an earlier step says nothing about these weights.
         score = (
             fit.measured[1] if fit.measured and fit.measured[0] == step else fit.scores.get(step)

@@ -10,7 +10,7 @@ from torch import Tensor
 import trainbus as tb
 from trainbus.inspection import printable
 from trainbus.storage import locate
-from trainbus_checkpoint import _files, _restoring
+from trainbus_checkpoint import _files, _frozen, _restoring
 from trainbus_checkpoint._encoding import decode
 
 
@@ -42,6 +42,8 @@ def main(arguments: Sequence[str]) -> None:
         "ranks": len(contents["ranks"]) + 1,
         "model": f"{len(tensors)} tensors, {sum(t.numel() for t in tensors.values()):,} values"
         + (", and the weights used for evaluation" if contents["evaluated"] else ""),
+        "left out": (frozen := _frozen.left_out(contents, "state"))
+        and f"{len(frozen)} frozen parameters",
         "optimizers": ", ".join(entry["type"] for entry in state["optimizers"]),
         "schedulers": ", ".join(entry["type"] for entry in state["schedulers"]),
         "plugins": ", ".join(f"{n} (v{entry['version']})" for n, entry in state["plugins"].items()),

@@ -9,17 +9,19 @@ from typing import Any
 import trainbus as tb
 from trainbus.storage import URL, Location
 from trainbus.weights import state_of
-from trainbus_checkpoint import _dtensors, _files, _rank_state, _shard_folder
+from trainbus_checkpoint import _dtensors, _files, _frozen, _rank_state, _shard_folder
 from trainbus_checkpoint._encoding import Encoder
 
 
-def pack(trainer: tb.Trainer, path: Location, *, copy: bool) -> dict[str, Any]:
+def pack(
+    trainer: tb.Trainer, path: Location, base: _frozen.BaseWeights | None, *, copy: bool
+) -> dict[str, Any]:
     """Write what goes beside the file. On rank 0, return what goes in it."""
     if not (_dtensors.sharded_in(trainer.model) or trainer.listeners("pack_state")):
-        return _encoded(trainer, None, copy=copy)[0] | {"annex": None}
+        return _encoded(trainer, None, base, copy=copy)[0] | {"annex": None}
     with _shard_folder.scratch_for(trainer, path) as scratch:
         try:
-            contents, shards = _encoded(trainer, scratch, copy=copy)
+            contents, shards = _encoded(trainer, scratch, base, copy=copy)
             if shards:
                 _dtensors.write(shards, scratch)
             if isinstance(path, URL):
@@ -36,25 +38,31 @@ def unpack(trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> 
     with _shard_folder.on_disk(path, contents) as folder:
         saved = _dtensors.read([contents["state"], contents["ranks"]], folder, trainer.model)
         state = _rank_state.for_this_rank(trainer, *saved)
+        missing = _frozen.left_out(contents, "state")
+        state = {**state, "model": _frozen.completed(state["model"], missing, trainer.model)}
         state = _dtensors.shard_state(state, trainer.model, trainer.optimizers)
         unpacked: Mapping[str, Any] = trainer.hook.unpack_state(state, folder)
     return unpacked
 
 
 def _encoded(
-    trainer: tb.Trainer, scratch: Path | None, *, copy: bool
+    trainer: tb.Trainer, scratch: Path | None, base: _frozen.BaseWeights | None, *, copy: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     evaluated, copier = None, Encoder(copy=True)
+    frozen = {}
     with contextlib.ExitStack() as stack:
         for context in (contexts := trainer.hook.evaluation_weights()):
             stack.enter_context(context)
         if contexts:
-            evaluated = copier(state_of(trainer.model), "evaluated")
+            weights = state_of(trainer.model)
+            frozen["evaluated"] = base.remove_from(weights, trainer) if base else {}
+            evaluated = copier(weights, "evaluated")
     state, encode = trainer.state_dict(), Encoder(copy=copy)
+    frozen["state"] = base.remove_from(state["model"], trainer) if base else {}
     if scratch is not None:
         state = trainer.hook.pack_state(state, scratch)
     own = encode(_rank_state.own_part(trainer, state), "state") if trainer.rank else None
-    contents = {"ranks": trainer.all_gather(own)[1:], "evaluated": evaluated}
+    contents = {"ranks": trainer.all_gather(own)[1:], "evaluated": evaluated, "frozen": frozen}
     if trainer.rank == 0 or _dtensors.sharded_in(trainer.model):
         contents["state"] = encode(state, "state")
     return contents, encode.shards | copier.shards

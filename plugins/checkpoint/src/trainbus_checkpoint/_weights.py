@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,7 @@ from torch import nn
 import trainbus as tb
 from trainbus import inspection, options, weights
 from trainbus.storage import Location, locate
-from trainbus_checkpoint import _dtensors, _files, _restoring, _run_folder, _shard_folder
+from trainbus_checkpoint import _dtensors, _files, _frozen, _restoring, _run_folder, _shard_folder
 
 
 def load_weights(
@@ -28,18 +29,19 @@ def load_weights(
             "DeepSpeed holds this model's parameters in shards of its own, which loading would "
             "not reach. Build a new model, and load the weights into that."
         )
-    path, saved, resized = read_weights(given, model, best=best)
+    path, contents = find(given, best=best)
+    saved, missing = weights_in(path, contents, model)
+    resized = contents["state"].get("resized", [])
     try:
+        saved = _frozen.completed(saved, missing, model)
         weights.load(inspection.uncompiled(model), _dtensors.shard_weights(saved, model), resized)
     except tb.ConfigurationError as error:
         raise tb.ConfigurationError(f"{path} cannot be loaded. {error}") from error
     return path
 
 
-def read_weights(
-    given: Location, model: nn.Module | None, *, best: bool
-) -> tuple[Location, Any, list[str]]:
-    """Return a checkpoint's path, its weights, and the buffers that training has resized."""
+def find(given: Location, *, best: bool) -> tuple[Location, dict[str, Any]]:
+    """Return the path and the contents of a checkpoint, or of a folder's best or latest."""
     path, contents = None, None
     if not given.is_dir():
         path = given
@@ -49,11 +51,18 @@ def read_weights(
         path, contents = _restoring.newest_whole(given)
     if path is None:
         raise tb.ConfigurationError(f"There is no checkpoint in {given}. Check the path.")
-    contents = contents or _files.read(path)
-    encoded = contents["evaluated"] or contents["state"]["model"]
+    return path, contents or _files.read(path)
+
+
+def weights_in(
+    path: Location, contents: Mapping[str, Any], model: nn.Module | None
+) -> tuple[Any, Mapping[str, str]]:
+    """Return the weights that validation used, and the fingerprints of those left out."""
+    part = "state" if contents["evaluated"] is None else "evaluated"
+    encoded = contents["state"]["model"] if part == "state" else contents["evaluated"]
     with _shard_folder.on_disk(path, contents) as folder:
         saved = _dtensors.read(encoded, folder, model)
-    return path, saved, contents["state"].get("resized", [])
+    return saved, _frozen.left_out(contents, part)
 
 
 def _best_in(folder: Location) -> Location | None:

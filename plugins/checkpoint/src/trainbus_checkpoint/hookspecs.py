@@ -1,8 +1,8 @@
-"""The hooks that checkpoints add, for strategies that spread a state over the ranks."""
+"""The hooks that checkpoints add, for plugins that have a say in what is saved."""
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,3 +22,11 @@ def pack_state(state: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | No
 @tb.hookspec(kind="chain")
 def unpack_state(state: Mapping[str, Any], folder: Path | None) -> Mapping[str, Any] | None:
     """Return what to give `trainer.load_state_dict`. `folder` is None if nothing was put there."""
+
+
+@tb.hookspec
+def weights_to_keep() -> Iterable[str] | None:
+    """Return the names of frozen parameters that `Checkpoint(frozen=False)` must save all the same.
+
+    Use it for weights that a new run of the script would not give the same values again.
+    """

@@ -34,7 +34,10 @@ def choose(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
         m for m in model.modules() if m is not model and next(m.parameters(), None) is not None
     ]
     if wrap is None:
-        chosen = list(dict.fromkeys(_blocks(model)))
+        # A transformers model lists the classes of its own blocks.
+        listed = {name for m in model.modules() for name in vars(m).get("_no_split_modules") or ()}
+        chosen = [m for m in inner if type(m).__name__ in listed and _has_forward(m)]
+        chosen = chosen or list(dict.fromkeys(_blocks(model)))
     elif isinstance(wrap, (type, tuple)):
         chosen = [module for module in inner if isinstance(module, wrap)]
     else:

@@ -1,0 +1,5 @@
+"""Steps, a training recipe and an export format for transformers and peft models."""
+
+from trainbus_huggingface._plugin import HuggingFace
+
+__all__ = ["HuggingFace"]

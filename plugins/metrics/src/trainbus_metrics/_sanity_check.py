@@ -1,0 +1,68 @@
+"""Trying the validation before training, so that a mistake in it shows at once."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import attrs
+from torch import nn
+from torch.utils.data import DataLoader
+
+import trainbus as tb
+from trainbus import options
+
+
+@attrs.define(eq=False)
+class SanityCheck:
+    """Runs a few validation batches in a scratch trainer before the first training batch.
+
+    Nothing is logged, and the random streams and the model's saved state are put back.
+
+    Args:
+        batches: How many batches to take from each validation loader.
+    """
+
+    name: ClassVar[str] = "sanity-check"
+    traits = tb.Traits(unique=True)
+
+    batches: int = attrs.field(default=2, validator=options.count(least=1))
+
+    def fork(self) -> None:
+        """Take no part in trial runs."""
+
+    def tune(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        loaders = trainer.loaders["validate"]
+        if not loaders:
+            trainer.notify("There is no sanity check, since this fit does not validate.")
+            return
+        if any(isinstance(loader, Iterator) for loader in loaders.values()):
+            raise tb.ConfigurationError(
+                "'sanity-check' would use up batches of the validation data, which is an iterator. "
+                "Give a DataLoader or a list."
+            )
+        extra = [
+            (module, copy.deepcopy(module.get_extra_state()))
+            for module in model.modules()
+            if type(module).set_extra_state is not nn.Module.set_extra_state
+        ]
+        count = min(self.batches, trainer.limit_val_batches or self.batches)
+        try:
+            with trainer.preserve_random(*loaders.values()):
+                data: Any = {name: _first(loader, count) for name, loader in loaders.items()}
+                scratch = trainer.fork()
+                trainer.hook.stand_in(lambda: scratch.validate(model, data.get(None, data)))
+        except Exception as error:
+            error.add_note("trainbus: this happened in the sanity check, before any training.")
+            raise
+        finally:
+            for module, state in extra:
+                module.set_extra_state(state)
+
+
+def _first(loader: Any, count: int) -> Iterator[Any]:
+    """Return the first batches as an iterator, which no strategy shares out a second time."""
+    if isinstance(loader, DataLoader):
+        loader = copy.copy(loader)  # The original's persistent workers must start in their turn.
+        vars(loader)["_iterator"] = None
+    return iter(list(itertools.islice(loader, count)))
