@@ -71,9 +71,13 @@ class Engine:
         self.pending = self._reduced = self._running = False
         self._groups = len(self.optimizer.param_groups)
         self._half = half_precision(config)
-        offload = config["zero_optimization"].get("offload_param") or {}
+        zero = config["zero_optimization"]
+        offload = zero.get("offload_param") or {}
+        # A float32 master copy on the same device is cheaper to renew than to compare.
+        self._always_refreshes = not (self._half or any(zero[k] for k in zero if "offload" in k))
         # Parameters on NVMe are not in memory, so changes to them cannot be watched for.
-        self._watched = [] if offload.get("device") == "nvme" else trainable
+        unwatched = self._always_refreshes or offload.get("device") == "nvme"
+        self._watched = [] if unwatched else trainable
         self.note_weights()
         self._used: set[int] = set()
         for parameter in trainable:
@@ -170,7 +174,7 @@ class Engine:
 
     def _refresh_master_weights(self) -> None:
         """Copy any outside change of the weights to the master copy, or the step would undo it."""
-        if torch.equal(self._last_checksums, self._checksums()):
+        if not self._always_refreshes and torch.equal(self._last_checksums, self._checksums()):
             return
         if self._half:
             raise tb.ConfigurationError(
@@ -182,8 +186,7 @@ class Engine:
 
     def _checksums(self) -> Tensor:
         """Sum the bits of each parameter as integers, so that no change is lost to rounding."""
-        held = (getattr(p, "ds_tensor", p).detach() for p in self._watched)
-        sums = [t.view(torch.int16 if t.element_size() == 2 else torch.int32).sum() for t in held]
+        sums = [_as_integers(getattr(p, "ds_tensor", p).detach()).sum() for p in self._watched]
         return torch.stack(sums) if sums else torch.empty(0)
 
     def _note_use(self, parameter: int, _gradient: Tensor) -> None:
@@ -194,3 +197,12 @@ class Engine:
             for partition in group["params"]:
                 if partition.grad is not None:
                     partition.grad.mul_(self._factor)
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """Prefer int64, because `sum` first makes an int64 copy of any narrower type."""
+    size = tensor.element_size()
+    in_whole_words = tensor.numel() * size % 8 == tensor.storage_offset() * size % 8 == 0
+    if in_whole_words and tensor.numel() and tensor.is_contiguous():
+        return tensor.view(-1).view(torch.int64)
+    return tensor.view(torch.int16 if size == 2 else torch.int32)

@@ -127,7 +127,7 @@ class Lockstep(Strategy):
             self._entered = True
             calls.step_begins()
             try:
-                result = step(*arguments)
+                result = _with_weight_on_host(step(*arguments))
             except tb.SkipUpdate as request:
                 if name != "training_step":
                     raise
@@ -171,6 +171,9 @@ class Lockstep(Strategy):
             self._training.borrow(trainer, batches, self._counts, trainer.progress.batch_idx)
         self._passes, self._to_count = 0, trainer.provider("cut_window") is not None
         return runs
+
+    def _may_start_without_waiting(self) -> bool:
+        return self._training.settled  # Until then the ranks lend one another batches.
 
     @tb.hookimpl(wrapper=True)
     def training_step(
@@ -331,6 +334,14 @@ class Lockstep(Strategy):
             yield
         finally:
             calls.recording = outer
+
+
+def _with_weight_on_host(result: object) -> object:
+    """Fetch a loss weight from the device once. The ranks compare weights before every pass."""
+    weight = result.get("loss_weight") if isinstance(result, Mapping) else None
+    if isinstance(result, Mapping) and isinstance(weight, Tensor) and not weight.is_cpu:
+        return {**result, "loss_weight": weight.detach().cpu()}
+    return result
 
 
 def _weightless(result: object) -> bool:
