@@ -29,6 +29,7 @@ PLUGINS = {
     "precision": lambda kind, folder: kind("bf16"),
     "profile": lambda kind, folder: kind(),
     "progress": lambda kind, folder: kind(),
+    "sanity-check": lambda kind, folder: kind(),
     "skip-non-finite": lambda kind, folder: kind(),
     "tensorboard": lambda kind, folder: kind(folder),
     "time-limit": lambda kind, folder: kind(3600),
@@ -38,7 +39,9 @@ STRATEGIES = dict.fromkeys(
     ("ddp", "zero", "fsdp", "deepspeed"), lambda kind, folder: kind(timeout=30)
 )
 NOT_LISTED = {"lightning", "lockstep"}  # a trainer, and a part of other plugins
+NOT_LISTED |= {"huggingface"}  # It needs a transformers model, and has pairs in its own tests.
 REFUSED = {
+    frozenset({"sanity-check", "deepspeed"}),
     *map(frozenset, itertools.combinations(STRATEGIES, 2)),
     frozenset({"auto-lr", "fsdp"}),
     frozenset({"fused-optimizer", "deepspeed"}),

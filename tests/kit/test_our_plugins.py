@@ -20,6 +20,8 @@ FACTORIES = {
     "deepspeed": "it trains only float32, and the kit's model is float64; see its own tests",
     "fsdp": lambda kind: kind(),
     "fused-optimizer": lambda kind: kind(),
+    "huggingface": "it needs a transformers model; its own tests use `check_resume`",
+    "sanity-check": lambda kind: kind(),
     "lightning": "it is a trainer, and not listed in one",
     "lockstep": "it is a part of other plugins",
     "profile": lambda kind: kind(),

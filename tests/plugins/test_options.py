@@ -14,8 +14,8 @@ from trainbus_distributed import DDP, FSDP, ZeRO
 from trainbus_speed import Compile
 
 PACKAGES = (
-    "accumulate", "checkpoint", "deepspeed", "distributed", "lrfind", "metrics", "optim",
-    "precision", "report", "speed",
+    "accumulate", "checkpoint", "deepspeed", "distributed", "huggingface", "lrfind", "metrics",
+    "optim", "precision", "report", "speed",
 )  # fmt: skip
 NOT_PLUGINS = {"Results", "Sweep"}
 REQUIRED = {"directory": "runs", "factor": 2, "mode": "bf16", "monitor": "loss"}

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -221,19 +221,14 @@ class Checkpoint:
             if self.load_best:
                 self._choose_best(trainer, fit)
 
-    @tb.hookimpl(wrapper=True)
-    def teardown(self, model: Any, error: BaseException | None) -> Generator[None, Any, Any]:
-        """Load the best weights last, because an optimizer's eval mode changes the weights."""
+    @tb.hookimpl(trylast=True)  # An optimizer's eval mode must not change the best weights.
+    def teardown(self, model: Any, error: BaseException | None) -> None:
         fit, self._fit = self._fit, None
-        try:
-            result = yield
-        finally:
-            if fit is not None:
-                with fit.held:
-                    fit.saver.close()
-        if fit is not None and fit.best is not None and error is None:
-            load_weights(model, fit.best)
-        return result
+        if fit is not None:
+            with fit.held:
+                fit.saver.close()
+                if fit.best is not None and error is None:
+                    load_weights(model, fit.best)
 
     def _choose_best(self, trainer: tb.Trainer, fit: _Fit) -> None:
         fit.saver.finish()

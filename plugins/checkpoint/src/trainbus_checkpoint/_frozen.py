@@ -103,7 +103,7 @@ def _fingerprint(values: Tensor, multipliers: Tensor) -> str:
 
 
 def _multipliers(device: torch.device) -> Tensor:
-    """Return scrambled odd numbers. They are part of the file format, so no generator draws them."""
+    """Return scrambled odd numbers. They belong to the file format, and must never change."""
     numbers = torch.arange(1, _CHUNK + 1, device=device)
     for factor in (6364136223846793005, 2862933555777941757):
         numbers = numbers * factor

@@ -104,7 +104,11 @@ def materialize(name: str, module: nn.Module, init: Callable[[nn.Module], object
 def move_and_broadcast(module: nn.Module, device: torch.device) -> None:
     """Move what is not yet sharded to the device, with rank 0's values."""
     _move(module, device)
-    copy_from_rank_zero(p for p in module.parameters() if not is_sharded(p))
+    whole = [parameter for parameter in module.parameters() if not is_sharded(parameter)]
+    for parameter in whole if device.type == "cpu" else ():
+        # Pages written in a memory-mapped file would stay in memory until the whole file is let go.
+        parameter.data = parameter.data.clone()
+    copy_from_rank_zero(whole)
 
 
 def _move(module: nn.Module, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""The mean loss of an evaluation, summed on the device. The metrics plugin joins the ranks' sums."""
+"""The mean loss of an evaluation, summed on the device. The metrics plugin joins the ranks."""
 
 import torch
 from torch import Tensor

@@ -120,8 +120,8 @@ class HuggingFace:
             raise _unknown_loss(base)
         if self.metrics and not own & _PREFIXES.keys():
             raise tb.ConfigurationError(
-                "HuggingFace(metrics=...) would do nothing, since you provide the evaluation steps. "
-                "Update and log the metrics there."
+                "HuggingFace(metrics=...) would do nothing, since you provide the evaluation "
+                "steps. Update and log the metrics there."
             )
         if stage == "fit" and not trainer.is_fork:
             self._check_recipe_is_used(trainer, optimizers)
@@ -161,7 +161,7 @@ class HuggingFace:
     @tb.provides(default=True)
     def validation_step(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         output = self._forward(model, batch)
-        return self._loss(output, batch) | {"logits": output.get("logits")}
+        return self._loss(output, batch) | ({"logits": output["logits"]} if self.metrics else {})
 
     test_step = validation_step
 
@@ -211,7 +211,7 @@ class HuggingFace:
         return {"model": _description.describe(model), "tokenizer": self._tokenizer_files}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The state is for exports. A resume keeps a tokenizer that only the first run was given."""
+        """The state is for exports. A tokenizer that only the first run was given is kept."""
         if self.tokenizer is None:
             self._tokenizer_files = dict(state.get("tokenizer", {}))
 
@@ -233,8 +233,8 @@ class HuggingFace:
         given = [value for key, value in batch.items() if key in ("input_ids", "labels")]
         if not all(isinstance(value, Tensor) for value in given):
             raise tb.ConfigurationError(
-                "The batch's input_ids and labels must be tensors. Put the data set in a DataLoader "
-                "whose `collate_fn` is one of transformers' collators."
+                "The batch's input_ids and labels must be tensors. Put the data set in a "
+                "DataLoader whose `collate_fn` is one of transformers' collators."
             )
         return model(**{**self._run.arguments, **batch, "return_dict": True})
 

@@ -36,6 +36,11 @@ class SanityCheck:
         if not loaders:
             trainer.notify("There is no sanity check, since this fit does not validate.")
             return
+        if "deepspeed" in trainer.plugins:
+            raise tb.ConfigurationError(
+                "'sanity-check' needs a scratch trainer, which 'deepspeed' does not allow. Remove "
+                "it, and try the script with fast_dev_run=True."
+            )
         if any(isinstance(loader, Iterator) for loader in loaders.values()):
             raise tb.ConfigurationError(
                 "'sanity-check' would use up batches of the validation data, which is an iterator. "

@@ -17,7 +17,8 @@ def with_modes(optimizers: Sequence[Any]) -> list[Any]:
 @contextlib.contextmanager
 def evaluating(optimizers: Sequence[Any]) -> Iterator[None]:
     """Switch to eval mode and back. The round trip would round the weights, so they are kept."""
-    with kept(parameters_of(optimizers)):
+    stepped = {p for optimizer in optimizers for p in getattr(optimizer, "state", ())}
+    with kept([p for p in parameters_of(optimizers) if p.requires_grad or p in stepped]):
         try:
             for optimizer in optimizers:
                 optimizer.eval()
