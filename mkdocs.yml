@@ -17,6 +17,7 @@ nav:
   - tutorial.md
   - examples.md
   - lightning.md
+  - guides/huggingface.md
   - training.md
   - accelerators.md
   - Plugins:

@@ -2,6 +2,9 @@
 
 import importlib.util
 import re
+import subprocess
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -85,6 +88,30 @@ def test_language_model_learns_and_resumes_to_the_same_weights(tmp_path, monkeyp
     assert re.search("Resuming from .* at step 2", capsys.readouterr().err)
     whole, resumed = (last_state(tmp_path / folder)["model"] for folder in ("whole", "cut"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@pytest.mark.lora_example
+def test_lora_is_killed_resumes_exports_and_generates(tmp_path, capsys):
+    example, options = load("lora", "fortunes"), ["--steps", "4", "--held-out", "8", "--folder"]
+    example.main([*options, "whole"])
+    printed = capsys.readouterr().out
+    before, after = numbers(printed, "held-out perplexity")
+    assert after < before
+    assert re.search(r"^Saying: A wise \w+", printed, re.MULTILINE)
+
+    with subprocess.Popen([sys.executable, EXAMPLES / "lora.py", *options, "cut"]) as job:
+        while job.poll() is None and not list(tmp_path.glob("cut/checkpoints/*.ckpt")):
+            time.sleep(0.02)
+        job.kill()
+    example.main([*options, "cut"])
+    resumed = capsys.readouterr()
+    assert re.search("Resuming from .* at step [123] ", resumed.err)
+    assert resumed.out == printed
+    files = [tmp_path / run / "adapter-4/adapter_model.safetensors" for run in ("whole", "cut")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+    # A checkpoint holds the adapter, AdamW's two moments, and the compressed tokenizer.
+    size = max(tmp_path.glob("cut/checkpoints/*.ckpt")).stat().st_size
+    assert size < 3 * files[0].stat().st_size + 1_000_000
 
 
 def test_gan_draws_the_digits_it_is_asked_for(capsys):

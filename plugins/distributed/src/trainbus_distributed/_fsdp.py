@@ -65,7 +65,8 @@ class FSDP(Lockstep):
     Args:
         processes: This, `timeout` and `shard` mean what they do for DDP.
         wrap: The submodules that are fetched one at a time: a class, several, or a test. By
-            default, the members of `ModuleList`s and `Sequential`s with 100,000 parameters or more.
+            default, the blocks that a transformers model lists, or else the members of
+            `ModuleList`s and `Sequential`s with 100,000 parameters or more.
         activation_checkpointing: Whether those submodules run again in the backward pass, in
             place of keeping their activations.
         mesh: `(replicas, shards)`, for hybrid sharding. By default all ranks share one copy.
