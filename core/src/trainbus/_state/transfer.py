@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import operator
+from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -33,6 +34,8 @@ def move(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, type):
         return batch
     if callable(getattr(kind, "to", None)):
+        # The `to` of transformers' BatchEncoding works in place.
+        batch = copy.copy(batch) if isinstance(batch, UserDict) else batch
         queued = device.type not in _BLOCKING and _takes_non_blocking(kind.to)
         moved = batch.to(device, non_blocking=True) if queued else batch.to(device)
         return batch if moved is None else moved
