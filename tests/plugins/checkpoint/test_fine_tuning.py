@@ -23,14 +23,13 @@ class Tuned(tb.Module):
         self.body = nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.1), nn.Linear(256, 256))
         self.body[2].weight = self.body[0].weight
         self.body.requires_grad_(False)
-        self.head, self.kind, self.seen = nn.Linear(256, 1), kind, []
+        self.head, self.kind, self.seen = nn.Linear(256, 1), kind, {}
 
     def training_step(self, batch):
         return self.head(self.body(batch)).square().mean()
 
     def validation_step(self):
-        weight = self.head.weight
-        self.seen.append(weight.detach().clone())
+        self.seen[self.trainer.progress.epoch] = self.head.weight.detach().clone()
         self.log("val_loss", [3.0, 1.0, 2.0, 4.0, 5.0][self.trainer.progress.epoch])
 
     def configure_optimizers(self):
@@ -63,7 +62,7 @@ def test_a_small_checkpoint_resumes_bit_for_bit_and_loads(averaged, tmp_path):
     whole, _, resumed = run("whole", 2), run("cut", 1), run("cut", 2)
     assert_equal(resumed, whole)
     path = load_weights(loaded := Tuned(), tmp_path / "cut")
-    assert torch.equal(loaded.head.weight, whole.seen[-1])
+    assert torch.equal(loaded.head.weight, whole.seen[1])
     assert path.stat().st_size < 256 * 256 * 4 / 4
 
 

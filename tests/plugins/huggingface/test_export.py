@@ -84,6 +84,7 @@ def test_frozen_weights_come_from_the_pretrained_model_if_it_is_unchanged(tmp_pa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "out", "run"]
 
 
+@pytest.mark.huggingface
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_sharded_run_resumes_and_exports(lora, pair, tmp_path):
     pretrained("causal", tmp_path / "base")

@@ -1,5 +1,6 @@
 """The plugin beside transformers' Trainer and the plain loop."""
 
+import ctypes
 import math
 import re
 from pathlib import Path
@@ -15,6 +16,8 @@ import trainbus as tb
 from plugins.huggingface import tiny
 from trainbus.testing import check_resume
 from trainbus_accumulate import Accumulate
+from trainbus_batching import Regroup
+from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP, FSDP
 from trainbus_huggingface import HuggingFace, _tasks
 from trainbus_optim import ClipGradients
@@ -23,8 +26,11 @@ from trainbus_precision import Precision
 TRAINER_KINDS = ["causal", "lora", "masked", "seq2seq", "sequence", "token"]
 
 
-def their_trainer(kind, folder, size, **options):
+def their_trainer(kind, folder, size, *, name_the_loss=True, **options):
     model = tiny.build(kind)
+    if name_the_loss and kind in ("causal", "lora"):
+        # GPT-2's class has no `loss_type`, so the Trainer would count each row's first label too.
+        (model.get_base_model() if kind == "lora" else model).loss_type = "ForCausalLM"
     arguments = hf.TrainingArguments(
         folder, per_device_train_batch_size=size, num_train_epochs=2, use_cpu=True,
         save_strategy="no", report_to=[], disable_tqdm=True, train_sampling_strategy="sequential",
@@ -36,7 +42,7 @@ def their_trainer(kind, folder, size, **options):
 
 @pytest.mark.parametrize("kind", TRAINER_KINDS)
 def test_the_recipe_gives_the_weights_of_transformers_trainer(kind, tmp_path):
-    # Its accumulation is exact only for causal models, so the others get the large batch there.
+    # Its accumulation is exact only for causal models, so the others go without.
     factor = 2 if kind in ("causal", "lora") else 1
     expected = their_trainer(
         kind, tmp_path, 4 // factor, gradient_accumulation_steps=factor, learning_rate=3e-4,
@@ -45,8 +51,8 @@ def test_the_recipe_gives_the_weights_of_transformers_trainer(kind, tmp_path):
     plugin = HuggingFace(lr=3e-4, weight_decay=5.0, warmup=0.2, schedule="cosine")
     model = tiny.build(kind)
     start = tiny.flat(model)
-    trainer = tb.Trainer([plugin, Accumulate(2), ClipGradients(norm=1.0)], max_epochs=2)
-    trainer.fit(model, tiny.batches(kind, 2))
+    trainer = tb.Trainer([plugin, Accumulate(factor), ClipGradients(norm=1.0)], max_epochs=2)
+    trainer.fit(model, tiny.batches(kind, 4 // factor))
     error, moved = (
         ((w - expected).norm() / expected.norm()).item() for w in (tiny.flat(model), start)
     )
@@ -60,6 +66,33 @@ def test_the_trainers_own_accumulation_is_inexact_for_a_token_classifier(tmp_pat
     large = their_trainer("token", tmp_path, 4, **options)
     small = their_trainer("token", tmp_path, 2, gradient_accumulation_steps=2, **options)
     assert tiny.distance(small, large, tiny.flat(tiny.build("token"))) > 0.01
+
+
+def test_the_trainer_divides_gpt2s_loss_by_too_many_labels(tmp_path):
+    options = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
+    right = their_trainer("causal", tmp_path, 7, **options)
+    found = their_trainer("causal", tmp_path, 7, name_the_loss=False, **options)
+    assert tiny.distance(found, right, tiny.flat(tiny.build("causal"))) > 0.01
+
+
+@pytest.mark.parametrize("kind", ["causal", "lora", "masked", "seq2seq", "sequence", "token"])
+def test_regrouping_changes_neither_the_weights_nor_the_metrics(kind, tmp_path, capsys):
+    model, sizes = tiny.build(kind), set()
+    start = tiny.flat(model)
+    model.register_forward_pre_hook(
+        lambda _, __, batch: sizes.add(len(batch["input_ids"])), with_kwargs=True
+    )
+    saving = Checkpoint(tmp_path, frozen=False, resume=True)
+    trainer = tb.Trainer(["huggingface", Regroup(pass_cost=4), Accumulate(2), saving], max_epochs=1)
+    data = [hf.BatchEncoding(batch) for batch in tiny.batches(kind, 7)]
+    metrics = trainer.fit(model, data, data, optimizers=tiny.sgd(model))
+    expected, losses = tiny.plain_loop(kind, 14)
+    assert sizes - {7}
+    assert "Regroup le" not in capsys.readouterr().err
+    assert tiny.distance(tiny.flat(model), tiny.flat(expected), start) < 1e-5
+    assert metrics["loss"] == pytest.approx(losses[0], rel=1e-5)
+    loss = expected(**tiny.batches(kind, 14)[0]).loss.item()
+    assert metrics["val_loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", tiny.MODELS)
@@ -207,6 +240,7 @@ def test_a_data_set_with_a_collator_equals_the_plain_loop(streamed):
     assert tiny.distance(tiny.flat(model), tiny.flat(tiny.plain_loop("causal", 6)[0]), start) < 1e-5
 
 
+@pytest.mark.huggingface
 def test_a_run_with_dropout_and_the_recipe_resumes_exactly():
     def build():
         model = tiny.with_lora(tiny.gpt2(dropout=0.2))
@@ -217,6 +251,7 @@ def test_a_run_with_dropout_and_the_recipe_resumes_exactly():
     check_resume(build)
 
 
+@pytest.mark.huggingface
 @pytest.mark.parametrize(("strategy", "kind"), [(DDP, "lora"), (FSDP, "causal"), (FSDP, "lora")])
 def test_ranks_equal_one_process(strategy, kind, pair):
     def run(rank):
@@ -241,3 +276,38 @@ def test_ranks_equal_one_process(strategy, kind, pair):
         assert metrics["val_perplexity"] == pytest.approx(math.exp(loss), rel=1e-5)
         assert units == (["FSDPGPT2Block"] * 2 if strategy is FSDP else [])
         assert tied
+
+
+@pytest.mark.huggingface
+def test_a_pretrained_model_is_sharded_without_ever_being_whole_in_a_ranks_memory(pair, tmp_path):
+    config = hf.GPT2Config(vocab_size=tiny.VOCABULARY, n_embd=512, n_layer=12, n_head=2)
+    config.bos_token_id = config.eos_token_id = 1
+    hf.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+
+    def run(rank):
+        def held():
+            return 1024 * int(
+                re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+            )
+
+        def predict(model):
+            trainer = tb.Trainer(["huggingface", FSDP(timeout=60)])
+            trainer.on("prepare_model")(lambda: samples.append(held()))
+            trainer.predict(model, tiny.batches("causal", 1, 1))
+
+        # The allocator is told to give freed blocks back at once, so that only live ones count.
+        ctypes.CDLL(None).mallopt(-3, 2**16)
+        samples = []
+        predict(tiny.build("causal"))  # This imports all that the run needs.
+        samples, before = [], held()
+        model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+        for block in model.transformer.h:  # This is called as each block is about to be sharded.
+            block.to = lambda device: samples.append(held())
+        predict(model)
+        return len(samples), max(samples) - before
+
+    for count, peak in pair(run):
+        share = peak / (tmp_path / "model.safetensors").stat().st_size
+        print(f"peak private memory: {share:.2f} of the model")
+        assert count == 13
+        assert share < 0.75
