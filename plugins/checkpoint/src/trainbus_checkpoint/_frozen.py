@@ -108,4 +108,4 @@ def _multipliers(device: torch.device) -> Tensor:
     for factor in (6364136223846793005, 2862933555777941757):
         numbers = numbers * factor
         numbers ^= numbers >> 29
-    return numbers | 1
+    return numbers * 2 + 1
