@@ -20,6 +20,7 @@ nav:
   - guides/huggingface.md
   - training.md
   - accelerators.md
+  - guides/cluster.md
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md

@@ -37,13 +37,13 @@ _SECONDS = options.number(above=0, optional=True)
 
 
 def _path(given: str | os.PathLike[str] | Location) -> Location:
-    return locate(given, "directory", of="Checkpoint")
+    return locate(given, "directory", of="Checkpoint").absolute()
 
 
 def _source(given: Any) -> bool | Location:
     if options.flag().accepts(given):
         return bool(given)
-    return locate(_RESUME.check(given, "resume", of="Checkpoint"), "resume")
+    return locate(_RESUME.check(given, "resume", of="Checkpoint"), "resume").absolute()
 
 
 @attrs.define(eq=False)
@@ -140,7 +140,7 @@ class Checkpoint:
                 "'deepspeed' saves and holds the weights itself, so 'checkpoint' cannot have "
                 "frozen=False or load_best=True. Leave them out, or use FSDP."
             )
-        background = self.background and not _dtensors.sharded_in(trainer.model)
+        background = bool(self.background) and not _dtensors.sharded_in(trainer.model)
         if self.background and not background:
             trainer.notify("The ranks write a sharded checkpoint together, so training waits.")
         fit = self._fit = _Fit(Saver(background=background))
