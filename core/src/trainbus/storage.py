@@ -17,7 +17,7 @@ import attrs
 from trainbus import options
 from trainbus._errors import ConfigurationError
 
-__all__ = ["URL", "Location", "local_copy", "locate"]
+__all__ = ["URL", "local_copy", "locate"]
 
 _PASSWORD = re.compile(r"(?<=://)([^/:]*:(?!\d+(?:/|$)).*|[^/]*)@")
 _COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|memory|s?ftp|https?):/")

@@ -1,0 +1,39 @@
+"""Beside each other plugin, `huggingface` trains as a hand-written step does."""
+
+import pytest
+import torch
+
+import trainbus as tb
+from integration.test_pairs import PLUGINS
+from plugins.huggingface import tiny
+
+pytestmark = pytest.mark.huggingface
+FACTORIES = PLUGINS | {"regroup": lambda kind, folder: kind()}
+
+
+def train(name, folder, *, by_hand):
+    model, data = tiny.build("lora"), tiny.batches("lora", 4)
+    other = FACTORIES[name](tb.load_plugin(name), folder)
+    trainer = tb.Trainer([other] if by_hand else [other, "huggingface"], max_epochs=1)
+    trainer.provide("configure_optimizers")(lambda model: tiny.sgd(model))
+    if by_hand:
+
+        @trainer.provide("training_step")
+        def step(model, batch):
+            return {"loss": model(**batch).loss, "loss_weight": batch["attention_mask"][:, 1:].sum()}
+
+        @trainer.provide("validation_step")
+        def validate(trainer, model, batch):
+            tokens = batch["attention_mask"][:, 1:].sum()
+            trainer.log("val_loss", model(**batch).loss, batch_size=tokens)
+
+    val_loss = trainer.fit(model, data, data)["val_loss"]
+    return tiny.flat(model), val_loss
+
+
+@pytest.mark.filterwarnings("ignore:The (curve|loss|sweep)")
+@pytest.mark.parametrize("name", FACTORIES)
+def test_it_gives_the_result_of_steps_written_by_hand(name, tmp_path):
+    found = train(name, tmp_path / "ours", by_hand=False)
+    expected = train(name, tmp_path / "theirs", by_hand=True)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
