@@ -19,8 +19,8 @@ nav:
   - lightning.md
   - guides/huggingface.md
   - training.md
-  - accelerators.md
   - guides/cluster.md
+  - accelerators.md
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md
