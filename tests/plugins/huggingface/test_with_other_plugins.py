@@ -20,7 +20,10 @@ def train(name, folder, *, by_hand):
 
         @trainer.provide("training_step")
         def step(model, batch):
-            return {"loss": model(**batch).loss, "loss_weight": batch["attention_mask"][:, 1:].sum()}
+            return {
+                "loss": model(**batch).loss,
+                "loss_weight": batch["attention_mask"][:, 1:].sum(),
+            }
 
         @trainer.provide("validation_step")
         def validate(trainer, model, batch):

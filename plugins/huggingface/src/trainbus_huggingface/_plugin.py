@@ -193,7 +193,8 @@ class HuggingFace:
             kinds["perplexity"] = _means.Perplexity
         for name, kind in kinds.items():
             if name not in self._means:
-                self._means[name] = kind(trainer.device)
+                with output["loss"].device as device:  # Moving it there would wait.
+                    self._means[name] = kind(device)
             _update_and_log(trainer, name, self._means[name], _summed(output))
         if self.metrics:
             logits = output["logits"]
