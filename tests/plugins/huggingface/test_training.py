@@ -240,7 +240,7 @@ def test_a_data_set_with_a_collator_equals_the_plain_loop(streamed):
     assert tiny.distance(tiny.flat(model), tiny.flat(tiny.plain_loop("causal", 6)[0]), start) < 1e-5
 
 
-@pytest.mark.huggingface
+@pytest.mark.slow
 def test_a_run_with_dropout_and_the_recipe_resumes_exactly():
     def build():
         model = tiny.with_lora(tiny.gpt2(dropout=0.2))
@@ -251,7 +251,7 @@ def test_a_run_with_dropout_and_the_recipe_resumes_exactly():
     check_resume(build)
 
 
-@pytest.mark.huggingface
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "kind"), [(DDP, "lora"), (FSDP, "causal"), (FSDP, "lora")])
 def test_ranks_equal_one_process(strategy, kind, pair):
     def run(rank):
@@ -278,7 +278,7 @@ def test_ranks_equal_one_process(strategy, kind, pair):
         assert tied
 
 
-@pytest.mark.huggingface
+@pytest.mark.slow
 def test_a_pretrained_model_is_sharded_without_ever_being_whole_in_a_ranks_memory(pair, tmp_path):
     config = hf.GPT2Config(vocab_size=tiny.VOCABULARY, n_embd=512, n_layer=12, n_head=2)
     config.bos_token_id = config.eos_token_id = 1

@@ -7,7 +7,7 @@ import trainbus as tb
 from integration.test_pairs import PLUGINS
 from plugins.huggingface import tiny
 
-pytestmark = pytest.mark.huggingface
+pytestmark = pytest.mark.slow
 FACTORIES = PLUGINS | {"regroup": lambda kind, folder: kind()}
 
 
@@ -34,6 +34,8 @@ def train(name, folder, *, by_hand):
     return tiny.flat(model), val_loss
 
 
+# At a graph break dynamo causes and hides this warning, unless warnings are errors.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.filterwarnings("ignore:The (curve|loss|sweep)")
 @pytest.mark.parametrize("name", FACTORIES)
 def test_it_gives_the_result_of_steps_written_by_hand(name, tmp_path):

@@ -9,6 +9,11 @@ from typing import Any
 import trainbus as tb
 
 
+@tb.hookspec(tier="engine")
+def per_rank_keys() -> Iterable[str] | None:
+    """Return more keys of `trainer.state_dict()` to save for each rank, such as "model"."""
+
+
 @tb.hookspec(kind="chain")
 def pack_state(state: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
     """Return what to save in place of `trainer.state_dict()`. Emitted on every rank.
