@@ -17,6 +17,7 @@ nav:
   - tutorial.md
   - examples.md
   - lightning.md
+  - guides/huggingface.md
   - training.md
   - guides/cluster.md
   - accelerators.md

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import trainbus as tb
 from support import (
@@ -409,9 +410,9 @@ class Released(Regressor):
         self.log("rows", len(batch[0]), reduce_fx="sum", on_step=False)
         return super().training_step(batch)
 
-    def fit(self, checkpoint, steps):
+    def fit(self, checkpoint, steps, data=None):
         plugins = [checkpoint, WeightAverage(0.5), EarlyStopping("rows", patience=9)]
-        return tb.Trainer(plugins, max_steps=steps).fit(self, loader(shuffle=True))
+        return tb.Trainer(plugins, max_steps=steps).fit(self, data or loader(shuffle=True))
 
 
 def test_the_committed_format_1_file_resumes_to_the_plain_loops_result(tmp_path):
@@ -421,6 +422,28 @@ def test_the_committed_format_1_file_resumes_to_the_plain_loops_result(tmp_path)
     net = network(0.3)
     plain_loop(net, torch.optim.Adam(net.parameters()), loader(shuffle=True), 2)
     assert_same_weights(model, net, 1e-6)  # its first steps ran on another processor
+
+
+def whole_numbers():
+    """The data of the format 2 fixture. Its digests must be the same on every processor."""
+    x = (torch.arange(96.0).view(24, 4) % 7 - 3) / 4
+    return DataLoader(TensorDataset(x, x[:, :1] / 2), 4, shuffle=True)
+
+
+def test_the_committed_format_2_file_resumes_and_checks_itself(tmp_path):
+    """The file is from `Released` on `whole_numbers()`, stopped after 8 steps. Never remake it."""
+
+    def resume(folder, model, data):
+        torch.manual_seed(5)
+        checkpoint = Checkpoint(tmp_path / folder, resume=FIXTURE.with_name("format-2.ckpt"))
+        return model.fit(checkpoint, 12, data)
+
+    assert resume("a", model := Released(), whole_numbers()) == {"rows": 24}
+    net = network(0.3)
+    plain_loop(net, torch.optim.Adam(net.parameters()), whole_numbers(), 2)
+    assert_same_weights(model, net, 1e-6)
+    with pytest.warns(UserWarning, match="not exact"):
+        resume("b", Released(), loader(shuffle=True))
 
 
 def test_the_scalers_state_is_in_the_file(tmp_path):

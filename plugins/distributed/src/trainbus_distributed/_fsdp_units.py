@@ -34,7 +34,10 @@ def choose(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
         m for m in model.modules() if m is not model and next(m.parameters(), None) is not None
     ]
     if wrap is None:
-        chosen = list(dict.fromkeys(_blocks(model)))
+        # A transformers model lists the classes of its own blocks.
+        listed = {name for m in model.modules() for name in vars(m).get("_no_split_modules") or ()}
+        chosen = [m for m in inner if type(m).__name__ in listed and _has_forward(m)]
+        chosen = chosen or list(dict.fromkeys(_blocks(model)))
     elif isinstance(wrap, (type, tuple)):
         chosen = [module for module in inner if isinstance(module, wrap)]
     else:
@@ -101,7 +104,11 @@ def materialize(name: str, module: nn.Module, init: Callable[[nn.Module], object
 def move_and_broadcast(module: nn.Module, device: torch.device) -> None:
     """Move what is not yet sharded to the device, with rank 0's values."""
     _move(module, device)
-    copy_from_rank_zero(p for p in module.parameters() if not is_sharded(p))
+    whole = [parameter for parameter in module.parameters() if not is_sharded(parameter)]
+    for parameter in whole if device.type == "cpu" else ():
+        # Pages written in a memory-mapped file would stay in memory until the whole file is let go.
+        parameter.data = parameter.data.clone()
+    copy_from_rank_zero(whole)
 
 
 def _move(module: nn.Module, device: torch.device) -> None:
