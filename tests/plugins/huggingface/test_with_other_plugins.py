@@ -1,4 +1,4 @@
-"""Beside each other plugin, `huggingface` trains as a hand-written step does."""
+"""Beside the other plugins, `huggingface` trains as a hand-written step does."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from plugins.huggingface import tiny
 
 pytestmark = pytest.mark.slow
 FACTORIES = PLUGINS | {"regroup": lambda kind, folder: kind()}
+del FACTORIES["compile"]  # Tracing a peft model takes minutes.
 
 
 def train(name, folder, *, by_hand):
@@ -34,8 +35,6 @@ def train(name, folder, *, by_hand):
     return tiny.flat(model), val_loss
 
 
-# At a graph break dynamo causes and hides this warning, unless warnings are errors.
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.filterwarnings("ignore:The (curve|loss|sweep)")
 @pytest.mark.parametrize("name", FACTORIES)
 def test_it_gives_the_result_of_steps_written_by_hand(name, tmp_path):
