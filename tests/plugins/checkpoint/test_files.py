@@ -438,7 +438,8 @@ def test_the_committed_format_2_file_resumes_and_checks_itself(tmp_path):
         checkpoint = Checkpoint(tmp_path / folder, resume=FIXTURE.with_name("format-2.ckpt"))
         return model.fit(checkpoint, 12, data)
 
-    assert resume("a", model := Released(), whole_numbers()) == {"rows": 24}
+    model = Released()
+    assert resume("a", model, whole_numbers()) == {"rows": 24}
     net = network(0.3)
     plain_loop(net, torch.optim.Adam(net.parameters()), whole_numbers(), 2)
     assert_same_weights(model, net, 1e-6)
