@@ -53,6 +53,7 @@ REFUSED = {
     frozenset({"regroup", "deepspeed"}),
     frozenset({"skip-non-finite", "deepspeed"}),
 }
+BATCHING = {"fast-loader", "micro-batch", "regroup"}
 DATA = rows(24, torch.float32)
 
 
@@ -101,6 +102,8 @@ def plain(names, rate):
 def cases():
     for names in itertools.combinations([*PLUGINS, *STRATEGIES], 2):
         marks = pytest.mark.deepspeed if "deepspeed" in names else ()
+        if not marks and BATCHING & {*names} and not {*names} <= {*BATCHING, "precision"}:
+            marks = pytest.mark.slow
         yield pytest.param(names, id="+".join(names), marks=marks)
 
 

@@ -99,6 +99,7 @@ def test_every_rank_refuses_auto_and_an_unknown_weight(strategy, pair):
         assert "weight is unknown" in unknown
 
 
+@pytest.mark.slow
 def test_a_fast_loader_gives_each_rank_its_own_share_in_either_order_and_in_a_second_fit(pair):
     def fit(plugins):
         trainer, model = tb.Trainer(plugins, max_epochs=1), Model()

@@ -72,6 +72,7 @@ def passes(batches, *plugins, task="sequences"):
     return watch.shapes
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 10)
 @given(st.lists(st.integers(1, 20), min_size=6, max_size=6), st.integers(0, 15))
 def test_no_other_cut_of_the_sorted_rows_is_cheaper(lengths, cost):

@@ -17,7 +17,7 @@ from trainbus_batching._rows import Numbers, Piece, Rows, even_pieces
 _WORTH_CUTTING = 0.97  # The cost is an estimate, so a smaller gain than this may be none.
 _SMALL_ROW = 256  # A field with more values a row, such as an image, makes rows cost memory.
 # What a pass costs for each parameter and each module, in the arithmetic that takes as long.
-_FIXED_ON_CPU = 220, 5e6
+_FIXED_ON_CPU = 100, 5e6
 _FIXED_ON_ACCELERATOR = 600, 5e9
 
 
