@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
 _OTHER_NAMES = {
     "on_train_start": "fit_start",
@@ -59,7 +59,8 @@ def warn_if_ignored(hook: str, results: list[object], given: object) -> None:
     own += given.values() if isinstance(given, Mapping) else ()
     for result in results:
         alike = isinstance(result, (Tensor, list, tuple, Mapping)) or type(result) is type(given)
-        if alike and not any(result is part for part in own):  # An operation in place returns self.
+        # An operation in place, such as `requires_grad_`, returns what it was called on.
+        if alike and not isinstance(result, nn.Parameter) and all(result is not p for p in own):
             warnings.warn(
                 f"A listener of `{hook}` returned a {type(result).__name__}, which is ignored. "
                 f"{_MEANT_FOR_RESULTS[hook]} Otherwise return None.",
