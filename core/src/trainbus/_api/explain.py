@@ -64,6 +64,7 @@ _MANUAL = """\
           should_skip
         after_optimizer_step
         step_schedulers"""
+_EMITTED_IF_USED = ("window_full", "cut_window", "loss_terms")
 _ON_DEMAND = (
     "log_value",
     "flush_metrics",
@@ -106,6 +107,9 @@ def _parts(bus: Bus, model: nn.Module | None, hook: str) -> Iterator[str]:
     if hook not in bus.specs:  # The line is a heading.
         return
     implementations, provider = bus.listeners(hook), bus.provider(hook)
+    does_work = provider is not None or any(i.role == "listener" for i in implementations)
+    if hook in _EMITTED_IF_USED and not does_work:
+        return
     if wrappers := [
         implementation.plugin
         for implementation in implementations
