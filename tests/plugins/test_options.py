@@ -18,7 +18,7 @@ PACKAGES = (
     "metrics", "optim", "precision", "report", "speed",
 )  # fmt: skip
 NOT_PLUGINS = {"Results", "Sweep"}
-REQUIRED = {"directory": "runs", "factor": 2, "mode": "bf16", "monitor": "loss"}
+REQUIRED = {"count": len, "directory": "runs", "factor": 2, "mode": "bf16", "monitor": "loss"}
 """A good value for each option that has no default."""
 TEXT = {"attr", "directory", "monitor", "name", "resume", "trace"}
 """The options for which any text is a valid name or path."""
