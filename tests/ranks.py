@@ -37,6 +37,7 @@ def _serve(rank, size, store, pipe):
                 for expected in (
                     "`training_step` returned None",
                     "This fit applied no update",
+                    "The validation data was never used",
                     "'set_vital'",
                 ):
                     warnings.filterwarnings("ignore", expected)

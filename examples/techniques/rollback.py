@@ -15,7 +15,9 @@ class Rollback:
 
     def __init__(self, every: int = 100, factor: float = 3.0) -> None:
         self.every, self.factor = every, factor
-        self.start_over()
+        self.usual: float | None = None
+        self._kept: dict[str, Any] | None = None
+        self._losses: list[float] = []
 
     def start_over(self) -> None:
         self.load_state_dict({"kept": None, "usual": None})
@@ -49,6 +51,4 @@ class Rollback:
         return {"kept": self._kept, "usual": self.usual}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._kept: dict[str, Any] | None = state["kept"]
-        self.usual: float | None = state["usual"]
-        self._losses: list[float] = []
+        self._kept, self.usual, self._losses = state["kept"], state["usual"], []

@@ -16,6 +16,7 @@ from support import assert_same_weights
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`training_step` returned None",
     "ignore:This fit applied no update",
+    "ignore:The validation data was never used",
     "ignore:`fit` has nothing",
 )
 

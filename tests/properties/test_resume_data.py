@@ -184,7 +184,7 @@ DATA = st.tuples(
 
 
 @settings(max_examples=settings().max_examples // 6)
-@given(DATA, st.booleans(), st.integers(0, 12))
+@given(DATA, st.booleans(), st.sampled_from(range(13)))
 @example(("shuffled stream", "in order", "none", True), False, 5)
 @example(("shuffled stream", "in order", "none", False), True, 6)
 @example(("stream", "in order", "global torch", False), True, 7)

@@ -13,7 +13,9 @@ from support import Killed
 from trainbus_checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:`training_step` returned None", "ignore:This fit applied no update"
+    "ignore:`training_step` returned None",
+    "ignore:This fit applied no update",
+    "ignore:The validation data was never used",
 )
 
 
