@@ -56,6 +56,7 @@ def load(
     if training.model is None or not state.optimizers:
         training.waiting = saved
         return
+    _check_active(bus.plugins, saved["plugins"])  # A missing engine explains other misfits.
     asked = saved.get("new_schedule", False)
     check(state, saved, schedulers=not asked)
     renew = setup_record.compare_setup(state, bus, saved, renew=asked)
@@ -197,15 +198,19 @@ def _check_types(key: str, live: Sequence[object], state: Mapping[str, Any]) -> 
         )
 
 
-def _plugin_states(
-    plugins: Sequence[Plugin], saved: Mapping[str, Any]
-) -> list[tuple[Plugin, object]]:
-    active = {plugin.name for plugin in plugins}
+def _check_active(plugins: Sequence[Plugin], saved: Mapping[str, Any]) -> None:
+    active = {plugin.name for plugin in plugins if plugin.stateful}
     if missing := [name for name in saved if name not in active and not saved[name]["optional"]]:
         raise ConfigurationError(
             f"The state holds that of the plugin {missing[0]!r}, which is not active. Add it to "
             "the plugin list, or load the weights alone."
         )
+
+
+def _plugin_states(
+    plugins: Sequence[Plugin], saved: Mapping[str, Any]
+) -> list[tuple[Plugin, object]]:
+    _check_active(plugins, saved)
     states = []
     for plugin in plugins:
         if plugin.name not in saved:

@@ -71,13 +71,9 @@ class Engine:
         self.pending = self._reduced = self._running = False
         self._groups = len(self.optimizer.param_groups)
         self._half = half_precision(config)
-        zero = config["zero_optimization"]
-        offload = zero.get("offload_param") or {}
-        # A float32 master copy on the same device is cheaper to renew than to compare.
-        self._always_refreshes = not (self._half or any(zero[k] for k in zero if "offload" in k))
+        offload = config["zero_optimization"].get("offload_param") or {}
         # Parameters on NVMe are not in memory, so changes to them cannot be watched for.
-        unwatched = self._always_refreshes or offload.get("device") == "nvme"
-        self._watched = [] if unwatched else trainable
+        self._watched = [] if offload.get("device") == "nvme" else trainable
         self.note_weights()
         self._used: set[int] = set()
         for parameter in trainable:
@@ -174,7 +170,7 @@ class Engine:
 
     def _refresh_master_weights(self) -> None:
         """Copy any outside change of the weights to the master copy, or the step would undo it."""
-        if not self._always_refreshes and torch.equal(self._last_checksums, self._checksums()):
+        if torch.equal(self._last_checksums, self._checksums()):
             return
         if self._half:
             raise tb.ConfigurationError(
