@@ -1,13 +1,17 @@
 """A group of real processes that runs functions for tests, so that torch is imported once."""
 
 import contextlib
+import faulthandler
 import gc
 import multiprocessing.connection
 import os
+import signal
 import sys
 import tempfile
+import time
 import traceback
 import warnings
+from pathlib import Path
 
 import cloudpickle
 import torch
@@ -19,11 +23,12 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["torch", "torch._dynamo", "torchmetrics"])
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, store, pipe, stacks):
     multiprocessing.set_start_method(None, force=True)  # loaders get the default, as in a script
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", CUDA_VISIBLE_DEVICES=""
     )
+    faulthandler.register(signal.SIGUSR2, stacks.open("w"))
     torch.set_num_threads(1)
     gc.freeze()  # as in conftest.py
     gc.set_threshold(50_000)
@@ -67,16 +72,26 @@ class Ranks:
                     good, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
                     assert good, results[pipe]
                     waiting.remove(pipe)
-        except BaseException:
+        except BaseException as error:
+            error.add_note(self._where_the_ranks_are())
             self.close()
             raise
         return [results[pipe] for _, pipe in self.workers]
+
+    def _where_the_ranks_are(self):
+        for process, _ in self.workers:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGUSR2)
+        time.sleep(0.2)
+        files = sorted(Path(self.folder.name).glob("rank-*"))
+        return "\n".join(f"{file.name}:\n{file.read_text()}" for file in files)
 
     def _start(self):
         store = tempfile.mktemp(dir=self.folder.name)
         for rank in range(self.size):
             ours, theirs = _SERVER.Pipe()
-            process = _SERVER.Process(target=_serve, args=(rank, self.size, store, theirs))
+            stacks = Path(self.folder.name, f"rank-{rank}")
+            process = _SERVER.Process(target=_serve, args=(rank, self.size, store, theirs, stacks))
             process.start()
             self.workers.append((process, ours))
 

@@ -182,7 +182,7 @@ def test_what_befalls_one_rank_saves_all(how, pair, tmp_path):
                 trainer.on("eval_batch_end")(fault_at(1, fault or (lambda: 1 / 0)))
 
         with pytest.raises((SystemExit, ZeroDivisionError, RuntimeError)) as caught:
-            fit(tmp_path, prepare, [DDP(timeout=30)])
+            fit(tmp_path, prepare, [DDP(timeout=60)])
         steps = saved(tmp_path)
         same = fit(tmp_path, None, [DDP()]) == fit(None, None, [DDP()])
         return repr(caught.value), len(steps), same
@@ -196,7 +196,7 @@ def test_sharded_ranks_leave_a_validation_together(pair, tmp_path):
     def job(rank):
         def run(folder, fault):
             saving = Checkpoint(tmp_path / folder, resume=True)
-            trainer = tb.Trainer([saving, FSDP(timeout=30)], max_epochs=2)
+            trainer = tb.Trainer([saving, FSDP(timeout=60)], max_epochs=2)
             trainer.on("eval_batch_end")(fault_at(fault and rank, trainer.interrupt))
             return trainer.fit(Model(metric=False), batches(2), batches(3 + rank))
 

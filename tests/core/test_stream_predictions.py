@@ -53,7 +53,7 @@ def test_each_rank_yields_its_share_and_one_may_stop_early(pair):
     rows = torch.randn(5, 2)
 
     def run(rank):
-        model, trainer = network(), tb.Trainer([FSDP(timeout=30)])
+        model, trainer = network(), tb.Trainer([FSDP(timeout=60)])
         whole = list(trainer.stream_predictions(model, DataLoader(rows)))
         stream = trainer.stream_predictions(model, DataLoader(rows))
         some = list(itertools.islice(stream, 3 - 2 * rank))

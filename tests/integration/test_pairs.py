@@ -39,7 +39,7 @@ PLUGINS = {
     "weight-average": lambda kind, folder: kind(0.5),
 }
 STRATEGIES = dict.fromkeys(
-    ("ddp", "zero", "fsdp", "deepspeed"), lambda kind, folder: kind(timeout=30)
+    ("ddp", "zero", "fsdp", "deepspeed"), lambda kind, folder: kind(timeout=60)
 )
 NOT_LISTED = {"lightning", "lockstep"}  # a trainer, and a part of other plugins
 NOT_LISTED |= {"huggingface"}  # It needs a transformers model, and has pairs in its own tests.

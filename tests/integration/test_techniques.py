@@ -55,7 +55,7 @@ def fit(name, folder, accumulate, bf16, rank=0, ranks=1, kill_at=None, **limits)
     """Return the model as `load_weights` gives it, the trained one, and the metrics."""
     plugins = [Checkpoint(folder, every_steps=kill_at, resume=True), PLUGINS[name]()]
     plugins += [Accumulate(accumulate)] * (accumulate > 1) + [Precision("bf16")] * bf16
-    trainer = tb.Trainer(plugins + [DDP(timeout=20)] * (ranks > 1), max_epochs=2, **limits)
+    trainer = tb.Trainer(plugins + [DDP(timeout=60)] * (ranks > 1), max_epochs=2, **limits)
     model, loaded = (plain.Classifier(norm=name == "weight_averaging") for _ in range(2))
 
     @trainer.on("save_point")

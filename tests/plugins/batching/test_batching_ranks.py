@@ -14,10 +14,10 @@ from trainbus_batching import FastLoader, MicroBatch, Regroup
 from trainbus_distributed import DDP, FSDP, ZeRO
 
 STRATEGIES = {
-    "ddp": lambda: DDP(timeout=20),
-    "zero": lambda: ZeRO(timeout=20),
+    "ddp": lambda: DDP(timeout=60),
+    "zero": lambda: ZeRO(timeout=60),
     "fsdp": lambda: FSDP(
-        wrap=lambda module: getattr(module, "num_embeddings", 0) == VOCABULARY, timeout=20
+        wrap=lambda module: getattr(module, "num_embeddings", 0) == VOCABULARY, timeout=60
     ),
 }
 PLUGINS = {

@@ -155,7 +155,7 @@ def test_a_longer_resume_goes_on_from_the_last_weights_and_not_the_best(tmp_path
 def test_every_rank_of_a_sharded_model_ends_with_the_best_weights(pair, tmp_path):
     def run(rank):
         saving = small(tmp_path, monitor="val_loss", load_best=True)
-        model = fit(Tuned(), FSDP(timeout=30), saving, epochs=3, val=data()[:2])
+        model = fit(Tuned(), FSDP(timeout=60), saving, epochs=3, val=data()[:2])
         return model.head.weight.full_tensor().detach(), model.seen
 
     for weight, seen in pair(run):

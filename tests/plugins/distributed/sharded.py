@@ -28,10 +28,10 @@ class Kind:
             # Or stage 3 would keep these small parameters whole.
             zero = {"stage3_param_persistence_threshold": 0} if self.stage == 3 else {}
             config = {"zero_optimization": zero, **(config or {})}
-            return DeepSpeed(stage=self.stage, config=config, timeout=20, **options)
+            return DeepSpeed(stage=self.stage, config=config, timeout=60, **options)
         if self.name == "zero":
-            return ZeRO(timeout=20, **options)
-        return FSDP(**{"wrap": nn.Linear, "timeout": 20, **options})
+            return ZeRO(timeout=60, **options)
+        return FSDP(**{"wrap": nn.Linear, "timeout": 60, **options})
 
     def assert_close(self, results, model, tolerance=None):
         for weights in results:

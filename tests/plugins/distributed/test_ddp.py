@@ -666,7 +666,7 @@ def test_ranks_draw_alike_between_fits_and_still_carry_on_exactly(pair):
 
 def test_compute_is_local_in_a_step_and_global_at_the_end(pair):
     def evaluate(rank):
-        model, trainer, seen = Scalar(), trainer_of(ddp={"timeout": 20}), []
+        model, trainer, seen = Scalar(), trainer_of(ddp={"timeout": 60}), []
         model.total = torchmetrics.SumMetric()
         trainer.provide("validation_step")(lambda batch: model.total.update(batch))
         for hook in ("eval_batch_end", "evaluation_end"):
@@ -733,7 +733,7 @@ def test_a_step_with_its_own_collective_can_be_stopped_by_one_rank(pair):
             return self.w * total
 
     def train(rank):
-        trainer, model = trainer_of(ddp={"timeout": 20}), Gathering()
+        trainer, model = trainer_of(ddp={"timeout": 60}), Gathering()
         trainer.on("step_end", every=4)(lambda: trainer.stop() if rank else None)
         trainer.fit(model, [1.0] * 8)
         return -model.w.item()

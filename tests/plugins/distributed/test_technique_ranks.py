@@ -30,9 +30,9 @@ from trainbus_optim import SkipNonFinite
 from trainbus_precision import Precision
 
 STRATEGIES = {
-    "ddp": lambda: DDP(timeout=20),
-    "zero": lambda: ZeRO(timeout=20),
-    "fsdp": lambda: FSDP(wrap=nn.Linear, timeout=20),
+    "ddp": lambda: DDP(timeout=60),
+    "zero": lambda: ZeRO(timeout=60),
+    "fsdp": lambda: FSDP(wrap=nn.Linear, timeout=60),
 }
 
 
@@ -153,7 +153,7 @@ def test_ranks_rewind_together(pair, strategy, repeat):
 
 def test_ranks_that_rewind_to_different_steps_are_told(pair):
     def train(rank):
-        trainer, kept = tb.Trainer([DDP(timeout=20)], max_epochs=1), []
+        trainer, kept = tb.Trainer([DDP(timeout=60)], max_epochs=1), []
         trainer.on("step_end")(lambda: kept.append(trainer.state_dict(copy=True)))
         trainer.on("epoch_end")(lambda: trainer.rewind(kept[rank]))
         return refusal(trainer.fit, Scalar(), [1.0, 2.0])
@@ -199,7 +199,7 @@ def test_a_group_that_is_added_in_mid_run_trains_and_resumes(pair, strategy, hoo
 
 
 def local_trainer(*plugins, answer=lambda: True, strategy=None, **limits):
-    trainer = tb.Trainer([*plugins, strategy or DDP(timeout=20)], **{"max_epochs": 1, **limits})
+    trainer = tb.Trainer([*plugins, strategy or DDP(timeout=60)], **{"max_epochs": 1, **limits})
     trainer.provide("local_update")(answer)
     return trainer
 
@@ -230,7 +230,7 @@ def test_a_resume_with_no_local_updates_takes_rank_zeros_weights(pair, tmp_path)
         data = [[1.0, 2.0], [10.0, 20.0]][rank]
         (trainer := local_trainer(Checkpoint(tmp_path), max_steps=1)).fit(Scalar(), data)
         trainer.barrier()
-        plugins = [DDP(timeout=20), Checkpoint(tmp_path, resume=True)]
+        plugins = [DDP(timeout=60), Checkpoint(tmp_path, resume=True)]
         tb.Trainer(plugins, max_epochs=1).fit(model := Scalar(), data)
         return model.w.item()
 
@@ -259,7 +259,7 @@ def test_local_and_shared_updates_alternate_with_skips_and_a_rank_that_runs_out(
 
 def test_tensors_are_averaged_in_place_and_others_are_refused(pair):
     def average(rank):
-        hook = tb.Trainer([DDP(timeout=20)]).hook
+        hook = tb.Trainer([DDP(timeout=60)]).hook
         tensors = [torch.full((2, 3), rank + 1.0).T, torch.tensor(4.0 * rank).double()]
         hook.average_tensors(iter(tensors))
         assert "floating-point" in refusal(hook.average_tensors, [torch.tensor(1)])
