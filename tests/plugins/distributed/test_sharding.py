@@ -416,6 +416,17 @@ def test_ranks_that_call_different_modules_are_told_so(pair, kind, difference):
     assert all("the same modules in the same order" in text for text in said)
 
 
+@each(FULLY, *STAGES)
+def test_a_rank_that_calls_the_members_of_a_sequence_itself_is_told_so(pair, kind):
+    class Shortcut(Model):
+        def training_step(self, batch):
+            hidden = self.body[0](batch[0]) if self.trainer.rank else self.body(batch[0])
+            return hidden.sum()
+
+    said = pair(lambda rank: refusal(fit, kind, Shortcut(kind.dtype), split([2], kind.dtype)))
+    assert all("the same modules in the same order" in text for text in said)
+
+
 @ALL
 def test_each_rank_holds_the_share_that_the_method_promises(pair, kind):
     def held(tensors):

@@ -10,6 +10,7 @@ import torch
 
 import trainbus as tb
 from trainbus_batching._check import Check, in_lockstep
+from trainbus_batching._embeddings import large_embeddings, sparse_additions
 from trainbus_batching._evaluation import Evaluation
 from trainbus_batching._fields import CutError, rebuilt
 from trainbus_batching._rows import Piece, Rows, cut
@@ -52,6 +53,7 @@ class Cutter(abc.ABC):
     def __init__(self) -> None:
         self._planner: Planner | None = None
         self._check: Check | None = None
+        self._embeddings: list[torch.nn.Embedding] = []
         self._own_steps: dict[str, Callable[..., Any]] = {}
         self._evaluations: dict[str, Evaluation] = {}
 
@@ -79,11 +81,12 @@ class Cutter(abc.ABC):
         provider = trainer.provider("cut_window")
         if provider is not None and provider.plugin == self.name:
             self._planner = self._new_planner(trainer, training=True)
+            self._embeddings = large_embeddings(trainer)
             if self.check:
                 self._check = Check(trainer, type(self).__name__, self._own_steps["training_step"])
 
     def teardown(self) -> None:
-        self._planner, self._check = None, None
+        self._planner, self._check, self._embeddings = None, None, []
         self._own_steps, self._evaluations = {}, {}
 
     def _cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
@@ -121,10 +124,15 @@ class Cutter(abc.ABC):
 
     @tb.hookimpl(wrapper=True)
     def training_step(self, trainer: tb.Trainer) -> Wrapper:
-        if self._check is None or not self._check.running:
-            return (yield)
-        with torch.autocast(trainer.device.type, enabled=False):  # Its rounding would hide faults.
-            return (yield)
+        if self._check is not None and self._check.running:
+            # The rounding of autocast would hide faults from the check.
+            with torch.autocast(trainer.device.type, enabled=False):
+                return (yield)
+        window = trainer.window
+        if self._embeddings and window is not None and window.passes and window.evaluating:
+            with sparse_additions(self._embeddings):
+                return (yield)
+        return (yield)
 
     def wrap_step(
         self, trainer: tb.Trainer, step: Callable[..., Any], name: str

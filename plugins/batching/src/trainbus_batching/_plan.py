@@ -17,14 +17,13 @@ from trainbus_batching._rows import Numbers, Piece, Rows, even_pieces
 _WORTH_CUTTING = 0.97  # The cost is an estimate, so a smaller gain than this may be none.
 _SMALL_ROW = 256  # A field with more values a row, such as an image, makes rows cost memory.
 # What a pass costs for each parameter and each module, in the arithmetic that takes as long.
-_FIXED_ON_CPU = 100, 5e6
+_FIXED_ON_CPU = 200, 5e6
 _FIXED_ON_ACCELERATOR = 600, 5e9
 
 
 def estimate_pass_cost(model: nn.Module, device: torch.device) -> float:
     """Return how many tokens take as long as what every pass does: its calls and its gradients."""
     modules = list(model.modules())
-    total = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
     multiplied = sum(
         parameter.numel()
         for module in modules
@@ -32,8 +31,12 @@ def estimate_pass_cost(model: nn.Module, device: torch.device) -> float:
         for parameter in module.parameters(recurse=False)
         if not nn.parameter.is_lazy(parameter)
     )
-    per_parameter, per_module = _FIXED_ON_CPU if device.type == "cpu" else _FIXED_ON_ACCELERATOR
-    return (per_parameter * total + per_module * len(modules)) / (6 * max(multiplied, 1))
+    if device.type == "cpu":  # There a pass adds only to the rows of an embedding that it uses.
+        (per_parameter, per_module), written = _FIXED_ON_CPU, multiplied
+    else:
+        per_parameter, per_module = _FIXED_ON_ACCELERATOR
+        written = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+    return (per_parameter * written + per_module * len(modules)) / (6 * max(multiplied, 1))
 
 
 def mixable(window: Sequence[Rows], apart: int | None) -> list[list[int]]:

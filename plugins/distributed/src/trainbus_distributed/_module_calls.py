@@ -29,6 +29,13 @@ class ModuleCalls:
             for name, module in model.named_modules()
             if module in units or any(p.requires_grad for p in module.parameters(recurse=False))
         ]
+        self._in_sequence = False
+        for name, module in model.named_modules():
+            if _calls_units_in_one_order(module, units):
+                enter = functools.partial(torch.compiler.disable(self._enter_sequence), name)
+                leave = torch.compiler.disable(self._leave_sequence)
+                self._handles.append(module.register_forward_pre_hook(enter))
+                self._handles.append(module.register_forward_hook(leave, always_call=True))
         self._model = model
         self._names: dict[Tensor, str] = {}
         self._named: set[str] = set()
@@ -68,7 +75,17 @@ class ModuleCalls:
     def _record_fetch(self, name: str, *_: object) -> None:
         if self.recording:
             self.order.append(name)
+            if not self._in_sequence:
+                self._announce(name)
+
+    def _enter_sequence(self, name: str, *_: object) -> None:
+        """Announce a `Sequential` once, in place of each of its members."""
+        if self.recording:
             self._announce(name)
+        self._in_sequence = True
+
+    def _leave_sequence(self, *_: object) -> None:
+        self._in_sequence = False
 
     def _record_names(self, name: str, module: nn.Module, *_: object) -> None:
         if name not in self._named:
@@ -79,3 +96,10 @@ class ModuleCalls:
         # Only gradients depend on this record. In a compiled step it would break the graph.
         if not torch.compiler.is_compiling() and self.recording and torch.is_grad_enabled():
             self.used.add(name)
+
+
+def _calls_units_in_one_order(module: nn.Module, units: Collection[nn.Module]) -> bool:
+    """Return whether `module` is a plain `Sequential` whose units are all its own members."""
+    if type(module) is not nn.Sequential or sum(member in units for member in module) < 2:
+        return False
+    return not any(part in units for member in module for part in list(member.modules())[1:])
