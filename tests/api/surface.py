@@ -59,6 +59,7 @@ def current():
         "trainbus.inspection",
         "trainbus.locks",
         "trainbus.options",
+        "trainbus.settings",
         "trainbus.storage",
         "trainbus.weights",
     ):

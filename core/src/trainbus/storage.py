@@ -5,19 +5,20 @@ object store. Retries and credentials are left to the store's own driver.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import attrs
 
 from trainbus import options
 from trainbus._errors import ConfigurationError
 
-__all__ = ["URL", "local_copy", "locate"]
+__all__ = ["URL", "local_copy", "locate", "unused_name"]
 
 _PASSWORD = re.compile(r"(?<=://)([^/:]*:(?!\d+(?:/|$)).*|[^/]*)@")
 _COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|memory|s?ftp|https?):/")
@@ -177,6 +178,7 @@ class URL:
 
 
 Location = Path | URL
+_L = TypeVar("_L", bound=Location)
 
 
 def locate(given: object, name: str, *, of: str | None = None) -> Location:
@@ -213,6 +215,13 @@ def local_copy(file: Location) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="trainbus-") as folder:
         file.download(copied := Path(folder, file.name))
         yield copied
+
+
+def unused_name(place: _L) -> _L:
+    """Return a free name to move a file aside to: for `run.json`, `run.1.json` or `run.2.json`."""
+    names: Any = (place.with_name(f"{place.stem}.{n}{place.suffix}") for n in itertools.count(1))
+    free: _L = next(name for name in names if not name.exists())
+    return free
 
 
 def _no_driver(url: URL, error: Exception) -> ConfigurationError:

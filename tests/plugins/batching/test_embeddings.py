@@ -46,7 +46,8 @@ def assert_trained_as_the_plain_loop(model, batches=None, window=2, **options):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("plugin", [lambda: Regroup(pass_cost=1), lambda: MicroBatch(2)])
 def test_later_passes_are_sparse_and_the_update_is_the_same(plugin, tied):
-    assert any(fit(model := Large(tied=tied), plugin()))
+    model = Large(tied=tied)
+    assert any(fit(model, plugin()))
     assert_trained_as_the_plain_loop(model.state_dict(), tied=tied)
 
 
@@ -59,7 +60,8 @@ def test_a_hook_on_the_weight_is_given_dense_gradients():
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo reads it at a graph break
 def test_a_compiled_step_stays_dense():
-    assert not any(fit(model := Large(), MicroBatch(3), Compile(backend="aot_eager")))
+    model = Large()
+    assert not any(fit(model, MicroBatch(3), Compile(backend="aot_eager")))
     assert_trained_as_the_plain_loop(model.state_dict())
 
 

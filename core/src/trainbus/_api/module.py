@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
 
+from trainbus._api import hyperparameters
 from trainbus._api.attachment import Attachment
 from trainbus._errors import ConfigurationError
 from trainbus.inspection import is_automatic
@@ -25,6 +26,9 @@ class Module(nn.Module):
 
     evaluate_with_grad: bool = False
     """Set to True if the evaluation steps need autograd."""
+
+    hparams: Any
+    """After `save_hyperparameters`, a dict of the arguments, which are its attributes too."""
 
     _attachment: Attachment | None = None
     __jit_unused_properties__: ClassVar[list[str]] = ["trainer", "device"]
@@ -46,6 +50,14 @@ class Module(nn.Module):
         for tensor in itertools.chain(self.parameters(), self.buffers()):
             return tensor.device
         return torch.device("cpu") if self._attachment is None else self._attachment.state.device
+
+    def save_hyperparameters(self, *, ignore: str | Iterable[str] = ()) -> None:
+        """Keep the constructor's arguments in `self.hparams`. Call it first in `__init__`.
+
+        Run records and trackers show them, and checkpoints carry them for `load_model`. `ignore`
+        names arguments to leave out.
+        """
+        hyperparameters.save(self, ignore)
 
     def log(
         self,

@@ -8,6 +8,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
+from torch import nn
 
 import trainbus as tb
 from trainbus import options
@@ -16,6 +17,7 @@ from trainbus_checkpoint import (
     _dtensors,
     _files,
     _packing,
+    _rebuilding,
     _restoring,
     _run_folder,
     _slurm,
@@ -117,6 +119,7 @@ class Checkpoint:
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
     _progress: object = attrs.field(default=None, init=False, repr=False)
+    _kept: dict[str, Location] = attrs.field(factory=dict, init=False, repr=False)
     _finite: FiniteCheck = attrs.field(factory=FiniteCheck, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -131,6 +134,14 @@ class Checkpoint:
 
     def fork(self) -> None:
         """Take no part in trial runs."""
+
+    def load_weights(self, model: nn.Module) -> Location:
+        """Give `model` the weights of the directory's best checkpoint, and return its path."""
+        return load_weights(model, self.directory)
+
+    @tb.hookimpl(optionalhook=True)
+    def output_locations(self) -> dict[str, Location]:
+        return self._kept
 
     def restore(self, trainer: tb.Trainer) -> None:
         if trainer.fast_dev_run:
@@ -233,13 +244,16 @@ class Checkpoint:
                 self._check_monitor(trainer)
             if self.load_best:
                 self._choose_best(trainer, fit)
+            fit.saver.finish()  # If the last write fails, `teardown` should hear of a failure.
 
     @tb.hookimpl(trylast=True)  # An optimizer's eval mode must not change the best weights.
     def teardown(self, model: Any, error: BaseException | None) -> None:
-        fit, self._fit = self._fit, None
+        fit, self._fit, self._kept = self._fit, None, {}
         if fit is not None:
             with fit.held:
                 fit.saver.close()
+                if not isinstance(error, OSError):  # That may have been the last save's.
+                    self._kept = _run_folder.best_and_latest(self.directory, fit.scores, self.mode)
                 if fit.best is not None and error is None:
                     load_weights(model, fit.best)
 
@@ -316,6 +330,7 @@ class Checkpoint:
         kept = _run_folder.worth_keeping(scores, self.mode, self.keep)
         if trainer.rank == 0:
             contents |= {"monitor": self.monitor, "mode": self.mode, "score": score}
+            contents["hyperparameters"] = _rebuilding.packed_arguments(trainer.model)
             obsolete = [_run_folder.path_for(self.directory, s) for s in scores if s not in kept]
             fit.saver.save(path, contents, obsolete + fit.replaced)
         fit.scores, fit.replaced = {s: scores[s] for s in kept}, []

@@ -42,6 +42,13 @@ def worth_keeping(scores: Mapping[int, float | None], mode: str, keep: int | Non
     return {*(best + others)[:keep], max(scores)}
 
 
+def best_and_latest(
+    folder: Location, scores: Mapping[int, float | None], mode: str
+) -> dict[str, Location]:
+    steps = {"best": ranked(scores, mode), "latest": sorted(scores, reverse=True)}
+    return {f"{kind} checkpoint": path_for(folder, each[0]) for kind, each in steps.items() if each}
+
+
 def set_aside(folder: Location, paths: Sequence[Location]) -> Location:
     names = (folder / f"set-aside-{number}" for number in itertools.count(1))
     aside = next(name for name in names if not name.exists())

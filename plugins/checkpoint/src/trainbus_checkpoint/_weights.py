@@ -29,7 +29,10 @@ def load_weights(
             "DeepSpeed holds this model's parameters in shards of its own, which loading would "
             "not reach. Build a new model, and load the weights into that."
         )
-    path, contents = find(given, best=best)
+    return load_into(model, *find(given, best=best))
+
+
+def load_into(model: nn.Module, path: Location, contents: Mapping[str, Any]) -> Location:
     saved, missing = weights_in(path, contents, model)
     resized = contents["state"].get("resized", [])
     try:

@@ -71,9 +71,7 @@ class Engine:
         self.pending = self._reduced = self._running = False
         self._groups = len(self.optimizer.param_groups)
         self._half = half_precision(config)
-        offload = config["zero_optimization"].get("offload_param") or {}
-        # Parameters on NVMe are not in memory, so changes to them cannot be watched for.
-        self._watched = [] if offload.get("device") == "nvme" else trainable
+        self._rank = trainer.rank
         self.note_weights()
         self._used: set[int] = set()
         for parameter in trainable:
@@ -181,9 +179,18 @@ class Engine:
         self.inner.optimizer.refresh_fp32_params()
 
     def _checksums(self) -> Tensor:
-        """Sum the bits of each parameter as integers, so that no change is lost to rounding."""
-        sums = [_as_integers(getattr(p, "ds_tensor", p).detach()).sum() for p in self._watched]
+        """Sum the weights' bits as integers, so that no change is lost to rounding."""
+        sums = [_as_integers(part.detach()).sum() for part in self._watched_weights()]
         return torch.stack(sums) if sums else torch.empty(0)
+
+    def _watched_weights(self) -> list[Tensor]:
+        zero = self.inner.optimizer
+        if self.sharded:  # A part that is on NVMe is None, and cannot be watched.
+            return [part for part in zero.fp16_partitioned_groups_flat if part is not None]
+        if self._half:  # Every rank must find the change, since it is an error.
+            return list(self._trainable)
+        # Each rank has a master copy of only its own part.
+        return [parts[self._rank] for parts in zero.parallel_partitioned_bit16_groups]
 
     def _note_use(self, parameter: int, _gradient: Tensor) -> None:
         self._used.add(parameter)

@@ -7,13 +7,19 @@ import re
 from collections.abc import Sequence
 
 import trainbus as tb
-from trainbus_report._log import PLACE, Log, Row, flat, removed_rows_file, sync
+from trainbus_report._log import Log, removed_rows_file, sync
+from trainbus_report._rows import PLACE, Row, flat
 
 # A spreadsheet would take such a name for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(
     r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s/.-]*\d",
     re.IGNORECASE,
 )
+
+
+def text_cell(text: str) -> str:
+    """Return a cell that a spreadsheet shows as this text."""
+    return f"'{text}" if _NOT_TEXT.match(text) else text
 
 
 class CSVLog(Log):
@@ -74,7 +80,7 @@ class CSVLog(Log):
             scratch.open("w", encoding="utf-8", newline="") as new,
         ):
             writer = csv.writer(new)
-            header = [f"'{name}" if _NOT_TEXT.match(name) else name for name in self._columns]
+            header = list(map(text_cell, self._columns))
             writer.writerow(header)
             # A process that was killed may have written only a part of its last line.
             whole = (line for line in old if line.endswith(("\n", "\r")))

@@ -1,7 +1,8 @@
 """The `progress` plugin."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import attrs
@@ -9,7 +10,9 @@ from torch import nn
 
 import trainbus as tb
 from trainbus import options
+from trainbus_report import hookspecs
 from trainbus_report._display import Bar, can_redraw, say
+from trainbus_report._table import table
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -22,6 +25,7 @@ class Progress:
     """
 
     name: ClassVar[str] = "progress"
+    hookspecs: ClassVar[object] = hookspecs
     traits = tb.Traits(latest_metrics_only=True)
 
     refresh_seconds: float = attrs.field(default=0.2, validator=options.number(least=0))
@@ -84,7 +88,19 @@ class Progress:
             for name in row["prog_bar"]:
                 self._shown[name] = values[name]
 
-    def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
+    @tb.hookimpl(wrapper=True, tryfirst=True)
+    def teardown(
+        self, trainer: tb.Trainer, error: BaseException | None
+    ) -> Generator[None, Any, Any]:
+        """End last, by when the other plugins know where their results are."""
+        try:
+            return (yield)
+        finally:
+            self._close_bars(trainer)
+            if trainer.rank == 0 and not trainer.is_fork:
+                self._show_results(trainer, self._reported if error is None else {})
+
+    def _close_bars(self, trainer: tb.Trainer) -> None:
         self.evaluation_end()
         if self._training is not None:
             try:
@@ -92,8 +108,18 @@ class Progress:
             finally:
                 self._training.close()
                 self._training = None
-        if self._reported and error is None and trainer.rank == 0 and not trainer.is_fork:
-            say(_format_values(self._reported))
+
+    def _show_results(self, trainer: tb.Trainer, values: Mapping[str, float]) -> None:
+        places = [
+            (f"{label}:", _shortened(place))
+            for locations in trainer.hook.output_locations()
+            for label, place in locations.items()
+        ]
+        for line in (
+            *table([("metric", "value"), *values.items()] if values else []),
+            *table(places),
+        ):
+            say(line)
 
     def _draw(self, trainer: tb.Trainer, *, over: bool = False) -> None:
         if self._training is not None:
@@ -115,6 +141,11 @@ class Progress:
 
 def _format_values(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name}={value:.4g}" for name, value in values.items())
+
+
+def _shortened(place: object) -> str:
+    inside = isinstance(place, Path) and place.is_relative_to(Path.cwd())
+    return str(place.relative_to(Path.cwd()) if isinstance(place, Path) and inside else place)
 
 
 def _summary(trainer: tb.Trainer, model: nn.Module) -> str:

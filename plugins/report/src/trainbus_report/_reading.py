@@ -5,19 +5,39 @@ import importlib
 import io
 import json
 import re
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import trainbus as tb
-from trainbus.storage import Location
-from trainbus_report._log import PLACE
+from trainbus.inspection import printable
+from trainbus.storage import Location, locate
+from trainbus_report._rows import PLACE
+
+T = TypeVar("T")
 
 _SCOPES = ("step", "epoch", "partial")
 
 Curves = dict[str, list[tuple[float, float]]]
 """Each metric's steps and values."""
+
+
+def read_each(names: Sequence[str], read: Callable[[Location], T]) -> dict[str, T]:
+    """Return what `read` gives for each run. What is no run is named, and passed over."""
+    found = {}
+    for name in names:
+        try:
+            run = locate(name, "run")
+            found[str(run)] = read(run)
+        except (tb.ConfigurationError, OSError) as error:
+            if len(names) == 1:
+                raise
+            print(printable(f"Passed over: {error}"), file=sys.stderr)
+    if not found:
+        raise tb.ConfigurationError("None of these is a run.")
+    return found
 
 
 def read_curves(run: Location) -> Curves:

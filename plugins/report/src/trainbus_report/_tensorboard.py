@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import shutil
+import textwrap
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
-from trainbus_report._log import Log, Row, sync, unused_name
+from trainbus.storage import unused_name
+from trainbus_report._log import Log, sync
+from trainbus_report._rows import Row
 
 _SUFFIX = ".trainbus"
 _WAIT_SECONDS = 2
 
 
 class TensorBoard(Log):
-    """Writes each value as a scalar against the step. `writer` takes images and the like.
+    """Writes each value as a scalar against the step. It takes what `log_media` is given, too.
 
     Args:
         directory: The run's folder, as a path or a URL.
@@ -38,6 +41,13 @@ class TensorBoard(Log):
         self._current = ""  # It is the name of the file that `writer` has open.
         self.writer: Any = None
         """torch's `SummaryWriter` while a run is writing, and else None."""
+
+    def media_ready(self, trainer: tb.Trainer, name: str, media: Any, step: int) -> None:
+        with self._opened(trainer):
+            if isinstance(media, str):  # TensorBoard reads Markdown, in which an indent is code.
+                self.writer.add_text(name, textwrap.indent(media, "    "), step)
+            else:
+                self.writer.add_image(name, media, step, dataformats="HWC")
 
     def _files(self) -> list[Path]:
         return sorted(self._local.glob(f"events.out.tfevents.*{_SUFFIX}"))

@@ -1,0 +1,167 @@
+"""A config, checked against the signatures of the classes that it names, and then built."""
+
+import contextlib
+import difflib
+import inspect
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from ruamel.yaml import YAML
+from torch import nn
+
+import trainbus as tb
+from trainbus_config._merging import Config
+
+_PARTS = ("model", "data")
+_MODULE_INIT = nn.Module.__init__  # It has `**kwargs`, only to refuse them.
+
+
+class Job:
+    """Knows the options of everything that `config` names. Only `build` calls any of it."""
+
+    def __init__(self, config: Config, parser: ArgumentParser) -> None:
+        self._parser = parser
+        self._factories: dict[str, Any] = {}  # The keys are those of their arguments.
+        self._keys = ["seed", "trainer", "plugins", *_PARTS]
+        plugins = _section(config, "plugins")
+        self._disabled = [name for name, options in plugins.items() if options is False]
+        self._plugins = [name for name in plugins if name not in self._disabled]
+        self._config = {
+            key: value for key, value in config.items() if key not in ("plugins", "trainer")
+        }
+        parser.add_argument(
+            "--seed", type=int, default=0, help="The seed of Python, numpy and torch."
+        )
+        for part in _PARTS:
+            self._add_part(part)
+        self._add("trainer", tb.Trainer, _section(config, "trainer"), skip={"plugins", "disable"})
+        for name in self._plugins:
+            options = {} if plugins[name] is True else _section(plugins, name, "plugins.")
+            self._add(f"plugins.{name}", tb.load_plugin(str(name)), options)
+        self._values = self._built = Namespace()
+
+    def check(self) -> None:
+        self._refuse_unknown_keys(self._config, "")
+        if missing := [part for part in _PARTS if f"{part}.init_args" not in self._factories]:
+            raise tb.ConfigurationError(
+                f"The config names no {missing[0]}. Add a line such as `{missing[0]}: "
+                f"{{class_path: job.{missing[0].title()}}}`, for a class in job.py."
+            )
+        with _reported():
+            self._values = self._parser.parse_object(self._config)
+
+    def resolved(self) -> Config:
+        """Return the config with every default filled in, as plain data."""
+        dumped = YAML(typ="safe", pure=True).load(self._parser.dump(self._values, skip_unset=False))
+        listed = {name: dumped.get("plugins", {}).get(name, {}) for name in self._plugins}
+        return {**dumped, "plugins": listed | dict.fromkeys(self._disabled, False)}
+
+    def help_texts(self) -> dict[str, str]:
+        """Return what the docstrings say of each key."""
+        actions = self._parser._actions  # noqa: SLF001 (argparse has no public list of them)
+        return {action.dest: action.help for action in actions if action.help}
+
+    def build_trainer(self, *own_plugins: object) -> tb.Trainer:
+        tb.seed_everything(self._values.seed)
+        with _reported():
+            self._built = self._parser.instantiate(self._values)
+        plugins = [self.build(f"plugins.{name}") for name in self._plugins]
+        options = self.arguments("trainer")
+        return tb.Trainer([*plugins, *own_plugins], disable=self._disabled, **options)
+
+    def build(self, key: str) -> Any:
+        factory = self._factories[key]
+        return factory if inspect.ismodule(factory) else factory(**self.arguments(key))
+
+    def arguments(self, key: str) -> dict[str, Any]:
+        found = self._built.get(key, Namespace())
+        return found.as_dict() if isinstance(found, Namespace) else dict(found)
+
+    def _add_part(self, part: str) -> None:
+        given = _section(self._config, part)
+        self._parser.add_argument(
+            f"--{part}.class_path",
+            type=str,
+            help=f"The class of the {part}, or a function that returns it, as `module.Name`.",
+        )
+        self._keys.append(f"{part}.class_path")
+        if (path := given.get("class_path")) is not None:
+            arguments = _section(given, "init_args", f"{part}.")
+            self._config[part] = {key: value for key, value in given.items() if key != "init_args"}
+            self._add(f"{part}.init_args", _imported(path, f"{part}.class_path"), arguments)
+
+    def _add(
+        self, key: str, factory: Any, given: Mapping[str, Any], skip: set[str | int] | None = None
+    ) -> None:
+        self._factories[key] = factory
+        self._keys.append(key)
+        if given:
+            outer, _, last = key.rpartition(".")
+            (self._config.setdefault(outer, {}) if outer else self._config)[last] = given
+        if inspect.ismodule(factory):
+            return
+        if inspect.isclass(factory):
+            added = self._parser.add_class_arguments(
+                factory, key, skip=skip, instantiate=False, fail_untyped=False
+            )
+        else:
+            added = self._parser.add_function_arguments(factory, key, fail_untyped=False)
+        self._keys += added
+        if _takes_any_keyword(factory, {name.split(".")[key.count(".") + 1] for name in added}):
+            for name in given:
+                if f"{key}.{name}" not in added:
+                    self._parser.add_argument(f"--{key}.{name}", type=Any)
+                    self._keys.append(f"{key}.{name}")
+
+    def _refuse_unknown_keys(self, section: Mapping[Any, Any], prefix: str) -> None:
+        """jsonargparse does this too, but it passes over an empty mapping, and suggests nothing."""
+        known = {
+            key.removeprefix(prefix).split(".")[0] for key in self._keys if key.startswith(prefix)
+        }
+        for name, value in section.items():
+            if name not in known:
+                close = difflib.get_close_matches(str(name), known, 1)
+                advice = f"Did you mean {close[0]!r}?" if close else f"There are: {sorted(known)}."
+                raise tb.ConfigurationError(f"The key `{prefix}{name}` is unknown. {advice}")
+            if f"{prefix}{name}" in (*self._factories, *_PARTS, "plugins"):
+                self._refuse_unknown_keys(value or {}, f"{prefix}{name}.")
+
+
+def _section(config: Mapping[str, Any], key: str, prefix: str = "") -> dict[str, Any]:
+    found = config.get(key)
+    if not isinstance(found, dict | None):
+        raise tb.ConfigurationError(
+            f"`{prefix}{key}` is {found!r:.60}. Give a mapping from names to values, as in "
+            f"`{key}: {{name: ...}}`."
+        )
+    return found or {}
+
+
+def _imported(path: object, key: str) -> Any:
+    try:
+        found = pkgutil.resolve_name(str(path))
+    except (AttributeError, ImportError, ValueError) as error:
+        raise tb.ConfigurationError(
+            f"`{key}` is {path!r}, which cannot be imported: {error}. Give `module.Name`, for a "
+            "module that is installed or in the working directory."
+        ) from error
+    if not callable(found):
+        raise tb.ConfigurationError(f"`{key}` is {path!r}. Give a class or a function.")
+    return found
+
+
+def _takes_any_keyword(factory: Any, found: set[str]) -> bool:
+    """Return whether it has `**options` that jsonargparse could not trace to a signature."""
+    parameters = inspect.signature(factory).parameters
+    is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return is_open and found <= parameters.keys() and factory.__init__ is not _MODULE_INIT
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise tb.ConfigurationError(" ".join(str(error).split())) from None

@@ -1,0 +1,88 @@
+"""The resolved config as YAML, and the plugin that saves it with the run."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, CommentedMap
+
+import trainbus as tb
+from trainbus.settings import without_credentials
+from trainbus.storage import Location, locate, unused_name
+from trainbus_config._merging import Config
+
+_FILE = "config.yaml"
+
+
+def as_yaml(config: Config, comments: Mapping[str, str] | None = None) -> str:
+    """Return `config` as text, with a comment over each dotted key that `comments` has."""
+
+    def commented(value: Any, prefix: str) -> Any:
+        if not isinstance(value, dict):
+            return value
+        mapping = CommentedMap({k: commented(v, f"{prefix}{k}.") for k, v in value.items()})
+        for key in value:
+            if text := (comments or {}).get(f"{prefix}{key}"):
+                line = " ".join(text.replace("%%", "%").split())
+                mapping.yaml_set_comment_before_after_key(key, line, 2 * prefix.count("."))
+        return mapping
+
+    YAML().dump(commented(config, ""), stream := io.StringIO())
+    return stream.getvalue()
+
+
+def run_directory(trainer: tb.Trainer) -> Location | None:
+    """Return the folder of the record, or else that of the checkpoints or of a log."""
+    plugins = trainer.plugins
+    for name in ("run-record", "checkpoint", *plugins):
+        if (directory := getattr(plugins.get(name), "directory", None)) is not None:
+            return locate(directory, "directory")
+    return None
+
+
+def write_new(trainer: tb.Trainer, file: Location, data: bytes) -> None:
+    """Write a file. Another one of that name is moved aside."""
+    if file.exists():
+        if file.read_bytes() == data:
+            return
+        aside: Any = unused_name(file)
+        file.rename(aside)
+        trainer.notify(f"The earlier {file.name} is now {aside}.")
+    if isinstance(file, Path):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+
+
+class SavedConfig:
+    """Saves the config once the fit has begun, and tells the record what the config gave."""
+
+    name = "config"
+
+    def __init__(self, resolved: Config) -> None:
+        self._config: Config = without_credentials(resolved)
+        self._file: Location | None = None
+
+    def fork(self) -> None:
+        """Take no part in trial runs."""
+
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        if trainer.rank != 0 or trainer.fast_dev_run:
+            return
+        if (directory := run_directory(trainer)) is None:
+            trainer.notify("Nothing of this run is kept. Add `run-record` or `checkpoint`.")
+            return
+        self._file = directory / _FILE
+        write_new(trainer, self._file, as_yaml(self._config).encode())
+
+    @tb.hookimpl(optionalhook=True)
+    def extra_hyperparameters(self) -> dict[str, Any]:
+        model, data = (self._config[part].get("init_args", {}) for part in ("model", "data"))
+        classes = {
+            f"{part}.class_path": self._config[part]["class_path"] for part in ("model", "data")
+        }
+        return model | {f"data.{name}": value for name, value in data.items()} | classes
+
+    @tb.hookimpl(optionalhook=True)
+    def output_locations(self) -> dict[str, Location]:
+        return {} if self._file is None else {self.name: self._file}

@@ -1,0 +1,1 @@
+"""The program that talks to a tracker. It is run by its path, so that it imports no torch."""
