@@ -15,6 +15,12 @@ settings.register_profile("soak", max_examples=10_000, print_blob=True, **_COMMO
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
 
 
 def pytest_addoption(parser):

@@ -20,6 +20,7 @@ class Net(tb.Module):
     def __init__(self, hidden: int = 32, lr: float = 1e-3) -> None:
         super().__init__()
         self.save_hyperparameters()
+        self.lr = lr
         self.layers = nn.Sequential(nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 10))
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
@@ -40,7 +41,7 @@ class Net(tb.Module):
         return digits
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.hparams.lr)
+        return torch.optim.AdamW(self.parameters(), self.lr)
 
 
 class Data:

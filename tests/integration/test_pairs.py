@@ -4,6 +4,7 @@ import itertools
 import tomllib
 import warnings
 
+import optuna
 import pytest
 import torch
 from torch import nn
@@ -27,6 +28,10 @@ PLUGINS = {
     "json-log": lambda kind, folder: kind(folder),
     "metrics": lambda kind, folder: kind(),
     "micro-batch": lambda kind, folder: kind(2),
+    "mlflow": lambda kind, folder: kind(f"sqlite:///{folder.parent}/mlflow.db"),
+    "optuna": lambda kind, folder: kind(optuna.create_study().ask(), "val_loss"),
+    "run-record": lambda kind, folder: kind(folder),
+    "wandb": lambda kind, folder: kind(mode="offline", directory=folder),
     "optim": lambda kind, folder: kind(),
     "precision": lambda kind, folder: kind("bf16"),
     "profile": lambda kind, folder: kind(),
@@ -54,12 +59,17 @@ REFUSED = {
     frozenset({"skip-non-finite", "deepspeed"}),
 }
 BATCHING = {"fast-loader", "micro-batch", "regroup"}
+TRACKERS = {"mlflow", "wandb"}
 DATA = rows(24, torch.float32)
 
 
 def test_every_plugin_takes_part():
     files = (tomllib.loads(file.read_text()) for file in ROOT.glob("plugins/*/pyproject.toml"))
-    ours = {name for file in files for name in file["project"]["entry-points"]["trainbus.plugins"]}
+    ours = {
+        name
+        for file in files
+        for name in file["project"]["entry-points"].get("trainbus.plugins", ())
+    }
     assert ours == {*PLUGINS, *STRATEGIES, *NOT_LISTED}
 
 
@@ -102,6 +112,8 @@ def plain(names, rate):
 def cases():
     for names in itertools.combinations([*PLUGINS, *STRATEGIES], 2):
         marks = pytest.mark.deepspeed if "deepspeed" in names else ()
+        if TRACKERS & {*names}:
+            marks = [pytest.mark.trackers, *filter(None, [marks])]
         if not marks and BATCHING & {*names} and not {*names} <= {*BATCHING, "precision"}:
             marks = pytest.mark.slow
         yield pytest.param(names, id="+".join(names), marks=marks)

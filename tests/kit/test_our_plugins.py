@@ -3,6 +3,7 @@
 import tomllib
 from importlib import metadata
 
+import optuna
 import pytest
 
 import trainbus as tb
@@ -35,6 +36,10 @@ FACTORIES = {
     # The kit's weights are not counts of rows, so the check would rightly refuse them.
     "micro-batch": lambda kind: kind(2, check=False),
     "regroup": lambda kind: kind(lambda batch: batch[0].isfinite()),
+    "mlflow": "each run starts a process; its own tests resume it",
+    "wandb": "each run starts a process; its own tests resume it",
+    "optuna": lambda kind: kind(optuna.create_study().ask(), "val_loss"),
+    "run-record": lambda kind: kind("run"),
     "optim": lambda kind: kind(),
     "precision": lambda kind: kind("fp16", growth_interval=2),
     "progress": lambda kind: kind(),
@@ -57,9 +62,8 @@ def lone_rank():
 def test_every_plugin_has_a_row():
     ours = set()
     for file in ROOT.glob("plugins/*/pyproject.toml"):
-        ours |= tomllib.loads(file.read_text())["project"]["entry-points"][
-            "trainbus.plugins"
-        ].keys()
+        groups = tomllib.loads(file.read_text())["project"]["entry-points"]
+        ours |= groups.get("trainbus.plugins", {}).keys()
     assert ours == FACTORIES.keys()
     assert ours <= metadata.entry_points(group="trainbus.plugins").names, "reinstall trainbus"
 

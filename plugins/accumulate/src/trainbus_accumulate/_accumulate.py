@@ -39,6 +39,11 @@ class Accumulate:
 
     factor: Mapping[int, int] = attrs.field(converter=_by_epoch)
 
+    @property
+    def recorded_options(self) -> dict[str, object]:
+        """A run's record shows a constant factor as a number."""
+        return {"factor": self.factor[0]} if len(self.factor) == 1 else {}
+
     @tb.provides
     def window_size(self, epoch: int) -> int:
         return self.factor[max(start for start in self.factor if start <= epoch)]

@@ -1,9 +1,11 @@
 """A config, checked against the signatures of the classes that it names, and then built."""
 
+import argparse
 import contextlib
 import difflib
 import inspect
 import pkgutil
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +17,10 @@ import trainbus as tb
 from trainbus_config._merging import Config
 
 _PARTS = ("model", "data")
+_WRONG_TYPE = (
+    r"Expected an? (?P<types>\w+)\. Got value: (?P<value>.*)",
+    r"Does not validate .*? Subtypes: \[(?P<types>[\w, ]*)\] .* Given value: (?P<value>.*)",
+)
 _MODULE_INIT = nn.Module.__init__  # It has `**kwargs`, only to refuse them.
 
 
@@ -27,7 +33,8 @@ class Job:
         self._keys = ["seed", "trainer", "plugins", *_PARTS]
         plugins = _section(config, "plugins")
         self._disabled = [name for name, options in plugins.items() if options is False]
-        self._plugins = [name for name in plugins if name not in self._disabled]
+        # argparse spells a name such as run-record with an underscore.
+        self._plugins = {n: str(n).replace("-", "_") for n in plugins if n not in self._disabled}
         self._config = {
             key: value for key, value in config.items() if key not in ("plugins", "trainer")
         }
@@ -37,9 +44,9 @@ class Job:
         for part in _PARTS:
             self._add_part(part)
         self._add("trainer", tb.Trainer, _section(config, "trainer"), skip={"plugins", "disable"})
-        for name in self._plugins:
+        for name, key in self._plugins.items():
             options = {} if plugins[name] is True else _section(plugins, name, "plugins.")
-            self._add(f"plugins.{name}", tb.load_plugin(str(name)), options)
+            self._add(f"plugins.{key}", tb.load_plugin(str(name)), options)
         self._values = self._built = Namespace()
 
     def check(self) -> None:
@@ -49,25 +56,49 @@ class Job:
                 f"The config names no {missing[0]}. Add a line such as `{missing[0]}: "
                 f"{{class_path: job.{missing[0].title()}}}`, for a class in job.py."
             )
-        with _reported():
+        with self._reported():
             self._values = self._parser.parse_object(self._config)
 
     def resolved(self) -> Config:
         """Return the config with every default filled in, as plain data."""
         dumped = YAML(typ="safe", pure=True).load(self._parser.dump(self._values, skip_unset=False))
-        listed = {name: dumped.get("plugins", {}).get(name, {}) for name in self._plugins}
+        listed = {n: dumped.get("plugins", {}).get(key, {}) for n, key in self._plugins.items()}
         return {**dumped, "plugins": listed | dict.fromkeys(self._disabled, False)}
 
     def help_texts(self) -> dict[str, str]:
         """Return what the docstrings say of each key."""
-        actions = self._parser._actions  # noqa: SLF001 (argparse has no public list of them)
-        return {action.dest: action.help for action in actions if action.help}
+        return {
+            self._as_typed(action.dest): action.help
+            for action in self._options()
+            if action.help and action.dest not in self._factories
+        }
+
+    def print_help(self) -> None:
+        for action in self._options():  # jsonargparse adds options that these commands lack.
+            if action.dest in self._factories or action.dest.endswith(".help"):
+                action.help = argparse.SUPPRESS
+        print(self._as_typed(self._parser.format_help()), end="")
+
+    def _as_typed(self, text: str) -> str:
+        for name, key in self._plugins.items():
+            text = re.sub(rf"\bplugins\.{re.escape(key)}\b", f"plugins.{name}", text)
+        return text
+
+    @contextlib.contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except ArgumentError as error:
+            raise tb.ConfigurationError(self._as_typed(_plainer(str(error)))) from None
+
+    def _options(self) -> list[argparse.Action]:
+        return self._parser._actions  # noqa: SLF001 (argparse has no public list of them)
 
     def build_trainer(self, *own_plugins: object) -> tb.Trainer:
         tb.seed_everything(self._values.seed)
-        with _reported():
+        with self._reported():
             self._built = self._parser.instantiate(self._values)
-        plugins = [self.build(f"plugins.{name}") for name in self._plugins]
+        plugins = [self.build(f"plugins.{key}") for key in self._plugins.values()]
         options = self.arguments("trainer")
         return tb.Trainer([*plugins, *own_plugins], disable=self._disabled, **options)
 
@@ -102,7 +133,11 @@ class Job:
             (self._config.setdefault(outer, {}) if outer else self._config)[last] = given
         if inspect.ismodule(factory):
             return
-        if inspect.isclass(factory):
+        if hasattr(factory, "__attrs_attrs__"):
+            added = self._parser.add_function_arguments(
+                _as_function(factory), key, fail_untyped=False
+            )
+        elif inspect.isclass(factory):
             added = self._parser.add_class_arguments(
                 factory, key, skip=skip, instantiate=False, fail_untyped=False
             )
@@ -124,7 +159,9 @@ class Job:
             if name not in known:
                 close = difflib.get_close_matches(str(name), known, 1)
                 advice = f"Did you mean {close[0]!r}?" if close else f"There are: {sorted(known)}."
-                raise tb.ConfigurationError(f"The key `{prefix}{name}` is unknown. {advice}")
+                raise tb.ConfigurationError(
+                    f"The key `{self._as_typed(prefix)}{name}` is unknown. {advice}"
+                )
             if f"{prefix}{name}" in (*self._factories, *_PARTS, "plugins"):
                 self._refuse_unknown_keys(value or {}, f"{prefix}{name}.")
 
@@ -152,6 +189,19 @@ def _imported(path: object, key: str) -> Any:
     return found
 
 
+def _as_function(kind: type) -> Any:
+    """Return a function with an attrs class's signature.
+
+    jsonargparse would read the fields' types, which are those that a converter returns.
+    """
+
+    def stand_in() -> None: ...
+
+    vars(stand_in)["__signature__"] = inspect.signature(kind, eval_str=True)
+    stand_in.__doc__ = kind.__doc__
+    return stand_in
+
+
 def _takes_any_keyword(factory: Any, found: set[str]) -> bool:
     """Return whether it has `**options` that jsonargparse could not trace to a signature."""
     parameters = inspect.signature(factory).parameters
@@ -159,9 +209,11 @@ def _takes_any_keyword(factory: Any, found: set[str]) -> bool:
     return is_open and found <= parameters.keys() and factory.__init__ is not _MODULE_INIT
 
 
-@contextlib.contextmanager
-def _reported() -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise tb.ConfigurationError(" ".join(str(error).split())) from None
+def _plainer(message: str) -> str:
+    message = " ".join(message.split())
+    message = re.sub(r"<class '(?:[\w.]*\.)?(\w+)'>", r"\1", message).replace("NoneType", "null")
+    for pattern in _WRONG_TYPE:
+        if found := re.fullmatch(rf'Parser key "(?P<key>[^"]*)": {pattern}', message):
+            types = found["types"].replace(", ", " or ")
+            return f"`{found['key']}` is {found['value']}, which has the wrong type. Give {types}."
+    return message

@@ -56,7 +56,7 @@ def _parsed(text: bytes | str, source: str) -> Any:
 def _value_of(key: str, text: str) -> Any:
     """Leave a single value as text, since only its option's type can say what "007" means."""
     parts = key.split(".")
-    is_section = parts[0] in _SECTIONS and len(parts) == 1 + (parts[0] == "plugins")
+    is_section = parts[0] in _SECTIONS and len(parts) <= 1 + (parts[0] == "plugins")
     if is_section or text.lstrip().startswith("{"):
         return _with_class_path(key, _parsed(text, f"--{key}"))
     return text

@@ -33,13 +33,15 @@ def run(stage: str, description: str, arguments: Sequence[str]) -> None:
     parser = ArgumentParser(
         prog=f"trainbus {stage}", description=description, exit_on_error=False,
         usage="%(prog)s CONFIG.yaml... [--KEY=VALUE]... [--print_config]",
+        epilog="Later files win, and options win over files. --model.NAME is short for "
+        "--model.init_args.NAME. With a config, this help has its classes' options too.",
     )  # fmt: skip
     job = Job(merged(files, [pair for pair in overrides if pair[0] not in names]), parser)
     if switches & {"-h", "--help"}:
         parser.add_argument("--print_config", action="store_true", help="Print it all, and exit.")
         for name in names:
             parser.add_argument(f"--{name}", help=_OWN_OPTIONS[name])
-        parser.print_help()
+        job.print_help()
         return
     job.check()
     resolved = job.resolved()

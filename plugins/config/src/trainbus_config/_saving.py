@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML, CommentedMap
 
 import trainbus as tb
-from trainbus.settings import without_credentials
+from trainbus.settings import hyperparameters_of, without_credentials
 from trainbus.storage import Location, locate, unused_name
 from trainbus_config._merging import Config
 
@@ -76,12 +76,15 @@ class SavedConfig:
         write_new(trainer, self._file, as_yaml(self._config).encode())
 
     @tb.hookimpl(optionalhook=True)
-    def extra_hyperparameters(self) -> dict[str, Any]:
-        model, data = (self._config[part].get("init_args", {}) for part in ("model", "data"))
+    def extra_hyperparameters(self, model: object) -> dict[str, Any]:
+        """The model's own values win, since a search may have changed one, except for objects."""
+        own = hyperparameters_of(model)
+        given, data = (self._config[part].get("init_args", {}) for part in ("model", "data"))
         classes = {
             f"{part}.class_path": self._config[part]["class_path"] for part in ("model", "data")
         }
-        return model | {f"data.{name}": value for name, value in data.items()} | classes
+        given = {k: v for k, v in given.items() if k not in own or isinstance(v, (dict, list))}
+        return given | {f"data.{name}": value for name, value in data.items()} | classes
 
     @tb.hookimpl(optionalhook=True)
     def output_locations(self) -> dict[str, Location]:

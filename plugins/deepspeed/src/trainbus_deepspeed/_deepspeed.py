@@ -61,6 +61,12 @@ class DeepSpeed:
         """This is DeepSpeed's own engine once a fit has begun, and None before."""
         return None if self._engine is None else self._engine.inner
 
+    @property
+    def recorded_options(self) -> dict[str, Any]:
+        """A run's record shows the options that other objects hold, too."""
+        ranks = {name: getattr(self._ranks, name) for name in ("processes", "timeout", "shard")}
+        return {"stage": self.config["zero_optimization"]["stage"], **ranks}
+
     def fork(self) -> NoReturn:
         raise tb.ConfigurationError(
             "'deepspeed' takes over the model's parameters, which a trial run such as the "

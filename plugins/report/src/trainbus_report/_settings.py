@@ -104,17 +104,20 @@ def _name_of(named: Any) -> str:
 
 
 def _options_of(plugin: object) -> dict[str, Any]:
-    """Return those of the constructor's arguments that the plugin keeps under their names."""
+    """Return those of the constructor's arguments that the plugin keeps under their names.
+
+    A plugin may add to them, or replace some, with a dict `recorded_options`.
+    """
     if inspect.ismodule(plugin):
         return {}
-    found = {}
+    found: dict[str, Any] = {}
     for name, parameter in list(inspect.signature(type(plugin).__init__).parameters.items())[1:]:
         value = getattr(plugin, name, getattr(plugin, f"_{name}", _ABSENT))
         if parameter.kind is parameter.VAR_KEYWORD and isinstance(value, Mapping):
             found |= plain(value)
         elif value is not _ABSENT and name not in ("name", "hyperparameters"):
             found[name] = plain(value)
-    return found
+    return {**found, **plain(getattr(plugin, "recorded_options", {}))}
 
 
 def _dotted(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,0 +1,64 @@
+"""Real Optuna studies."""
+
+import json
+
+import optuna
+import pytest
+import torch
+
+import trainbus as tb
+from support import Scalar
+from trainbus_checkpoint import Checkpoint
+from trainbus_distributed import DDP
+from trainbus_optuna import Optuna
+from trainbus_report import RunRecord
+
+DATA = [torch.ones(2)] * 2
+
+
+class Rising(Scalar):
+    def validation_step(self, batch):
+        self.log("val_loss", float(self.trainer.progress.epoch))
+
+
+def study_that_prunes_above(limit):
+    return optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=limit))
+
+
+@pytest.mark.parametrize(("limit", "status", "epochs"), [(0.5, "pruned", 2), (9, "finished", 4)])
+def test_a_trial_gets_each_epochs_value_and_a_record(tmp_path, limit, status, epochs):
+    def objective(trial):
+        trial.suggest_int("width", 7, 7)
+        plugins = [Optuna(trial, "val_loss"), RunRecord(tmp_path), Checkpoint(tmp_path)]
+        return tb.Trainer(plugins, max_epochs=4).fit(Rising(), DATA, DATA)["val_loss"]
+
+    study = study_that_prunes_above(limit)
+    study.optimize(objective, 1)
+    (trial,), record = study.trials, json.loads((tmp_path / "run.json").read_text())
+    assert trial.state.name == {"pruned": "PRUNED", "finished": "COMPLETE"}[status]
+    assert trial.intermediate_values == {epoch: epoch for epoch in range(epochs)}
+    assert (record["status"], record["hyperparameters"]) == (status, {"width": 7})
+    assert max(tmp_path.glob("*.ckpt")).name == f"step-{2 * epochs:08}.ckpt"
+
+
+def test_all_ranks_are_pruned_at_one_step_and_can_go_on_to_the_next_trial(pair):
+    def search(rank):
+        study, steps = study_that_prunes_above(0.5), []
+        for _ in range(2):
+            plugin = Optuna(None if rank else study.ask(), "val_loss")
+            trainer = tb.Trainer([plugin, DDP()], max_epochs=4, validate_every=1)
+            with pytest.raises(optuna.TrialPruned):
+                trainer.fit(Rising(), DATA, DATA)
+            steps.append(trainer.progress.step)
+        return steps
+
+    assert pair(search) == [[3, 3]] * 2
+
+
+def test_a_metric_that_never_comes_or_a_missing_trial_is_an_error():
+    trainer = tb.Trainer([Optuna(study_that_prunes_above(1).ask(), "val_los")], max_epochs=9)
+    with pytest.raises(tb.ConfigurationError, match=r"'val_los'.*\['val_loss'\]"):
+        trainer.fit(Rising(), DATA, DATA)
+    assert trainer.progress.epoch == 1
+    with pytest.raises(tb.ConfigurationError, match="no trial on rank 0"):
+        tb.Trainer([Optuna(None, "val_loss")], max_epochs=1).fit(Rising(), DATA, DATA)
