@@ -11,6 +11,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -120,7 +121,7 @@ ENGINES: Mapping[str, Callable[[Work, nn.Module, Any], None]] = {
 }
 
 
-def compare_on_text(name: str, work: Work, engines: Sequence[str]) -> None:
+def compare_on_text(name: str, work: Work, engines: Sequence[str], picture: Path | None) -> None:
     models: dict[str, nn.Module] = {}
     shapes: dict[str, list[int]] = {label: [] for label in engines}
 
@@ -144,6 +145,16 @@ def compare_on_text(name: str, work: Work, engines: Sequence[str]) -> None:
         f"{clocks[label].peak_bytes / 2**20:,.0f} MiB, "
         for label, passes in shapes.items()
     })  # fmt: skip
+    if picture is not None:
+        from picture import draw  # noqa: PLC0415 (the tables need no matplotlib)
+
+        seconds = {label: sum(clock.seconds[1:]) for label, clock in clocks.items()}
+        ratios = {label: own / seconds["plain"] for label, own in seconds.items()}
+        draw(
+            f"Fine-tuning MiniLM on sentences of mixed length, on the {work.device.type.upper()}",
+            ratios,
+            picture,
+        )
 
 
 def compare_on_images(epochs: int, device: torch.device) -> None:
@@ -218,6 +229,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--accumulate", type=int, default=4)
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--picture", type=Path, help="draw the row `minilm` to this PNG")
     options = parser.parse_args()
     if options.turns < 2:
         parser.error("The first turn is shown apart, so give at least 2 turns.")
@@ -230,7 +242,8 @@ def main() -> None:
             continue
         job = JOBS[name](options.turns * options.accumulate * options.batch_size)
         work = Work(job, options.batch_size, options.accumulate, options.device)
-        compare_on_text(name, work, list(dict.fromkeys(["plain", *options.engines])))
+        engines = list(dict.fromkeys(["plain", *options.engines]))
+        compare_on_text(name, work, engines, options.picture if name == "minilm" else None)
 
 
 if __name__ == "__main__":

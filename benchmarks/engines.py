@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus_accumulate import Accumulate
 from trainbus_optim import ClipGradients
-from trainbus_report import CSVLog
+from trainbus_report import CSVLog, MLflow, RunRecord
 from workloads import NAMES, Batch, Timed, Work
 
 Engine = Callable[[Work, nn.Module, Timed], None]
@@ -86,12 +86,15 @@ class Listener:
         self.seen += output is not None
 
 
-def trainbus(work: Work, net: nn.Module, data: Any, *, extra: Sequence[str] = ()) -> None:
+def trainbus(
+    work: Work, net: nn.Module, data: Any, *, extra: Sequence[str] = (), tracked: bool = False
+) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(Terminal()):
         plugins: list[object] = [*extra, *(Listener() for _ in range(work.listeners))]
         plugins += [Accumulate(work.accumulate)] if work.accumulate > 1 else []
         plugins += [ClipGradients(norm=work.clip)] if work.clip else []
         plugins += [CSVLog(folder)] if work.csv else []
+        plugins += [RunRecord(folder), MLflow(f"sqlite:///{folder}/mlflow.db")] if tracked else []
         tb.Trainer(plugins, max_epochs=1, device=work.device).fit(
             _module(tb.Module, work, net), data
         )

@@ -6,6 +6,7 @@ The engines take turns with the plain loop on one thread, and each must train to
 import argparse
 import functools
 import importlib.util
+import os
 import statistics
 import subprocess
 import sys
@@ -38,6 +39,10 @@ TWINS = {
     "FusedOptimizer and Compile": "both by hand",
     "both by hand": "both by hand",
 }
+TRACKED = functools.partial(engines.trainbus, tracked=True)
+FULL = attrs.evolve(
+    TRANSFORMER, logged=lambda _, loss: [loss] * 10, accumulate=4, clip=1.0, csv=True
+)
 ROWS: Mapping[str, tuple[Work, Mapping[str, Engine]]] = {
     "small": (SMALL, {**PEERS, "plain, with our shortcuts": engines.plain_without_labels}),
     "logged": (attrs.evolve(SMALL, logged=statistics_of), PEERS),
@@ -46,12 +51,9 @@ ROWS: Mapping[str, tuple[Work, Mapping[str, Engine]]] = {
         attrs.evolve(SMALL, listeners=10),
         {k: v for k, v in PEERS.items() if k != "Accelerate"},
     ),
-    "transformer": (
-        attrs.evolve(
-            TRANSFORMER, logged=lambda _, loss: [loss] * 10, accumulate=4, clip=1.0, csv=True
-        ),
-        PEERS,
-    ),
+    "transformer": (FULL, PEERS),
+    # This run is long enough for MLflow's process to start, and to be sent points meanwhile.
+    "tracked": (attrs.evolve(FULL, batches=800), {"with the record and MLflow": TRACKED}),
     "tuned-mlp": (WIDE, TUNED),
     "tuned-transformer": (TRANSFORMER, TUNED),
 }
@@ -139,6 +141,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help='a type of device, such as "cuda"')
     options = parser.parse_args()
     torch.set_num_threads(1)
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     for name in options.rows:
         if name == "start-up":
             start_up(max(2, options.rounds // 5))

@@ -51,6 +51,7 @@ def test_digits_reaches_95_percent(capsys):
     assert numbers(capsys.readouterr().out, "held-out accuracy")[0] >= 95
 
 
+@pytest.mark.slow
 def test_fashion_mnist_learns_and_logs_in_two_processes(tmp_path):
     load("fashion_mnist", "dataset-fashion-mnist")
     options = ["--images", 640, "--epochs", 5, "--processes", 2, "--folder", tmp_path]
@@ -64,6 +65,7 @@ def test_fashion_mnist_learns_and_logs_in_two_processes(tmp_path):
     assert list(tmp_path.glob("events.out.tfevents*"))
 
 
+@pytest.mark.slow
 def test_language_model_learns_and_resumes_to_the_same_weights(tmp_path, monkeypatch, capsys):
     example = load("language_model", "fortunes")
     # distilgpt2's tokenizer and design, but narrow: its own checkpoints take a gigabyte each.
@@ -114,6 +116,7 @@ def test_lora_is_killed_resumes_exports_and_generates(tmp_path, capsys):
     assert size < 3 * files[0].stat().st_size + 1_000_000
 
 
+@pytest.mark.slow
 def test_gan_draws_the_digits_it_is_asked_for(capsys):
     load("gan").main(["--epochs", "60"])
     printed = capsys.readouterr().out

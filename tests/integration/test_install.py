@@ -20,8 +20,10 @@ from support import ROOT, run_python, write
 
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 
+OTHER_WAYS = ("path", "sdist", "git", "editable")
+
 PROBE = """
-    import importlib.metadata, json, torch, trainbus as tb
+    import importlib.metadata, json, sys, torch, trainbus as tb
 
     class Model(tb.Module):
         def __init__(self, automatic):
@@ -43,8 +45,12 @@ PROBE = """
             found[mode] = model.w.item()
         except tb.ConfigurationError as error:
             found[mode] = str(error)
+    extras = "deepspeed jsonargparse lightning matplotlib mlflow optuna transformers wandb"
+    found["extras"] = [name for name in extras.split() if name in sys.modules]
     points = importlib.metadata.entry_points(group="trainbus.plugins")
     loaded = {name: __import__(tb.load_plugin(name).__module__) for name in points.names}
+    for command in importlib.metadata.entry_points(group="trainbus.commands", name="fit"):
+        loaded["fit"] = __import__(command.module)
     found["plugins"] = {module.__name__: module.__file__ for module in loaded.values()}
     print(json.dumps(found))
 """
@@ -104,12 +110,15 @@ def assert_whole(found, inside):
     version = tomllib.loads((ROOT / "core/pyproject.toml").read_text())["project"]["version"]
     assert (found["version"], found["manual"], found["automatic"]) == (f"{version}+all", -2, -2)
     assert sorted(found["plugins"]) == [f"trainbus_{name}" for name in PLUGINS]
+    assert found["extras"] == []
     assert all(
         Path(file).is_relative_to(inside) for file in [found["core"], *found["plugins"].values()]
     )
 
 
-@pytest.mark.parametrize("how", ["path", "wheel", "sdist", "git", "editable"])
+@pytest.mark.parametrize(
+    "how", ["wheel", *(pytest.param(how, marks=pytest.mark.slow) for how in OTHER_WAYS)]
+)
 def test_the_root_installs_with_every_plugin(env, source, how):
     if how in ("wheel", "sdist"):
         run_python("-m", "build", "--no-isolation", f"--{how}", "-o", env.folder / "dist", source)
@@ -122,6 +131,7 @@ def test_the_root_installs_with_every_plugin(env, source, how):
     assert_whole(env.probe(), source if how == "editable" else env.site)
 
 
+@pytest.mark.slow
 def test_the_bundle_is_found_where_no_pth_file_is_read(env, source):
     env.install("--no-deps", "--target", env.folder / "target", source)
     assert_whole(env.probe(PYTHONPATH=str(env.folder / "target")), env.folder / "target")
@@ -139,6 +149,25 @@ def test_the_core_alone_then_with_one_plugin_then_without_it(env, source):
     assert env.probe() == alone
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_each_plugin_installs_by_itself_beside_the_core(env, source, how):
+    def member(folder):
+        if how == "git":
+            return f"git+file://{source}#subdirectory={folder}"
+        run_python(
+            "-m", "build", "--no-isolation", "-w", "-o", env.folder / folder, source / folder
+        )
+        return next((env.folder / folder).glob("*.whl"))
+
+    env.install(member("core"))
+    for name in PLUGINS:
+        env.install(member(f"plugins/{name}"))
+        run_python("-c", f"import trainbus_{name}, trainbus; trainbus.Trainer()", **env.here)
+        env.pip("uninstall", "-y", f"trainbus-{name}")
+
+
+@pytest.mark.slow
 def test_the_root_replaces_the_core_and_a_separate_plugin_wins_until_it_is_removed(env, source):
     env.install(source / "core", source / "plugins/optim")
     env.install(source)
@@ -162,6 +191,7 @@ def authors(tmp_path_factory, borrowed, source):
     return env
 
 
+@pytest.mark.slow
 def test_a_new_plugin_passes_its_own_tests_and_mypy(authors):
     inside = {"python": authors.python, "cwd": authors.folder / "grad-norm"}
     assert "3 passed" in run_python("-m", "pytest", **inside).stdout
@@ -201,6 +231,7 @@ SPIKES = """
 """
 
 
+@pytest.mark.slow
 def test_one_package_declares_a_hook_and_another_implements_it(authors):
     script = write(authors.folder / "train.py", SPIKES)
     found, *listing = run_python(script, **authors.here).stdout.splitlines()

@@ -60,6 +60,8 @@ REFUSED = {
 }
 BATCHING = {"fast-loader", "micro-batch", "regroup"}
 TRACKERS = {"mlflow", "wandb"}
+LATER = {*BATCHING, "json-log", "optuna", "profile", "run-record", "tensorboard", "time-limit"}
+"""Most pairs with one of these run only among the slow tests."""
 DATA = rows(24, torch.float32)
 
 
@@ -114,7 +116,7 @@ def cases():
         marks = pytest.mark.deepspeed if "deepspeed" in names else ()
         if TRACKERS & {*names}:
             marks = [pytest.mark.trackers, *filter(None, [marks])]
-        if not marks and BATCHING & {*names} and not {*names} <= {*BATCHING, "precision"}:
+        if not marks and LATER & {*names} and not {*names} <= {*BATCHING, "precision"}:
             marks = pytest.mark.slow
         yield pytest.param(names, id="+".join(names), marks=marks)
 

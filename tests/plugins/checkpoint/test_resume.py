@@ -222,6 +222,7 @@ def steps_in(folder):
     return sorted(int(path.stem[5:]) for path in folder.glob("*.ckpt"))
 
 
+@pytest.mark.slow
 def test_real_kills_in_a_step_and_in_a_write_lose_nothing(tmp_path):
     child(tmp_path, -signal.SIGKILL, send=["SIGKILL"], at=4)
     assert steps_in(tmp_path) == [2, 3]

@@ -63,6 +63,7 @@ def test_a_plain_script_launches_its_ranks_and_a_signal_to_one_saves_and_ends_al
 @pytest.mark.parametrize(
     ("fault", "rank"), [("raise", 0), ("raise", 1), ("SIGKILL", 0), ("SIGKILL", 1), ("exit", 0)]
 )
+@pytest.mark.slow
 def test_when_one_rank_fails_all_end_soon_and_none_is_left(tmp_path, fault, rank):
     done = launch(tmp_path, None, fault=fault, rank=rank)
     assert done.returncode != 0
@@ -73,6 +74,7 @@ def test_when_one_rank_fails_all_end_soon_and_none_is_left(tmp_path, fault, rank
         assert "KeyError: 'the first fault'" in done.stderr.split("Traceback")[1]
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_is_named_with_where_the_others_wait(tmp_path):
     done = launch(tmp_path, 1, ddp={"processes": 2, "timeout": 8}, fault="stall")
     assert "for the forward pass, and rank 1 did not come" in done.stderr
@@ -94,6 +96,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_job_to_the_same_weights(tmp_path, expected):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -101,6 +104,7 @@ def test_torchrun_restarts_a_killed_job_to_the_same_weights(tmp_path, expected):
     assert (len(list(tmp_path.glob("pid-*"))), outcomes(tmp_path)) == (4, expected)
 
 
+@pytest.mark.slow
 def test_tasks_with_slurms_variables_find_each_other(tmp_path, expected):
     shared = {
         "SLURM_NTASKS": "2",
@@ -132,6 +136,7 @@ def test_two_gpus_agree(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.slow
 def test_no_thread_of_ours_outlives_a_script_that_keeps_its_own_group(tmp_path):
     script = """
         import atexit, os, torch.distributed as dist, trainbus as tb

@@ -29,11 +29,15 @@ def test_plain_lines_follow_the_clock_not_the_step(wrap, counts, capsys, monkeyp
     trainer = tb.Trainer([Progress(line_seconds=30)], max_epochs=1)
     monkeypatch.setattr("time.monotonic", lambda: float(trainer.progress.step))
     trainer.fit(Model(), wrap(range(1, 101)))
-    summary, *lines, final = capsys.readouterr().err.splitlines()
+    summary, *lines, header, shown, hidden = capsys.readouterr().err.splitlines()
     assert summary == "Model: 1 parameters, on cpu. Plugins: metrics, optim, progress."
     assert re.fullmatch(rf"epoch 1/1: step {counts}, +1.00step/s, shown\\x1b\[2J=30\]", lines[0])
     assert len(lines) == 4
-    assert final == r"shown\x1b[2J=100, hidden=1"
+    assert [header, shown, hidden] == [
+        "metric        value",
+        r"shown\x1b[2J  100",
+        "hidden        1",
+    ]
 
 
 def test_disabled_it_prints_nothing(capsys):
@@ -54,9 +58,10 @@ def test_the_readmes_example_draws_a_live_bar_in_a_terminal(tmp_path):
     os.close(reader)
     text = screen.decode()
     assert re.search(r"\repoch 40/40: 100%\|.*1800/1800 .*step/s, loss=.*accuracy=", text)
-    assert re.search(r"\nloss=[\d.e-]+, accuracy=0\.9", text)
+    assert re.search(r"\nloss +[\d.e-]+\r\n.*accuracy +0\.9", text)
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_a_widget(tmp_path):
     cell = nbformat.v4.new_code_cell(
         f"import runpy; runpy.run_path({str(ROOT / 'examples/digits.py')!r})['main']()"

@@ -90,6 +90,7 @@ def test_a_torchmetrics_objects_count_of_updates_does_not_compile_again():
     assert metrics["error_step"] == pytest.approx(mse(model.net, batches(12)[-1]).item())
 
 
+@pytest.mark.slow
 def test_inductor_trains_as_the_plain_loop_and_the_checkpoint_keeps_its_keys(tmp_path):
     model = Regressor()
     tb.Trainer([Compile(fullgraph=True), Checkpoint(tmp_path)], max_epochs=2).fit(model, batches())
