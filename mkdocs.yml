@@ -16,11 +16,19 @@ nav:
   - installing.md
   - tutorial.md
   - examples.md
-  - lightning.md
-  - guides/huggingface.md
-  - training.md
-  - guides/cluster.md
-  - accelerators.md
+  - Guides:
+      - guides/plain-loop.md
+      - guides/huggingface.md
+      - lightning.md
+      - guides/faster.md
+      - guides/resuming.md
+      - guides/cluster.md
+      - guides/experiments.md
+      - guides/debugging.md
+  - The trainer:
+      - training.md
+      - accelerators.md
+      - reference.md
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md
@@ -28,7 +36,10 @@ nav:
       - plugins/lrfind.md
       - plugins/metrics.md
       - plugins/report.md
+      - plugins/trackers.md
       - plugins/checkpoint.md
+      - plugins/config.md
+      - plugins/optuna.md
       - plugins/speed.md
       - plugins/batching.md
       - plugins/distributed.md
