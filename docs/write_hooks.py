@@ -1,6 +1,7 @@
 """Write the reference at the end of hooks.md from the specs. Run it after changing a hook."""
 
 import importlib
+import importlib.util
 import inspect
 import re
 import textwrap
@@ -15,16 +16,29 @@ PAGE = ROOT / "docs/hooks.md"
 MARK = "<!-- The rest is written by docs/write_hooks.py. -->\n"
 
 
-def reference() -> str:
-    plugins = sorted(path.parent.name for path in ROOT.glob("plugins/*/src/*/hookspecs.py"))
-    modules = [importlib.import_module(f"{name}.hookspecs") for name in ("trainbus", *plugins)]
-    # An indented block after "::" is preformatted.
-    order = re.sub(
+def packages() -> list[str]:
+    """Return the import names of the core and of every plugin package."""
+    plugins = sorted(path.parent.name for path in ROOT.glob("plugins/*/src/*/__init__.py"))
+    return ["trainbus", *plugins]
+
+
+def hookspec_modules() -> list[ModuleType]:
+    names = [f"{package}.hookspecs" for package in packages()]
+    return [importlib.import_module(name) for name in names if importlib.util.find_spec(name)]
+
+
+def markdown(docstring: str) -> str:
+    """Fence each indented block that follows "::", because it is preformatted."""
+    return re.sub(
         r"::\n\n((?:    .*\n?)+)",
         lambda block: f":\n\n```text\n{textwrap.dedent(block[1])}```\n",
-        f"{inspect.getdoc(modules[0])}\n",
+        f"{docstring}\n",
     )
-    parts = [f"\n## The order of the hooks\n\n{order}"]
+
+
+def reference() -> str:
+    modules = hookspec_modules()
+    parts = [f"\n## The order of the hooks\n\n{markdown(inspect.getdoc(modules[0]) or '')}"]
     for tier, audience in TIERS.items():
         parts.append(f"\n## {tier.capitalize()} hooks\n\nThese are {audience}.\n")
         parts += [entry for module in modules for entry in _entries(module, tier)]

@@ -42,3 +42,12 @@ def test_the_hook_reference_is_current_and_has_every_hook(tmp_path):
     assert sorted(re.findall(r"^### (\w+)\n\n.*, \w+\. (?!None)", page, re.MULTILINE)) == sorted(
         hooks
     )
+
+
+def test_the_reference_of_classes_and_options_is_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    writer = runpy.run_path(ROOT / "docs/write_reference.py")
+    page = (ROOT / "docs/reference.md").read_text()
+    assert page == writer["reference"](), "run docs/write_reference.py"
+    assert 'Its name in a plugin list is `"checkpoint"`.' in page
+    assert "| `keep` | `2` | How many of the best to keep" in page
