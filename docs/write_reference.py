@@ -28,6 +28,9 @@ from the docstrings, so `help()` shows the same text. [Hooks](hooks.md) have a p
 
 A *window* is the batches of one update. A *provider* is the one function that does the work of a
 hook, and a *listener* is any other function that the hook calls.
+
+A plugin that needs no arguments can be listed by the name of its
+[entry point](writing-plugins.md#entry-points), as in `Trainer(["sanity-check"])`.
 """
 # The core calls these methods of a plugin, so they are of no use to a script.
 PROTOCOL = {"fork", "state_dict", "load_state_dict", "migrate_state"}
@@ -60,7 +63,7 @@ def _entry(module: str, name: str, item: Any) -> Iterator[str]:
     if plugin_names:
         autoloads = _entry_points(f"{module}:{name}", "trainbus.autoload")
         active = " It is active as soon as it is installed." if autoloads else ""
-        yield f'Its name in a plugin list is `"{plugin_names[0]}"`.{active}\n'
+        yield f'Its entry point is `"{plugin_names[0]}"`.{active}\n'
     if meanings:
         yield _table(item, meanings)
     if inspect.isclass(item) and (members := list(_members(item, is_plugin=bool(plugin_names)))):

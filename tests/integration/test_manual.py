@@ -49,5 +49,5 @@ def test_the_reference_of_classes_and_options_is_current(monkeypatch):
     writer = runpy.run_path(ROOT / "docs/write_reference.py")
     page = (ROOT / "docs/reference.md").read_text()
     assert page == writer["reference"](), "run docs/write_reference.py"
-    assert 'Its name in a plugin list is `"checkpoint"`.' in page
+    assert 'Its entry point is `"checkpoint"`.' in page
     assert "| `keep` | `2` | How many of the best to keep" in page
