@@ -26,6 +26,7 @@ PLUGINS = {
     "fast-loader": lambda kind, folder: kind(),
     "fused-optimizer": lambda kind, folder: kind(),
     "json-log": lambda kind, folder: kind(folder),
+    "loss-weight": lambda kind, folder: kind(lambda batch: len(batch[0])),
     "metrics": lambda kind, folder: kind(),
     "micro-batch": lambda kind, folder: kind(2),
     "mlflow": lambda kind, folder: kind(f"sqlite:///{folder.parent}/mlflow.db"),
@@ -60,7 +61,7 @@ REFUSED = {
 }
 BATCHING = {"fast-loader", "micro-batch", "regroup"}
 TRACKERS = {"mlflow", "wandb"}
-LATER = {*BATCHING, "json-log", "optuna", "profile", "run-record", "tensorboard", "time-limit"}
+LATER = {*BATCHING, "json-log", "loss-weight", "optuna", "profile", "run-record", "tensorboard", "time-limit"}
 """Most pairs with one of these run only among the slow tests."""
 DATA = rows(24, torch.float32)
 

@@ -32,6 +32,7 @@ FACTORIES = {
     "ddp": lambda kind: kind(),
     "early-stopping": lambda kind: kind("val_loss", min_delta=0.05, patience=2),
     "json-log": lambda kind: kind("run"),
+    "loss-weight": "it refuses the kit's manual optimization; see its own tests",
     "metrics": lambda kind: kind(),
     # The kit's weights are not counts of rows, so the check would rightly refuse them.
     "micro-batch": lambda kind: kind(2, check=False),

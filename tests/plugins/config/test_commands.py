@@ -236,7 +236,7 @@ def test_the_help_and_the_printed_config_show_the_docstrings(trainbus):
 
 
 def test_every_plugin_can_be_given_and_its_printed_config_reads_back(trainbus):
-    names = metadata.entry_points(group="trainbus.plugins").names - {"lightning", "optuna"}
+    names = metadata.entry_points(group="trainbus.plugins").names - {"lightning", "loss-weight", "optuna"}
     plugins = {}
     for name in sorted(names):
         options = inspect.signature(tb.load_plugin(name)).parameters.values()

@@ -6,7 +6,6 @@ lock, draw from the run's random streams or hang the exit, and it outlives a run
 
 import collections
 import contextlib
-import itertools
 import pickle
 import subprocess
 import sys
@@ -42,6 +41,7 @@ class Outbox:
         self._sending: list[Point] = []
         self._points: collections.deque[Point] = collections.deque(maxlen=_MOST_POINTS)
         self._calls: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=_MOST_CALLS)
+        self._added = 0  # Each call begins with this count of points, which go before it.
         self._status = "running"
         self._closing = threading.Event()
         self._deadline = float("inf")  # By then the running call should have been answered.
@@ -53,11 +53,12 @@ class Outbox:
             if len(self._points) + len(points) > _MOST_POINTS:
                 self._fail(f"it is {_MOST_POINTS:,} rows behind, so the oldest are dropped")
             self._points.extend(points)
+            self._added += len(points)
 
     def add_call(self, method: str, *arguments: Any) -> None:
         if len(self._calls) == _MOST_CALLS:
             self._fail(f"it is {_MOST_CALLS} images and texts behind, so the oldest are dropped")
-        self._calls.append((method, *arguments))
+        self._calls.append((self._added, method, *arguments))
 
     def unsent(self) -> list[Point]:
         with self._lock:
@@ -97,17 +98,26 @@ class Outbox:
             self.address = self._call("open", *self._opening)
             self._is_open = True
         # What arrives meanwhile waits for the next round, or else the batches would be tiny.
-        for _ in range(0, len(self._sending) + len(self._points), _BATCH_POINTS):
-            with self._lock:
-                room = min(_BATCH_POINTS - len(self._sending), len(self._points))
-                self._sending += [self._points.popleft() for _ in itertools.repeat(None, room)]
-            self._call("log_points", self._sending)
-            self._sending = []
-        while self._calls:
+        added, calls = self._added, len(self._calls)
+        for _ in range(calls):
+            self._send_points(self._calls[0][0])
             try:
-                self._call(*self._calls.popleft())
+                self._call(*self._calls.popleft()[1:])
             except _ClientError as error:  # One file that is refused must not hold up the rest.
                 self._fail(str(error))
+        self._send_points(added)
+
+    def _send_points(self, until: int) -> None:
+        """Send what is left of the first `until` points that were ever added."""
+        while True:
+            with self._lock:
+                left = len(self._points) - (self._added - until)
+                room = min(_BATCH_POINTS - len(self._sending), left)
+                self._sending += [self._points.popleft() for _ in range(room)]
+            if not self._sending:
+                return
+            self._call("log_points", self._sending)
+            self._sending = []
 
     def _call(self, method: str, *arguments: Any) -> Any:
         uploads = method == "log_checkpoint" or (method == "close" and self._package == "wandb")

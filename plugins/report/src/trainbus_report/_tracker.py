@@ -74,6 +74,8 @@ class Tracker(RowWriter):
             self._after_sending(trainer)
 
     def media_ready(self, trainer: tb.Trainer, name: str, media: Any, step: int) -> None:
+        _ = trainer.metrics  # That delivers the earlier steps' rows, which must go first.
+        self._flush()
         self._opened(trainer).add_call("log_media", name, media, step)
         self._after_sending(trainer)
 

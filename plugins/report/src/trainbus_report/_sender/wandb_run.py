@@ -31,6 +31,7 @@ class Run:
             self._run.config.update(dict(settings), allow_val_change=True)
         # W&B's own step can never repeat, as ours does for a test after a fit.
         self._run.define_metric("*", step_metric=_AXIS)
+        self._step, self._row = -1, self._run.step - 1
         folder = Path(self._run.dir).parent
         self.address = str(folder) if self._run.offline else self._run.url
         self._notes = folder.parent / f"trainbus-{identity}.json" if self._run.offline else None
@@ -73,7 +74,9 @@ class Run:
         self._run.finish(_EXIT_CODES.get(status, 0))
 
     def _log(self, values: Mapping[str, object], step: int) -> None:
-        self._run.log({**values, _AXIS: step}, step=max(step, self._run.starting_step))
+        if step != self._step:  # W&B merges what has the same row number, and drops lower ones.
+            self._step, self._row = step, max(step, self._row + 1)
+        self._run.log({**values, _AXIS: step}, step=self._row)
 
 
 def _allowed(name: str) -> str:
