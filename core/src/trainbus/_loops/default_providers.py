@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from trainbus._bus.bus import Hooks
 from trainbus._errors import ConfigurationError
+from trainbus._state.buffers import remember_buffers
 from trainbus._state.devices import move_optimizer_states
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
@@ -96,14 +97,12 @@ class Defaults:
         return closure()
 
     def stand_in(self, model: nn.Module, closure: Callable[[], Any]) -> Any:
-        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        put_buffers_back = remember_buffers(model)
         try:
             with self._updates.uncounted(), self.isolate_random():
                 return closure()
         finally:
-            for buffer, before in buffers:
-                if buffer.shape == before.shape:
-                    buffer.data.copy_(before)  # The backward pass to come must not see a change.
+            put_buffers_back()
 
     def isolate_random(self) -> AbstractContextManager[object]:
         state = self._state

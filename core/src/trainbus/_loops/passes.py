@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError
+from trainbus._state.buffers import remember_buffers
 from trainbus._state.rng import RandomStreams
 from trainbus._state.run_state import RunState
 from trainbus._state.window import Pass, Window
@@ -82,12 +83,7 @@ class Passes:
             state.device, state.model, val=False
         )
         streams, random = self._streams, self._streams.capture()
-        buffers = [
-            (held, name, buffer, None if buffer is None else buffer.clone())
-            for held in (vars(module)["_buffers"] for module in state.model.modules())
-            for name, buffer in held.items()
-            if not torch.nn.parameter.is_lazy(buffer)
-        ]
+        put_buffers_back = remember_buffers(state.model)
         counters, calls = copy.deepcopy(state.progress.optimizers), dict(state.call_counts)
         changes, skipping = list(map(state_changes, state.optimizers)), updates.skipping
         plugins = self._hook.before_attempt()
@@ -100,11 +96,7 @@ class Passes:
                     return False
             for parameter in parameters_of(state.optimizers):
                 parameter.grad = None
-            for held, name, buffer, values in buffers:
-                same_shape = values is not None and buffer.shape == values.shape
-                held[name] = buffer if same_shape else values
-                if same_shape:
-                    buffer.detach().copy_(values)
+            put_buffers_back()
             streams.restore(random)
             state.progress.optimizers[:] = counters
             state.call_counts, updates.skipping = calls, skipping

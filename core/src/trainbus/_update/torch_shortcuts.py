@@ -110,7 +110,10 @@ def changes_in_place(optimizer: Any) -> int:
     total = 0
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            total += parameter._version
+            try:
+                total += parameter._version
+            except RuntimeError:  # A frozen tensor from inference mode has no such counter.
+                continue
     return total
 
 
@@ -118,4 +121,5 @@ def state_changes(optimizer: Any) -> int | None:
     """Return the same kind of number for the optimizer's state, or None if it has none yet."""
     slots = [slot for slot in getattr(optimizer, "state", {}).values() if isinstance(slot, dict)]
     values = [value for slot in slots for value in slot.values()]
-    return sum(1 + getattr(value, "_version", 0) for value in values) if values else None
+    counted = (v for v in values if isinstance(v, Tensor) and not v.is_inference())
+    return len(values) + sum(value._version for value in counted) if values else None
