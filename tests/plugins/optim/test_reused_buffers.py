@@ -8,6 +8,7 @@ import torch
 import trainbus as tb
 from support import Scalar, TwoPass
 from trainbus_accumulate import Accumulate
+from trainbus_batching import MicroBatch
 from trainbus_optim import SkipNonFinite
 from trainbus_speed import Compile
 
@@ -87,4 +88,15 @@ def test_gradients_accumulate_outside_a_graphs_memory(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda step, mode: step)
     trainer = tb.Trainer([Accumulate(2), Compile(mode="reduce-overhead")], max_epochs=1)
     trainer.fit(model := Model(), [2, 6, 10, 20])
+    assert model.w.item() == -(2 + 6) / 2 - (10 + 20) / 2
+
+
+def test_the_passes_of_one_batch_accumulate_outside_a_graphs_memory(monkeypatch):
+    class Model(Graphed):
+        def training_step(self, batch):
+            return IntoBuffer.apply(self.w, None, self.memory) * batch.mean()
+
+    monkeypatch.setattr(torch, "compile", lambda step, mode: step)
+    plugins = [MicroBatch(1, check=False), Compile(mode="reduce-overhead")]
+    tb.Trainer(plugins, max_epochs=1).fit(model := Model(), torch.tensor([[2.0, 6], [10, 20]]))
     assert model.w.item() == -(2 + 6) / 2 - (10 + 20) / 2

@@ -95,7 +95,7 @@ class Compile:
 def _copy_new_gradients(trainer: tb.Trainer, copied: set[int]) -> None:
     """Take the window's gradients out of a CUDA graph's memory, which its next run overwrites."""
     assert trainer.window is not None
-    if trainer.progress.batch_idx == trainer.window.first_batch_idx:
+    if trainer.window.evaluating == 0:  # The passes of a cut window may share one `batch_idx`.
         copied.clear()  # The gradients that are there now will be cleared.
         return
     for parameter in parameters_of(trainer.optimizers):
