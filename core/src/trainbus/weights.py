@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from trainbus._errors import ConfigurationError
 
-__all__ = ["check_fit", "load", "parameter_names", "plain_name", "saved_order", "state_of"]
+__all__ = ["load", "plain_name", "saved_order", "state_of"]
 
 
 def plain_name(name: str) -> str:
@@ -72,18 +72,18 @@ def check_fit(model: nn.Module, saved: Mapping[str, Any], resized: Collection[st
         )
 
 
-def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+def parameter_names(model: nn.Module, groups: Iterable[Mapping[str, Any]]) -> list[list[str]]:
     """Return the names of each group's parameters. Those outside the model are numbered."""
     names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
     outside = (f"<parameter {number} outside the model>" for number in itertools.count())
-    groups = (group["params"] for group in optimizer.param_groups)
-    return [[names.get(id(parameter)) or next(outside) for parameter in group] for group in groups]
+    return [[names.get(id(p)) or next(outside) for p in group["params"]] for group in groups]
 
 
 def saved_order(model: nn.Module, optimizer: Optimizer, entry: Mapping[str, Any]) -> list[Any]:
     """Return the optimizer's parameters in the order of an entry of a state's "optimizers"."""
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    by_name = dict(zip(itertools.chain(*parameter_names(model, optimizer)), held, strict=True))
+    names = itertools.chain(*parameter_names(model, optimizer.param_groups))
+    by_name = dict(zip(names, held, strict=True))
     saved = list(itertools.chain(*entry.get("names", ())))
     return [by_name[name] for name in saved] if by_name.keys() == set(saved) else held
 

@@ -71,7 +71,7 @@ def evaluation_run(state: RunState, bus: Bus, stage: str, data: Loaders) -> Iter
         bus.hook.place_model()
         bus.hook.prepare_model()
         if state.training.waiting is not None:
-            snapshot.apply_weights(state.model, bus.plugins, state.training.waiting)
+            snapshot.load_for_evaluation(state.model, bus, state.training.waiting)
         loaders = {name: bus.hook.prepare_loader(loader, stage) for name, loader in data.items()}
         state.loaders = {stage: loaders}
         bus.wrap_steps(STEPS[stage])

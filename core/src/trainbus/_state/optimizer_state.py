@@ -1,8 +1,7 @@
 """Saving optimizers' states with their parameters' names, so that each finds its own again."""
 
 import copy
-from collections.abc import Mapping
-from types import SimpleNamespace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from trainbus.weights import parameter_names, plain_name
 
 def describe(optimizer: Optimizer, model: nn.Module, bus: Bus) -> dict[str, Any]:
     entry = {"type": type(optimizer).__name__, "state": bus.hook.optimizer_state(optimizer)}
-    names = parameter_names(model, optimizer)
+    names = parameter_names(model, optimizer.param_groups)
     # An engine that keeps the optimizer's state also keeps the master copies in its groups.
     own_state = getattr(bus.provider("optimizer_state"), "plugin", "core") == "core"
-    outside = _outside(optimizer, names) if own_state else {}
+    outside = _outside(optimizer.param_groups, names) if own_state else {}
     return entry | {"names": names, "outside": {k: v.detach() for k, v in outside.items()}}
 
 
@@ -45,9 +44,9 @@ def matched(
 ) -> Mapping[str, Any]:
     """Return the saved state with its slots in the order of `groups`, or refuse it."""
     kind, state = type(optimizer).__name__, entry["state"]
-    held: Any = SimpleNamespace(param_groups=groups or optimizer.param_groups)
+    held = groups or optimizer.param_groups
     live = parameter_names(model, held)
-    sizes = [len(group["params"]) for group in state.get("param_groups", held.param_groups)]
+    sizes = [len(group["params"]) for group in state.get("param_groups", held)]
     if sizes != list(map(len, live)):
         raise ConfigurationError(
             f"The saved {kind} has parameter groups of the sizes {sizes}, but this run's has "
@@ -89,8 +88,9 @@ def load(optimizer: Optimizer, model: nn.Module, bus: Bus, entry: Mapping[str, A
         optimizer.add_param_group(group)
     # An optimizer keeps the tensors and lists that it is given, and goes on to change them.
     bus.hook.load_optimizer_state(optimizer, copy.deepcopy(matched(optimizer, model, entry)))
+    names = parameter_names(model, optimizer.param_groups)
     with torch.no_grad():
-        for name, parameter in _outside(optimizer, parameter_names(model, optimizer)).items():
+        for name, parameter in _outside(optimizer.param_groups, names).items():
             value = entry.get("outside", {}).get(name)
             if value is not None:
                 whole = is_sharded(value) and not is_sharded(parameter)
@@ -104,10 +104,10 @@ def keep_groups(optimizer: Optimizer, count: int) -> None:
             optimizer.state.pop(parameter, None)
 
 
-def _outside(optimizer: Optimizer, names: list[list[str]]) -> dict[str, Tensor]:
+def _outside(groups: Sequence[Mapping[str, Any]], names: list[list[str]]) -> dict[str, Tensor]:
     return {
         name: parameter
-        for group, listed in zip(optimizer.param_groups, names, strict=True)
+        for group, listed in zip(groups, names, strict=True)
         for name, parameter in zip(listed, group["params"], strict=True)
         if name.startswith("<")
     }

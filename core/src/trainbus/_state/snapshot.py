@@ -134,7 +134,7 @@ def apply(
 ) -> None:
     """Undo `gather`, for all plugins or for the given ones."""
     model = uncompiled(state.training.model)
-    apply_weights(model, bus.plugins if plugins is None else plugins, saved)
+    _apply_weights(model, bus.plugins if plugins is None else plugins, saved)
     for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):
         optimizer_state.load(optimizer, model, bus, entry)
     for schedule, entry in zip(state.schedulers, saved["schedulers"], strict=False):
@@ -151,9 +151,13 @@ def apply(
         module.training = modes.get(weights.plain_name(f"{name}.training"), module.training)
 
 
-def apply_weights(model: nn.Module, plugins: Sequence[Plugin], saved: Mapping[str, Any]) -> None:
+def load_for_evaluation(model: nn.Module, bus: Bus, saved: Mapping[str, Any]) -> None:
     """Load what evaluation depends on: the model and the plugins."""
-    weights.check_fit(model, saved["model"], saved.get("resized", ()))
+    _check_active(bus.plugins, saved["plugins"])
+    _apply_weights(model, bus.plugins, saved)
+
+
+def _apply_weights(model: nn.Module, plugins: Sequence[Plugin], saved: Mapping[str, Any]) -> None:
     states = _plugin_states([plugin for plugin in plugins if plugin.stateful], saved["plugins"])
     weights.load(uncompiled(model), saved["model"], saved.get("resized", ()))
     for plugin, state in states:
@@ -210,7 +214,6 @@ def _check_active(plugins: Sequence[Plugin], saved: Mapping[str, Any]) -> None:
 def _plugin_states(
     plugins: Sequence[Plugin], saved: Mapping[str, Any]
 ) -> list[tuple[Plugin, object]]:
-    _check_active(plugins, saved)
     states = []
     for plugin in plugins:
         if plugin.name not in saved:
