@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 __all__ = [
-    "evaluates_once", "gradients_of", "is_automatic", "is_sharded", "local_shard",
+    "evaluates_once", "gradients_of", "is_at_limit", "is_automatic", "is_sharded", "local_shard",
     "parameters_of", "printable", "uncompiled", "user_controls_gradients",
 ]  # fmt: skip
 
@@ -15,6 +15,16 @@ __all__ = [
 def is_automatic(model: object) -> bool:
     """Return whether the trainer steps the optimizers. If not, the model's own step does."""
     return bool(getattr(model, "automatic_optimization", True))
+
+
+def is_at_limit(trainer: Any) -> bool:
+    """Return whether training has reached `max_steps` or `max_epochs`, or is beyond either.
+
+    In `fit_end` it tells a fit that has run its course from one that was stopped early.
+    """
+    progress = trainer.progress
+    pairs = (progress.step, trainer.max_steps), (progress.epoch, trainer.max_epochs)
+    return any(limit is not None and done >= limit for done, limit in pairs)
 
 
 def user_controls_gradients(trainer: Any, model: object = None) -> bool:

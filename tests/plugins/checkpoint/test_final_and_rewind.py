@@ -157,3 +157,30 @@ def test_a_rewind_at_every_epochs_start_is_made_once_also_through_a_resume(tmp_p
         trainer.on("after_rewind")(lambda trainer: rewinds.append(trainer.progress.epoch))
         trainer.fit(model := Scalar(), DATA)
     assert (model.w.item(), trainer.progress.batches.completed, rewinds) == (-63, 12, [0, 1])
+
+
+def test_a_fit_beyond_a_lowered_limit_is_finished_even_if_time_is_up(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    trainer = tb.Trainer([Final(), Checkpoint(tmp_path), timed := TimeLimit(100)], max_steps=5)
+
+    @trainer.on("step_end", every=2)
+    def lower():
+        trainer.max_steps, now[0] = 1, 99.0
+
+    trainer.fit(Scalar(), DATA)
+    assert (loaded(tmp_path), timed.reached) == (-300, False)
+
+
+def test_a_reserve_that_leaves_no_time_is_refused():
+    with pytest.raises(tb.ConfigurationError, match="leaves no time to train"):
+        TimeLimit(60, reserve="00:01:00")
+
+
+def test_the_reserve_and_two_windows_are_left_of_the_time_limit(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    trainer = tb.Trainer([timed := TimeLimit("00:01:40", reserve=50)], max_epochs=1)
+    trainer.on("step_end")(lambda: now.append(now.pop() + 10))
+    trainer.fit(Scalar(), DATA)
+    assert (trainer.progress.step, timed.reached) == ((100 - 50) // 10 - 2, True)

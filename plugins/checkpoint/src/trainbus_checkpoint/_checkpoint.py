@@ -12,6 +12,7 @@ from torch import nn
 
 import trainbus as tb
 from trainbus import options
+from trainbus.inspection import is_at_limit
 from trainbus.storage import URL, Location, locate
 from trainbus_checkpoint import (
     _dtensors,
@@ -240,7 +241,7 @@ class Checkpoint:
             self._exit_if_signalled(trainer, fit)
             self._requeue_if_out_of_time(trainer, fit)
             progress = trainer.progress
-            if _at_limit(trainer) and not progress.unfinished:
+            if is_at_limit(trainer) and not progress.unfinished:
                 self._check_monitor(trainer)
             if self.load_best:
                 self._choose_best(trainer, fit)
@@ -346,7 +347,7 @@ class Checkpoint:
     def _requeue_if_out_of_time(self, trainer: tb.Trainer, fit: _Fit) -> None:
         if not (self.requeue and _slurm.job_id()):
             return
-        unfinished = trainer.progress.unfinished or not _at_limit(trainer)
+        unfinished = trainer.progress.unfinished or not is_at_limit(trainer)
         if any(trainer.all_gather(trainer.interrupted)) and unfinished:
             if not any(trainer.all_gather(_place(trainer) != fit.first_place)):
                 raise tb.ConfigurationError(
@@ -381,10 +382,5 @@ def _place(trainer: tb.Trainer) -> tuple[int, ...]:
 
 def _finished(trainer: tb.Trainer) -> bool:
     """Return whether a fit that is stopping is over, and not to be carried on by another job."""
-    cut = trainer.progress.unfinished or (trainer.interrupted and not _at_limit(trainer))
+    cut = trainer.progress.unfinished or (trainer.interrupted and not is_at_limit(trainer))
     return not any(trainer.all_gather(bool(cut)))
-
-
-def _at_limit(trainer: tb.Trainer) -> bool:
-    progress = trainer.progress
-    return progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs

@@ -9,6 +9,7 @@ import attrs
 
 import trainbus as tb
 from trainbus import options
+from trainbus.inspection import is_at_limit
 from trainbus_checkpoint import _slurm
 
 _LONGEST_DEFAULT_RESERVE = 120.0
@@ -58,6 +59,15 @@ class TimeLimit:
     _ahead: int = attrs.field(default=2, init=False, repr=False)
     _first_step: int = attrs.field(default=0, init=False, repr=False)
 
+    def __attrs_post_init__(self) -> None:
+        if None not in (self.limit, self.reserve) and _seconds(self.reserve) >= _seconds(
+            self.limit
+        ):
+            raise tb.ConfigurationError(
+                f"TimeLimit({self.limit!r}, reserve={self.reserve!r}) leaves no time to train. "
+                "Give a reserve that is shorter than the limit."
+            )
+
     def fork(self) -> None:
         """Take no part in trial runs."""
 
@@ -104,8 +114,7 @@ class TimeLimit:
 
     def fit_end(self, trainer: tb.Trainer) -> None:
         progress = trainer.progress
-        over = progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs
-        cut = not over or progress.unfinished is not None
+        cut = not is_at_limit(trainer) or progress.unfinished is not None
         self.reached = any(trainer.all_gather(self.reached)) and cut
         if self.reached:
             trainer.notify(f"Stopping at step {progress.step}: the time limit is near.")

@@ -8,6 +8,7 @@ import attrs
 
 import trainbus as tb
 from trainbus import options
+from trainbus.inspection import is_at_limit
 
 
 @attrs.define(eq=False)
@@ -89,9 +90,8 @@ class EarlyStopping:
             raise self._never_logged(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
-        progress = trainer.progress
-        ran_out = progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs
-        if ran_out and progress.step and not trainer.broadcast(self.monitor in trainer.metrics):
+        ran_out = is_at_limit(trainer) and trainer.progress.step
+        if ran_out and not trainer.broadcast(self.monitor in trainer.metrics):
             raise self._never_logged(trainer)
 
     def _check(self, trainer: tb.Trainer, value: float) -> None:
