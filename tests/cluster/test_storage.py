@@ -230,3 +230,11 @@ def test_a_server_that_goes_away_is_an_error_and_never_a_fresh_start(tmp_path):
         with pytest.raises(tb.ConfigurationError, match="cannot be written"):
             fit([Checkpoint(url, resume=True)])
     fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+def test_the_size_of_a_missing_file_is_an_os_error(url):
+    file = locate(url, "url") / "file"
+    with pytest.raises(FileNotFoundError):
+        file.size()
+    file.write_bytes(b"abc")
+    assert file.size() == 3

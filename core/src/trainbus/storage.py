@@ -81,7 +81,8 @@ class URL:
         return self._info().get("type") == "directory"
 
     def size(self) -> int:
-        return int(self._info()["size"])
+        with self._driver() as (system, path):
+            return int(system.info(path)["size"])
 
     def iterdir(self) -> list["URL"]:
         """Return what the folder holds. In an object store, a missing folder is an empty one."""
