@@ -203,12 +203,12 @@ def test_a_mistake_gets_its_cause_and_fix(plugin, change, message):
         tb.Trainer([HuggingFace(**plugin)], max_epochs=1).fit(**given)
 
 
-def test_gradient_checkpointing_reruns_the_blocks_of_a_pretrained_model_under_lora():
+def test_activation_checkpointing_reruns_the_blocks_of_a_pretrained_model_under_lora():
     torch.manual_seed(0)
     base, calls = tiny.gpt2().eval(), []
     base.transformer.h[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     model = tiny.with_lora(base)
-    trainer = tb.Trainer([HuggingFace(gradient_checkpointing=True)], max_epochs=1)
+    trainer = tb.Trainer([HuggingFace(activation_checkpointing=True)], max_epochs=1)
     trainer.fit(model, tiny.batches("lora", 7), optimizers=tiny.sgd(model))
     assert len(calls) == 4
     assert torch.equal(tiny.flat(model), tiny.flat(tiny.plain_loop("lora", 7)[0]))

@@ -6,6 +6,8 @@ import torch
 import trainbus as tb
 from integration.test_pairs import PLUGINS
 from plugins.huggingface import tiny
+from trainbus_accumulate import Accumulate
+from trainbus_speed import Compile
 
 pytestmark = pytest.mark.slow
 FACTORIES = PLUGINS | {"regroup": lambda kind, folder: kind()}
@@ -41,3 +43,13 @@ def test_it_gives_the_result_of_steps_written_by_hand(name, tmp_path):
     found = train(name, tmp_path / "ours", by_hand=False)
     expected = train(name, tmp_path / "theirs", by_hand=True)
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
+
+
+def test_the_steps_compile_whole_and_train_as_the_plain_loop():
+    model = tiny.build("causal")
+    start, data = tiny.flat(model), tiny.batches("causal", 3, 12)
+    compiled = Compile(backend="eager", fullgraph=True, dynamic=True)
+    trainer = tb.Trainer(["huggingface", "regroup", Accumulate(2), compiled], max_epochs=1)
+    trainer.fit(model, data, optimizers=tiny.sgd(model))
+    expected = tiny.flat(tiny.plain_loop("causal", 6, 12)[0])
+    assert tiny.distance(tiny.flat(model), expected, start) < 1e-5

@@ -79,8 +79,8 @@ class HuggingFace:
         weight_decay: AdamW's decay, which spares biases and norms.
         warmup: For how many updates the rate rises from 0. Below 1 it is a share of all updates.
         schedule: What the rate does then: a "linear" or "cosine" fall to 0, or stay "constant".
-        gradient_checkpointing: Whether the model's blocks run again in the backward pass, in place
-            of keeping their activations.
+        activation_checkpointing: Whether the model's blocks run again in the backward pass, in
+            place of keeping their activations. It is also known as gradient checkpointing.
     """
 
     name: ClassVar[str] = "huggingface"
@@ -97,7 +97,7 @@ class HuggingFace:
     schedule: str = attrs.field(
         default="linear", kw_only=True, validator=options.choice(*_recipe.SCHEDULES)
     )
-    gradient_checkpointing: bool = attrs.field(
+    activation_checkpointing: bool = attrs.field(
         default=False, kw_only=True, validator=options.flag()
     )
 
@@ -138,10 +138,10 @@ class HuggingFace:
             return
         # peft leaves a pretrained model in eval mode, without dropout or gradient checkpointing.
         model.train()
-        if self.gradient_checkpointing:
+        if self.activation_checkpointing:
             if not base.supports_gradient_checkpointing:
                 raise tb.ConfigurationError(
-                    f"{type(base).__name__} has no gradient checkpointing. Leave the option out."
+                    f"{type(base).__name__} has no activation checkpointing. Leave the option out."
                 )
             base.activation_checkpointing_enable()
         self._prepared.add(base)
