@@ -30,9 +30,11 @@ def provides(function: F, /) -> F: ...
 @overload
 def provides(*, default: bool = False) -> Callable[[F], F]: ...
 def provides(function: F | None = None, /, *, default: bool = False) -> F | Callable[[F], F]:
-    """Mark a plugin's method as the one that does an action's work.
+    """Mark a plugin's method as the one that does an action's work. Use it as a decorator.
 
-    A `default` provider yields to the model's method and to any other plugin's provider.
+    Args:
+        function: The method, which is named after the action.
+        default: Whether it yields to the model's method and to any other plugin's provider.
     """
 
     def mark(function: F) -> F:
@@ -49,13 +51,15 @@ def hookspec(*, kind: Kind = "event", tier: Tier = "advanced") -> Callable[[F], 
 def hookspec(
     function: F | None = None, /, *, kind: Kind = "event", tier: Tier = "advanced"
 ) -> F | Callable[[F], F]:
-    """Declare a hook.
+    """Declare a hook. Use it as a decorator, with or without options.
 
-    An `event` calls every listener and returns their results that are not None. An `action`
-    returns what its one provider returns. A `chain` passes its first argument through each
-    implementation in turn.
-
-    `tier` says who the hook is for. It only groups the hooks in `trainbus hooks`.
+    Args:
+        function: A function whose name, arguments and docstring are those of the hook.
+        kind: An "event" calls every listener and returns their results that are not None. An
+            "action" returns what its one provider returns. A "chain" passes its first argument
+            through each implementation in turn.
+        tier: Who the hook is for: "model", "everyday", "advanced" or "engine". It only groups the
+            hooks in `trainbus hooks`.
     """
     options.choice(*get_args(Kind)).check(kind, "kind")
     options.choice(*TIERS).check(tier, "tier")

@@ -33,7 +33,10 @@ def user_controls_gradients(trainer: Any, model: object = None) -> bool:
     That is so under manual optimization, and when the model, a script or a plugin provides
     `optimizer_zero_grad` or `optimizer_step`, unless that plugin has the trait `standard_updates`.
     Gradients may then outlive a window, and a loss may reach the weights in a later one.
-    `model` is the trainer's own unless it is given.
+
+    Args:
+        trainer: The trainer.
+        model: The model to ask about. By default it is the trainer's own.
     """
     providers = (trainer.provider("optimizer_zero_grad"), trainer.provider("optimizer_step"))
     standard = all(provider.traits.standard_updates for provider in providers)

@@ -28,7 +28,15 @@ _held: dict[tuple[int, str], "Lock"] = {}
 
 
 class Lock:
-    """Takes the lock `file`, or raises `ConfigurationError`. `doing` completes "... is"."""
+    """Keeps other writers away from the moment that it is built, until `release`.
+
+    If another trainer or process holds the lock, building it raises `ConfigurationError`.
+
+    Args:
+        file: The lock's own file, as `storage.locate` returns it. On a disk its folder must exist.
+        doing: What the holder does, such as "writing the log". The error reads "Another process is"
+            and then these words.
+    """
 
     def __init__(self, file: Location, doing: str) -> None:
         self._key = os.getpid(), str(file.resolve())
@@ -49,6 +57,7 @@ class Lock:
             raise self._refusal("process")
 
     def release(self) -> None:
+        """Give the lock up. A second call does nothing."""
         if self._key[0] == os.getpid() and _held.get(self._key) is self:
             try:
                 with contextlib.suppress(OSError):

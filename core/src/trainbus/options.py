@@ -25,14 +25,27 @@ T = TypeVar("T")
 
 @attrs.frozen
 class Rule:
-    """Accepts the values for which `accepts` is true. `wanted` completes the sentence "Give"."""
+    """A check of one option. Use it as an attrs validator, or call `check`.
+
+    Args:
+        accepts: A function that returns whether a value is allowed.
+        wanted: What is allowed, such as "a function of the batch". The error reads "Give" and then
+            these words.
+        optional: Whether None is accepted too.
+    """
 
     accepts: Callable[[Any], object]
     wanted: str
     optional: bool = False
 
     def check(self, value: T, name: str, *, of: str | None = None) -> T:
-        """Return `value` if it is accepted. `of` names the class or function that got it."""
+        """Return `value` if it is accepted, and otherwise raise `ConfigurationError`.
+
+        Args:
+            value: What the user gave.
+            name: The option's name, for the error message.
+            of: The name of the class or function that has the option, for the error message.
+        """
         if (value is None and self.optional) or self.accepts(value):
             return value
         given = f"{name}={value!r}" if of is None else f"{of}({name}={value!r})"
@@ -44,7 +57,12 @@ class Rule:
 
 
 def count(*, least: int = 0, optional: bool = False) -> Rule:
-    """Accept a whole number that is `least` or more."""
+    """Accept a whole number.
+
+    Args:
+        least: The smallest number that is accepted.
+        optional: Whether None is accepted too.
+    """
     return Rule(
         lambda value: _is_number(value) and isinstance(value, Integral) and int(value) >= least,
         f"a whole number, {least} or more",
@@ -59,7 +77,14 @@ def number(
     below: float | None = None,
     optional: bool = False,
 ) -> Rule:
-    """Accept a number within the bounds that are given. NaN is never accepted."""
+    """Accept a number within the bounds that are given. NaN is never accepted.
+
+    Args:
+        least: The number must be this or more.
+        above: The number must be more than this.
+        below: The number must be less than this.
+        optional: Whether None is accepted too.
+    """
 
     def accepts(value: Any) -> bool:
         return (
@@ -85,12 +110,21 @@ def choice(*choices: object) -> Rule:
 
 
 def text(*, optional: bool = False) -> Rule:
-    """Accept a string that is not empty, such as a metric's name."""
+    """Accept a string that is not empty, such as a metric's name.
+
+    Args:
+        optional: Whether None is accepted too.
+    """
     return Rule(lambda value: isinstance(value, str) and value, "a name as a string", optional)
 
 
 def path(*, optional: bool = False, urls: bool = False) -> Rule:
-    """Accept a path as a string or a `Path`. A URL is refused, except with `urls=True`."""
+    """Accept a path, as a string or a `Path`.
+
+    Args:
+        optional: Whether None is accepted too.
+        urls: Whether a URL such as `s3://bucket/run` is accepted too.
+    """
     if urls:
         return Rule(lambda v: isinstance(v, (str, os.PathLike)), "a path or a URL", optional)
     return Rule(

@@ -26,9 +26,14 @@ _COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|memory|s?ftp|https?):/
 
 @attrs.frozen(repr=False)
 class URL:
-    """A file or a folder behind fsspec. As text it leaves out any user name, password and query.
+    """A file or a folder behind fsspec, with methods like those of `Path`. Get one from `locate`.
 
-    Every failure is an `OSError`, and a store that does not answer is never taken for an empty one.
+    As text it leaves out any user name, password and query. Every failure is an `OSError`, and a
+    store that does not answer is never taken for an empty one.
+
+    Args:
+        address: The URL up to any "?".
+        query: The rest, from the "?" on.
     """
 
     _address: str
@@ -45,42 +50,54 @@ class URL:
 
     @property
     def name(self) -> str:
+        """The last part of the URL."""
         return str(self).rpartition("/")[2]
 
     @property
     def stem(self) -> str:
+        """The name without its suffix."""
         return PurePosixPath(self.name).stem
 
     @property
     def suffix(self) -> str:
+        """The name's extension, such as ".ckpt"."""
         return PurePosixPath(self.name).suffix
 
     @property
     def parent(self) -> "URL":
+        """The folder that holds it."""
         return URL(self._address.rpartition("/")[0], self._query)
 
     def with_name(self, name: str) -> "URL":
+        """Return the URL of `name` in the same folder."""
         return self.parent / name
 
     def with_suffix(self, suffix: str) -> "URL":
+        """Return the same URL with another extension."""
         return self.with_name(self.stem + suffix)
 
     def absolute(self) -> "URL":
+        """Return the URL itself, which is always absolute."""
         return self
 
     def resolve(self) -> "URL":
+        """Return the URL without its credentials and query, for comparing it with another."""
         return URL(str(self))
 
     def exists(self) -> bool:
+        """Return whether a file or a folder is there."""
         return bool(self._info())
 
     def is_file(self) -> bool:
+        """Return whether a file is there."""
         return self._info().get("type") == "file"
 
     def is_dir(self) -> bool:
+        """Return whether a folder is there."""
         return self._info().get("type") == "directory"
 
     def size(self) -> int:
+        """Return the file's size in bytes."""
         with self._driver() as (system, path):
             return int(system.info(path)["size"])
 
@@ -108,20 +125,23 @@ class URL:
             yield file
 
     def read_bytes(self) -> bytes:
+        """Return the file's contents."""
         with self._driver() as (system, path):
             return bytes(system.cat_file(path))
 
     def write_bytes(self, data: bytes, *, exclusive: bool = False) -> None:
-        """With `exclusive`, raise `FileExistsError` if the file is there."""
+        """Write the file. With `exclusive`, raise `FileExistsError` if it is there already."""
         with self._driver(writing=True) as (system, path):
             system.pipe_file(path, data, **({"mode": "create"} if exclusive else {}))
 
     def download(self, target: Path) -> None:
+        """Copy the file to the local path `target`."""
         target.parent.mkdir(parents=True, exist_ok=True)
         with self._driver() as (system, path):
             system.get_file(path, str(target))
 
     def upload(self, source: Path) -> None:
+        """Copy the local file `source` to this URL."""
         with self._driver(writing=True) as (system, path):
             system.put_file(str(source), path)
 
@@ -136,6 +156,7 @@ class URL:
     replace = rename
 
     def unlink(self, *, missing_ok: bool = False) -> None:
+        """Remove the file. With `missing_ok`, it is no error if there is none."""
         ignored = (FileNotFoundError,) if missing_ok else ()
         with contextlib.suppress(*ignored), self._driver() as (system, path):
             system.rm_file(path)
@@ -183,7 +204,13 @@ _L = TypeVar("_L", bound=Location)
 
 
 def locate(given: object, name: str, *, of: str | None = None) -> Location:
-    """Check the option `name`, and return it as a `Path` or a `URL`."""
+    """Check an option that names a file or a folder, and return it as a `Path` or a `URL`.
+
+    Args:
+        given: A path, or a URL such as `s3://bucket/run`.
+        name: The option's name, for the error message.
+        of: The name of the class or function that has the option, for the error message.
+    """
     if isinstance(given, URL):
         return given
     text = os.fspath(options.path(urls=True).check(given, name, of=of))  # type: ignore[call-overload]

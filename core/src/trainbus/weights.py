@@ -33,7 +33,11 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 def load(model: nn.Module, saved: Mapping[str, Any], resized: Collection[str] = ()) -> None:
     """Load weights into `model`, or raise `ConfigurationError` before anything has changed.
 
-    `resized` names the buffers whose shapes training has changed. They take their saved shapes.
+    Args:
+        model: The model, which may have compiled parts.
+        saved: What `state_of` or `model.state_dict()` returned.
+        resized: The names of the buffers whose shapes training has changed. They take their saved
+            shapes.
     """
     values = {plain_name(key): value for key, value in saved.items()}
     check_fit(model, values, resized)
@@ -80,7 +84,13 @@ def parameter_names(model: nn.Module, groups: Iterable[Mapping[str, Any]]) -> li
 
 
 def saved_order(model: nn.Module, optimizer: Optimizer, entry: Mapping[str, Any]) -> list[Any]:
-    """Return the optimizer's parameters in the order of an entry of a state's "optimizers"."""
+    """Return the optimizer's parameters in the order that a saved state has them in.
+
+    Args:
+        model: The model, which gives the parameters their names.
+        optimizer: This run's optimizer.
+        entry: Its entry in the list `trainer.state_dict()["optimizers"]` of the saved run.
+    """
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     names = itertools.chain(*parameter_names(model, optimizer.param_groups))
     by_name = dict(zip(names, held, strict=True))

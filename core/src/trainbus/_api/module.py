@@ -54,8 +54,10 @@ class Module(nn.Module):
     def save_hyperparameters(self, *, ignore: str | Iterable[str] = ()) -> None:
         """Keep the constructor's arguments in `self.hparams`. Call it first in `__init__`.
 
-        Run records and trackers show them, and checkpoints carry them for `load_model`. `ignore`
-        names arguments to leave out.
+        Run records and trackers show them, and checkpoints carry them for `load_model`.
+
+        Args:
+            ignore: The name of an argument to leave out, or several names.
         """
         hyperparameters.save(self, ignore)
 
@@ -70,7 +72,19 @@ class Module(nn.Module):
         batch_size: int | None = None,
         prog_bar: bool = False,
     ) -> None:
-        """Hand a value to the plugin that collects metrics."""
+        """Hand a value to the plugin that collects metrics.
+
+        Args:
+            name: The metric's name.
+            value: A number, a one-element tensor, a torchmetrics object, or a mapping of these.
+            on_step: Whether to report it for each update. That is the default inside a training
+                step.
+            on_epoch: Whether to report it for each epoch or evaluation. That is the default
+                elsewhere. With both, the names end in `_step` and `_epoch`.
+            reduce_fx: How to join the values of several batches: "mean", "sum", "min" or "max".
+            batch_size: The value's weight in a mean. By default it is the batch's number of rows.
+            prog_bar: Whether to show it in the progress bar.
+        """
         attachment = self._attachment
         if attachment is None:
             warnings.warn("`log` was called outside a trainer; the value is dropped.", stacklevel=2)

@@ -73,7 +73,7 @@ def _limit(name: str) -> Any:
         setattr(self._state.limits, name, value)
         self._state.known_total = ()
 
-    return property(read, write)
+    return property(read, write, doc=f"The argument `{name}`. A hook may change it.")
 
 
 class Trainer:
@@ -100,19 +100,21 @@ class Trainer:
     limit_val_batches: int | None = _limit("limit_val_batches")
     fast_dev_run: bool | int = _limit("fast_dev_run")
 
-    device: torch.device = _field("device")
-    rank: int = _field("rank")
-    world_size: int = _field("world_size")
-    is_fork: bool = _field("is_fork")
-    model: Any = _field("model")
+    device: torch.device = _field("device", "The device that this process trains on.")
+    rank: int = _field("rank", "This process's number among the ranks, from 0.")
+    world_size: int = _field("world_size", "How many ranks train together.")
+    is_fork: bool = _field("is_fork", "Whether this is a scratch trainer from `fork`.")
+    model: Any = _field("model", "The model of the running or the latest run.")
     stage: str | None = _field("stage", '"train", "validate", "test" or "predict"; None if idle.')
     interrupted: bool = _field("interrupted", "Whether this rank's fit has had an `interrupt`.")
-    current_hook: str | None = _field("current_hook")
+    current_hook: str | None = _field(
+        "current_hook", "The name of the hook that is running, or None."
+    )
     window: Window | None = _field("window", "The batches of the running update.")
     loaders: Mapping[str, Loaders] = _field("loaders", "The prepared loaders, by stage and name.")
-    progress: Progress = _field("progress")
-    optimizers: Sequence[Optimizer] = _field("optimizers")
-    schedulers: Sequence[Schedule] = _field("schedulers")
+    progress: Progress = _field("progress", "The counters: `epoch`, `batch_idx`, `step` and more.")
+    optimizers: Sequence[Optimizer] = _field("optimizers", "The optimizers of the training.")
+    schedulers: Sequence[Schedule] = _field("schedulers", "A `Schedule` for each scheduler.")
 
     def __init__(
         self,
@@ -160,7 +162,14 @@ class Trainer:
         """Train until a limit or `stop`, and return the latest metrics.
 
         Another call with the same model carries on; one with another model starts over.
-        `optimizers` takes the place of `configure_optimizers`, in any of its forms.
+
+        Args:
+            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
+                them.
+            train: The training data: a DataLoader, or any other iterable of batches.
+            val: The validation data: such an iterable, or a dict of them by name.
+            optimizers: It takes the place of `configure_optimizers`, in any of the forms that the
+                hook may return.
         """
         named = {} if val is None else named_loaders(val, "validation")
         preflight.check_fit_arguments(self._state.limits, train, named)
@@ -169,17 +178,35 @@ class Trainer:
         return dict(self.metrics)
 
     def validate(self, model: nn.Module, data: Data) -> dict[str, float]:
-        """Run `validation_step` over a loader or a dict of them, and return the latest metrics."""
+        """Run `validation_step` over a loader or a dict of them, and return the latest metrics.
+
+        Args:
+            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
+                them.
+            data: A DataLoader or other iterable of batches, or a dict of them by name.
+        """
         self._evaluate("validate", model, data)
         return dict(self.metrics)
 
     def test(self, model: nn.Module, data: Data) -> dict[str, float]:
-        """Run `test_step` over a loader or a dict of them, and return the latest metrics."""
+        """Run `test_step` over a loader or a dict of them, and return the latest metrics.
+
+        Args:
+            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
+                them.
+            data: A DataLoader or other iterable of batches, or a dict of them by name.
+        """
         self._evaluate("test", model, data)
         return dict(self.metrics)
 
     def predict(self, model: nn.Module, data: Data) -> Any:
-        """Return a list of each batch's output, on the CPU; for named loaders, a dict of lists."""
+        """Return a list of each batch's output, on the CPU; for named loaders, a dict of lists.
+
+        Args:
+            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
+                them.
+            data: A DataLoader or other iterable of batches, or a dict of them by name.
+        """
         outputs = self._evaluate("predict", model, data)
         return dict(zip(data, outputs, strict=True)) if isinstance(data, Mapping) else outputs[0]
 
@@ -187,6 +214,11 @@ class Trainer:
         """Yield each batch's output, on the CPU, and keep none; for named loaders, with the name.
 
         The run lasts until the generator is used up or closed. Each rank yields its own share.
+
+        Args:
+            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
+                them.
+            data: A DataLoader or other iterable of batches, or a dict of them by name.
         """
         named, state, bus = named_loaders(data, "predict"), self._state, self._bus
         with (
@@ -205,15 +237,21 @@ class Trainer:
     def interrupt(self, error: Exception | None = None) -> None:
         """Stop a fit that is to be resumed. A validation is cut short, and run again on resuming.
 
-        `error` is raised once the run has been saved, or at once if no plugin would save it.
+        Args:
+            error: An error to raise once the run has been saved, or at once if no plugin would save
+                it.
         """
         self._state.interrupt(error)
 
     def on(self, hook: str, *, every: int = 1, fork: bool | None = None) -> Callable[[F], F]:
-        """Return a decorator that makes a function listen to `hook`, on every `every`-th call.
+        """Return a decorator that has a function called whenever `hook` is emitted.
 
-        `fork` says whether it follows into scratch trainers. By default it does if it listens
-        to a hook that prepares the run or changes gradients.
+        Args:
+            hook: The hook's name, such as "step_end". The function names the hook's arguments that
+                it wants.
+            every: Call the function only every so many times that the hook is emitted.
+            fork: Whether the function also runs in scratch trainers, such as the learning-rate
+                finder's. By default it does if its hook prepares the run or changes gradients.
         """
         follows = hook in SHAPING if fork is None else options.flag().check(fork, "fork")
         return self._registry.decorator(hook, provider=False, every=every, follows=follows)
@@ -295,7 +333,19 @@ class Trainer:
         batch_size: int | None = None,
         prog_bar: bool = False,
     ) -> None:
-        """Hand a value to the plugin that collects metrics."""
+        """Hand a value to the plugin that collects metrics.
+
+        Args:
+            name: The metric's name.
+            value: A number, a one-element tensor, a torchmetrics object, or a mapping of these.
+            on_step: Whether to report it for each update. That is the default inside a training
+                step.
+            on_epoch: Whether to report it for each epoch or evaluation. That is the default
+                elsewhere. With both, the names end in `_step` and `_epoch`.
+            reduce_fx: How to join the values of several batches: "mean", "sum", "min" or "max".
+            batch_size: The value's weight in a mean. By default it is the batch's number of rows.
+            prog_bar: Whether to show it in the progress bar.
+        """
         self._logs.log(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar)
 
     def holding_logs(self) -> AbstractContextManager[None]:
@@ -346,15 +396,24 @@ class Trainer:
         return RandomStreams(self.device, named, {}).preserved()
 
     def state_dict(self, *, copy: bool = False) -> dict[str, Any]:
-        """Return all that an exact resume needs. Unless it is a copy, it has the live tensors."""
+        """Return all that an exact resume needs.
+
+        Args:
+            copy: Whether to copy the tensors. Otherwise they are the live ones, which training goes
+                on to change.
+        """
         state = snapshot.take(self._state, self._bus)
         return deepcopy(state) if options.flag().check(copy, "copy") else state
 
     def rewind(self, state: Mapping[str, Any], *, repeat_data: bool = True) -> None:
         """Go back to `state` once the running window or epoch has ended. Call it on all ranks.
 
-        The weights, optimizers, schedulers, `progress.step` and the plugins' states go back. With
-        `repeat_data=False` the data, the random streams, the metrics and the logs carry on.
+        The weights, optimizers, schedulers, `progress.step` and the plugins' states go back.
+
+        Args:
+            state: What `state_dict(copy=True)` returned earlier in this training.
+            repeat_data: Whether the data goes back too. With False the data, the random streams,
+                the metrics and the logs carry on.
         """
         snapshot.check_keys(state)
         check_rewind(self._state, state)
@@ -366,14 +425,15 @@ class Trainer:
     ) -> None:
         """Make `fit` carry on from `state`. Before the first fit, the state waits for its model.
 
-        A loader with workers is replayed up to its place even if it has a `state_dict`, which
-        leaves out the workers' random states. `replay_workers=False` trades those for speed.
-
-        With `new_schedule=True`, rates and schedules that the script has changed since the save
-        replace the saved ones, from the saved step on. The optimizers keep their moments.
-
         Inside a fit it repeats the data as `rewind` does. Between windows, as in `step_end`, it
         loads at once; from an epoch's or an evaluation's hook, when that has ended.
+
+        Args:
+            state: What `state_dict` returned.
+            replay_workers: Whether a loader with workers is replayed up to its place even if it has
+                a `state_dict`. False is quicker, but loses the workers' random states.
+            new_schedule: Whether rates and schedules that the script has changed since the save
+                replace the saved ones, from the saved step on. The optimizers keep their moments.
         """
         snapshot.check_keys(state)
         if not options.flag().check(replay_workers, "replay_workers"):

@@ -21,7 +21,15 @@ _TIMING = ("interval", "frequency", "monitor")
 
 @attrs.frozen(eq=False)
 class Schedule:
-    """A scheduler, and when to step it: every `frequency` updates ("step") or epochs ("epoch")."""
+    """A scheduler, and when to step it. `trainer.schedulers` is a list of these.
+
+    Args:
+        scheduler: The learning-rate scheduler.
+        optimizer_idx: The place of its optimizer in `trainer.optimizers`.
+        interval: Whether it counts updates ("step") or epochs ("epoch").
+        frequency: Step it after every so many of those.
+        monitor: The metric to give to its `step`, as `ReduceLROnPlateau` needs.
+    """
 
     scheduler: Any
     optimizer_idx: int

@@ -25,7 +25,8 @@ class MicroBatch(Cutter):
     Args:
         rows: The most rows that a pass may have. "auto" starts with whole batches, and halves the
             passes and runs the window again whenever memory runs out.
-        check: Whether to refuse a model or a loss for which a cut changes the update.
+        check: Whether to try a few rows both cut and whole, and to refuse a model or a loss for
+            which that changes the update. Evaluation is always checked.
         evaluation: Whether to cut the batches of validation, testing and prediction too.
     """
 

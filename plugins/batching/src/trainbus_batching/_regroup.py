@@ -23,7 +23,8 @@ class Regroup(Cutter):
             an encoder and a decoder, a pair of them. By default "attention_mask" and "labels" say.
         pass_cost: How many tokens of padding one more pass must save. By default it is estimated
             from the model's size and the kind of device.
-        check: Whether to refuse a model or a loss for which a cut changes the update.
+        check: Whether to try a few rows both cut and whole, and to refuse a model or a loss for
+            which that changes the update. Evaluation is always checked.
         evaluation: Whether to regroup the batches of validation, testing and prediction too.
     """
 

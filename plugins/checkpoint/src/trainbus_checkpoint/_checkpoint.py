@@ -84,7 +84,7 @@ class Checkpoint:
         mode: Whether "min" or "max" is better.
         keep: How many of the best to keep, besides the latest. None keeps all.
         resume: True continues from the directory's newest whole checkpoint, if there is one. A
-            path must exist.
+            path or a URL names a checkpoint or a folder to continue from, which must exist.
         overwrite: Whether a new run may replace the checkpoints that the directory holds.
         background: Whether to write in a thread, so that training waits only for a copy.
         replay_workers: False trusts the `state_dict` of a loader with workers. That is quick, but

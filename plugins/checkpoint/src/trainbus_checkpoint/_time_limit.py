@@ -38,8 +38,9 @@ class TimeLimit:
     Args:
         limit: Seconds, a `timedelta` or "HH:MM:SS", counted from when the plugin is built. Without
             it, the limit is the end of the SLURM job.
-        reserve: How much of that time to leave for the last save and the rest of the script. The
-            default is a tenth, and at most two minutes. Twice the longest window is left as well.
+        reserve: How much of that time to leave for the last save and the rest of the script, in
+            the same forms. The default is a tenth, and at most two minutes. Twice the longest
+            update's time is left as well.
     """
 
     name: ClassVar[str] = "time-limit"

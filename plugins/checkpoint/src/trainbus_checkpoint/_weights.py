@@ -18,9 +18,13 @@ def load_weights(
 ) -> Location:
     """Load a checkpoint's weights into `model`, and return the file's path or URL.
 
-    From a folder it takes the best by the run's `monitor`; with `best=False`, or if the run had
-    no monitor, the latest. They are the weights that validation used, so the average if there
-    was one.
+    They are the weights that validation used, so the average if there was one.
+
+    Args:
+        model: The model, built as it was in the run.
+        source: A checkpoint or a run's folder, as a path or a URL.
+        best: Whether a folder gives its best checkpoint by the run's `monitor`. With False, or if
+            the run had no monitor, it gives the latest.
     """
     given = locate(source, "source", of="load_weights")
     options.flag().check(best, "best", of="load_weights")

@@ -22,7 +22,10 @@ class DeepSpeed:
     """Lets DeepSpeed run the backward pass and the step, with its ZeRO sharding.
 
     Args:
-        processes: This, `timeout` and `shard` mean what they do for DDP.
+        processes: How many ranks to launch from this script. None joins those that torchrun or
+            SLURM started, or a process group that exists.
+        timeout: The seconds that a rank waits for the others.
+        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
         stage: 1 shards the optimizer's state, 2 (the default) the gradients too, and 3 the
             parameters as well.
         config: A DeepSpeed config, or the path of one.

@@ -63,7 +63,10 @@ class FSDP(Lockstep):
     """Shards parameters, gradients and optimizer state over the ranks, with torch's `fully_shard`.
 
     Args:
-        processes: This, `timeout` and `shard` mean what they do for DDP.
+        processes: How many ranks to launch from this script. None joins those that torchrun or
+            SLURM started, or a process group that exists.
+        timeout: The seconds that a rank waits for the others.
+        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
         wrap: The submodules that are fetched one at a time: a class, several, or a test. By
             default, the blocks that a transformers model lists, or else the members of
             `ModuleList`s and `Sequential`s with 100,000 parameters or more.

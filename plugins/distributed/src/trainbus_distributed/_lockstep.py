@@ -34,7 +34,10 @@ class Lockstep(Strategy):
     A plugin for a sharding engine lists this one in its `companions`, and calls `watch`.
 
     Args:
-        processes: This, `timeout` and `shard` mean what they do for DDP.
+        processes: How many ranks to launch from this script. None joins those that torchrun or
+            SLURM started, or a process group that exists.
+        timeout: The seconds that a rank waits for the others.
+        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
         name: The plugin's name in errors and checkpoints.
     """
 

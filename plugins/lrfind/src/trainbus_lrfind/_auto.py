@@ -18,10 +18,16 @@ class AutoLR:
     """Sweeps when a fit starts afresh, and trains with the suggestion.
 
     If the model has a field for the rate, it is set and the optimizers are built again. Otherwise
-    the optimizer and its schedulers are rescaled. The other options are `lr_find`'s.
+    the optimizer and its schedulers are rescaled.
 
     Args:
-        method: How the rate is chosen from the curve.
+        min_lr: The sweep's first rate.
+        max_lr: The sweep's last rate.
+        steps: The number of rates, each of which gets one update.
+        mode: How the rates are spaced: "exponential" or "linear".
+        early_stop_threshold: Stop once the loss is above its best by this many times its descent,
+            or is not finite. None never stops.
+        method: How the rate is chosen from the curve: "valley", "steepest" or "minimum".
         attr: The field's name, if it is not `lr` or `learning_rate`.
     """
 

@@ -61,9 +61,15 @@ MODE = options.choice("exponential", "linear")
 
 @attrs.frozen
 class Sweep:
-    """One point for each update: its rate, and the loss just before it.
+    """The curve that `lr_find` measured, with one point for each update.
 
-    `ended` is "complete", "still falling", "diverged", "non-finite" or "stopped".
+    Args:
+        lrs: Each update's rate.
+        losses: The smoothed loss just before each update.
+        raw_losses: The same losses as they were measured.
+        mode: How the rates are spaced: "exponential" or "linear".
+        ended: Why the sweep ended: "complete", "still falling", "diverged", "non-finite" or
+            "stopped".
     """
 
     lrs: list[float] = attrs.field(repr=False)
@@ -75,11 +81,14 @@ class Sweep:
     def suggestion(
         self, method: str = DEFAULT_METHOD, skip_begin: int = 10, skip_end: int = 1
     ) -> float:
-        """Return a rate, from the finite points that the two counts leave.
+        """Return a learning rate, chosen among the points whose loss is finite.
 
-        "minimum" is a tenth of the rate at the lowest loss. "steepest" is where the loss falls
-        fastest. "valley" is where it is 40% of the way down to its bottom, but at most a
-        sixth of the rate there.
+        Args:
+            method: "minimum" is a tenth of the rate at the lowest loss. "steepest" is where the
+                loss falls fastest. "valley" is where it is 40% of the way down to its bottom, but
+                at most a sixth of the rate there.
+            skip_begin: How many of the first points to leave out.
+            skip_end: How many of the last points to leave out.
         """
         METHOD.check(method, "method", of="suggestion")
         options.count().check(skip_begin, "skip_begin", of="suggestion")
@@ -99,7 +108,12 @@ class Sweep:
         return METHODS[method](_Points(lrs, xs, losses, margins))
 
     def plot(self, suggest: bool = True, show: bool = False) -> Any:
-        """Return a matplotlib figure of the loss against the rate."""
+        """Return a matplotlib figure of the loss against the rate.
+
+        Args:
+            suggest: Whether to mark the suggested rate.
+            show: Whether to show the figure through pyplot too.
+        """
         options.flag().check(suggest, "suggest", of="plot")
         options.flag().check(show, "show", of="plot")
         try:

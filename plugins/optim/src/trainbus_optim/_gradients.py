@@ -18,6 +18,11 @@ class ClipGradients:
     """Clips each element to `value`, then the whole gradient to `norm`, whichever are given.
 
     Optimizers that share a loss are clipped together, by one norm.
+
+    Args:
+        norm: The largest norm that all the gradients together may have.
+        value: The largest absolute value that one element may have.
+        norm_type: Which norm: 2 is the Euclidean one, and `math.inf` the largest element.
     """
 
     name: ClassVar[str] = "clip-gradients"
