@@ -44,8 +44,8 @@ def main(arguments: Sequence[str]) -> None:
         + (", and the weights used for evaluation" if contents["evaluated"] else ""),
         "left out": (frozen := _frozen.left_out(contents, "state"))
         and f"{len(frozen)} frozen parameters",
-        "built with": (arguments := contents.get("hyperparameters"))
-        and ", ".join(f"{name}={value!r:.60}" for name, value in arguments["values"].items()),
+        "built with": (packed := contents.get("hyperparameters"))
+        and ", ".join(f"{name}={value!r:.60}" for name, value in packed["values"].items()),
         "optimizers": ", ".join(entry["type"] for entry in state["optimizers"]),
         "schedulers": ", ".join(entry["type"] for entry in state["schedulers"]),
         "plugins": ", ".join(f"{n} (v{entry['version']})" for n, entry in state["plugins"].items()),
