@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 __all__ = [
-    "evaluates_once", "gradients_of", "is_automatic", "is_sharded", "local_shard",
+    "evaluates_once", "gradients_of", "is_at_limit", "is_automatic", "is_sharded", "local_shard",
     "parameters_of", "printable", "uncompiled", "user_controls_gradients",
 ]  # fmt: skip
 
@@ -17,13 +17,26 @@ def is_automatic(model: object) -> bool:
     return bool(getattr(model, "automatic_optimization", True))
 
 
+def is_at_limit(trainer: Any) -> bool:
+    """Return whether training has reached `max_steps` or `max_epochs`, or is beyond either.
+
+    In `fit_end` it tells a fit that has run its course from one that was stopped early.
+    """
+    progress = trainer.progress
+    pairs = (progress.step, trainer.max_steps), (progress.epoch, trainer.max_epochs)
+    return any(limit is not None and done >= limit for done, limit in pairs)
+
+
 def user_controls_gradients(trainer: Any, model: object = None) -> bool:
     """Return whether the user's code decides when gradients are cleared and used.
 
     That is so under manual optimization, and when the model, a script or a plugin provides
     `optimizer_zero_grad` or `optimizer_step`, unless that plugin has the trait `standard_updates`.
     Gradients may then outlive a window, and a loss may reach the weights in a later one.
-    `model` is the trainer's own unless it is given.
+
+    Args:
+        trainer: The trainer.
+        model: The model to ask about. By default it is the trainer's own.
     """
     providers = (trainer.provider("optimizer_zero_grad"), trainer.provider("optimizer_step"))
     standard = all(provider.traits.standard_updates for provider in providers)

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from trainbus._errors import ConfigurationError
 
-__all__ = ["check_fit", "load", "parameter_names", "plain_name", "saved_order", "state_of"]
+__all__ = ["load", "plain_name", "saved_order", "state_of"]
 
 
 def plain_name(name: str) -> str:
@@ -33,7 +33,11 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 def load(model: nn.Module, saved: Mapping[str, Any], resized: Collection[str] = ()) -> None:
     """Load weights into `model`, or raise `ConfigurationError` before anything has changed.
 
-    `resized` names the buffers whose shapes training has changed. They take their saved shapes.
+    Args:
+        model: The model, which may have compiled parts.
+        saved: What `state_of` or `model.state_dict()` returned.
+        resized: The names of the buffers whose shapes training has changed. They take their saved
+            shapes.
     """
     values = {plain_name(key): value for key, value in saved.items()}
     check_fit(model, values, resized)
@@ -72,18 +76,24 @@ def check_fit(model: nn.Module, saved: Mapping[str, Any], resized: Collection[st
         )
 
 
-def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+def parameter_names(model: nn.Module, groups: Iterable[Mapping[str, Any]]) -> list[list[str]]:
     """Return the names of each group's parameters. Those outside the model are numbered."""
     names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
     outside = (f"<parameter {number} outside the model>" for number in itertools.count())
-    groups = (group["params"] for group in optimizer.param_groups)
-    return [[names.get(id(parameter)) or next(outside) for parameter in group] for group in groups]
+    return [[names.get(id(p)) or next(outside) for p in group["params"]] for group in groups]
 
 
 def saved_order(model: nn.Module, optimizer: Optimizer, entry: Mapping[str, Any]) -> list[Any]:
-    """Return the optimizer's parameters in the order of an entry of a state's "optimizers"."""
+    """Return the optimizer's parameters in the order that a saved state has them in.
+
+    Args:
+        model: The model, which gives the parameters their names.
+        optimizer: This run's optimizer.
+        entry: Its entry in the list `trainer.state_dict()["optimizers"]` of the saved run.
+    """
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    by_name = dict(zip(itertools.chain(*parameter_names(model, optimizer)), held, strict=True))
+    names = itertools.chain(*parameter_names(model, optimizer.param_groups))
+    by_name = dict(zip(names, held, strict=True))
     saved = list(itertools.chain(*entry.get("names", ())))
     return [by_name[name] for name in saved] if by_name.keys() == set(saved) else held
 
