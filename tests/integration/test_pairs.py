@@ -61,7 +61,16 @@ REFUSED = {
 }
 BATCHING = {"fast-loader", "micro-batch", "regroup"}
 TRACKERS = {"mlflow", "wandb"}
-LATER = {*BATCHING, "json-log", "loss-weight", "optuna", "profile", "run-record", "tensorboard", "time-limit"}
+LATER = {
+    *BATCHING,
+    "json-log",
+    "loss-weight",
+    "optuna",
+    "profile",
+    "run-record",
+    "tensorboard",
+    "time-limit",
+}
 """Most pairs with one of these run only among the slow tests."""
 DATA = rows(24, torch.float32)
 

@@ -22,6 +22,7 @@ _SECRET_NAME = re.compile(
     r"|(?<!(pad|eos|bos|unk|sep|cls|ask|end|art|top)[_-])token$"  # A tokenizer's are no secret.
 )
 _URL = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+(?:/|\s|$))\S*@|[^/\s]*@)?([^?\s]*)(?:\?\S*)?")
+_NO_SECRET = re.compile(r"|<.*>|\[[A-Z]+\]")  # That is how a tokenizer's special tokens look.
 _LEAST_SECRET_LENGTH = 8  # A shorter value of a variable, such as "1", would match ordinary text.
 
 
@@ -65,7 +66,7 @@ def without_credentials(value: Any, name: str = "") -> Any:
         if type(item) is str:
             for text in secrets:
                 item = item.replace(text, _HIDDEN)
-            return _HIDDEN if secret and item else _URL.sub(r"\1", item)
+            return _HIDDEN if secret and not _NO_SECRET.fullmatch(item) else _URL.sub(r"\1", item)
         if type(item) in (list, tuple):
             return type(item)(cleaned(part, secret) for part in item)
         if type(item) is dict:

@@ -171,6 +171,7 @@ def test_the_evaluations_take_the_runs_checkpoint(trainbus, job):
     [
         ("--model.hiden=3", "`model.init_args.hiden` is unknown. Did you mean 'hidden'?"),
         ("--model.hidden=1.5", "`model.init_args.hidden` is 1.5, which has the wrong type"),
+        ("--model={init_args: {hidden: }}", "model.init_args.hidden"),
         ("--trainer.max_epochs=many", "`trainer.max_epochs` is many"),
         ("--trainr={}", "`trainr` is unknown"),
         ("--trainer.disable=x", "`trainer.disable` is unknown"),
@@ -236,7 +237,11 @@ def test_the_help_and_the_printed_config_show_the_docstrings(trainbus):
 
 
 def test_every_plugin_can_be_given_and_its_printed_config_reads_back(trainbus):
-    names = metadata.entry_points(group="trainbus.plugins").names - {"lightning", "loss-weight", "optuna"}
+    names = metadata.entry_points(group="trainbus.plugins").names - {
+        "lightning",
+        "loss-weight",
+        "optuna",
+    }
     plugins = {}
     for name in sorted(names):
         options = inspect.signature(tb.load_plugin(name)).parameters.values()
@@ -253,8 +258,9 @@ def test_a_changed_config_keeps_the_earlier_one_and_neither_has_a_password(train
     resume = "--plugins.checkpoint.resume=true"
     trainbus("fit", "config.yaml", resume, "--model.label=https://me:hunter2@host/a")
     first = Path("runs/a/config.yaml").read_text()
-    assert "label: https://host/a" in first
-    trainbus("fit", "runs/a/config.yaml", "--trainer.max_epochs=3")
+    assert "hunter2" not in first + Path("runs/a/run.json").read_text()
+    assert "--model.init_args.label=" in trainbus("fit", "runs/a/config.yaml", status=1).err
+    trainbus("fit", "runs/a/config.yaml", "--trainer.max_epochs=3", "--model.label=again")
     assert Path("runs/a/config.1.yaml").read_text() == first
     assert [start["first_step"] for start in record()["starts"]] == [0, 8]
 

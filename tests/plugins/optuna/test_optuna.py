@@ -60,5 +60,7 @@ def test_a_metric_that_never_comes_or_a_missing_trial_is_an_error():
     with pytest.raises(tb.ConfigurationError, match=r"'val_los'.*\['val_loss'\]"):
         trainer.fit(Rising(), DATA, DATA)
     assert trainer.progress.epoch == 1
+    with pytest.raises(tb.ConfigurationError, match="no epoch value"):
+        tb.Trainer([Optuna(study_that_prunes_above(1).ask(), "a")], max_steps=1).fit(Rising(), DATA)
     with pytest.raises(tb.ConfigurationError, match="no trial on rank 0"):
         tb.Trainer([Optuna(None, "val_loss")], max_epochs=1).fit(Rising(), DATA, DATA)

@@ -18,7 +18,7 @@ from trainbus_config._merging import Config
 
 _PARTS = ("model", "data")
 _WRONG_TYPE = (
-    r"Expected an? (?P<types>\w+)\. Got value: (?P<value>.*)",
+    r"Expected an? (?P<types>\w+)\. Got value: ?(?P<value>.*)",
     r"Does not validate .*? Subtypes: \[(?P<types>[\w, ]*)\] .* Given value: (?P<value>.*)",
 )
 _MODULE_INIT = nn.Module.__init__  # It has `**kwargs`, only to refuse them.
@@ -47,7 +47,8 @@ class Job:
         for name, key in self._plugins.items():
             options = {} if plugins[name] is True else _section(plugins, name, "plugins.")
             self._add(f"plugins.{key}", tb.load_plugin(str(name)), options)
-        self._values = self._built = Namespace()
+        self._values: Any = None
+        self._built: Any = None
 
     def check(self) -> None:
         self._refuse_unknown_keys(self._config, "")
@@ -61,7 +62,7 @@ class Job:
 
     def resolved(self) -> Config:
         """Return the config with every default filled in, as plain data."""
-        dumped = YAML(typ="safe", pure=True).load(self._parser.dump(self._values, skip_unset=False))
+        dumped = YAML(typ="safe", pure=True).load(self._parser.dump(self._values, skip_unset=True))
         listed = {n: dumped.get("plugins", {}).get(key, {}) for n, key in self._plugins.items()}
         return {**dumped, "plugins": listed | dict.fromkeys(self._disabled, False)}
 
@@ -107,8 +108,8 @@ class Job:
         return factory if inspect.ismodule(factory) else factory(**self.arguments(key))
 
     def arguments(self, key: str) -> dict[str, Any]:
-        found = self._built.get(key, Namespace())
-        return found.as_dict() if isinstance(found, Namespace) else dict(found)
+        found = self._built.get(key, {})
+        return dict(found.as_dict() if isinstance(found, Namespace) else found)
 
     def _add_part(self, part: str) -> None:
         given = _section(self._config, part)

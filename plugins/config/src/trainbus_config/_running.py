@@ -7,14 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, set_parsing_settings
 
 import trainbus as tb
 from trainbus import settings
 from trainbus.storage import locate
 from trainbus_config._job import Job
 from trainbus_config._merging import merged
-from trainbus_config._saving import SavedConfig, as_yaml, run_directory, write_new
+from trainbus_config._saving import (
+    SavedConfig,
+    as_yaml,
+    refuse_removed_credentials,
+    run_directory,
+    write_new,
+)
 
 _SWITCHES = ("-h", "--help", "--print_config")
 _OWN_OPTIONS = {
@@ -26,6 +32,14 @@ _DATA_OF = {"validate": ("val",), "test": ("test",), "predict": ("predict", "tes
 
 
 def run(stage: str, description: str, arguments: Sequence[str]) -> None:
+    set_parsing_settings(unset_sentinel=True)  # Otherwise an empty value would suit every type.
+    try:
+        _run(stage, description, arguments)
+    finally:
+        set_parsing_settings(unset_sentinel=False)
+
+
+def _run(stage: str, description: str, arguments: Sequence[str]) -> None:
     files, overrides, switches = _split(arguments)
     names = _OPTIONS_OF.get(stage, ("weights",))
     own = {key: text for key, text in overrides if key in names}
@@ -45,6 +59,7 @@ def run(stage: str, description: str, arguments: Sequence[str]) -> None:
         return
     job.check()
     resolved = job.resolved()
+    refuse_removed_credentials(resolved)
     if switches:
         print(as_yaml(resolved, job.help_texts()), end="")
         return

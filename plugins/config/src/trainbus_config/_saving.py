@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, CommentedMap
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
 
 import trainbus as tb
 from trainbus.settings import hyperparameters_of, without_credentials
@@ -13,6 +14,8 @@ from trainbus.storage import Location, locate, unused_name
 from trainbus_config._merging import Config
 
 _FILE = "config.yaml"
+_REMOVED = "*** removed"
+_WITH_RUN_DIRECTORY = ("run-record", "checkpoint", "csv-log", "json-log", "tensorboard")
 
 
 def as_yaml(config: Config, comments: Mapping[str, str] | None = None) -> str:
@@ -32,10 +35,32 @@ def as_yaml(config: Config, comments: Mapping[str, str] | None = None) -> str:
     return stream.getvalue()
 
 
+def _marked(value: Any, cleaned: Any) -> Any:
+    """Return `cleaned`, with each string that has lost a credential marked as unfit to run."""
+    if isinstance(value, dict):
+        return {key: _marked(item, cleaned[key]) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_marked, value, cleaned))
+    if isinstance(value, str) and value != cleaned:
+        return f"{_REMOVED}: {cleaned}".removesuffix(": ***")
+    return value
+
+
+def refuse_removed_credentials(value: Any, key: str = "") -> None:
+    if isinstance(value, (dict, list)):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            refuse_removed_credentials(item, f"{key}.{name}" if isinstance(value, dict) else key)
+    elif isinstance(value, str) and value.startswith(_REMOVED):
+        raise tb.ConfigurationError(
+            f"`{key[1:]}` may have held a credential, so it was not saved. Give it again, as "
+            f"--{key[1:]}=VALUE."
+        )
+
+
 def run_directory(trainer: tb.Trainer) -> Location | None:
     """Return the folder of the record, or else that of the checkpoints or of a log."""
     plugins = trainer.plugins
-    for name in ("run-record", "checkpoint", *plugins):
+    for name in _WITH_RUN_DIRECTORY:
         if (directory := getattr(plugins.get(name), "directory", None)) is not None:
             return locate(directory, "directory")
     return None
@@ -60,7 +85,7 @@ class SavedConfig:
     name = "config"
 
     def __init__(self, resolved: Config) -> None:
-        self._config: Config = without_credentials(resolved)
+        self._config = resolved
         self._file: Location | None = None
 
     def fork(self) -> None:
@@ -73,7 +98,11 @@ class SavedConfig:
             trainer.notify("Nothing of this run is kept. Add `run-record` or `checkpoint`.")
             return
         self._file = directory / _FILE
-        write_new(trainer, self._file, as_yaml(self._config).encode())
+        write_new(
+            trainer,
+            self._file,
+            as_yaml(_marked(self._config, without_credentials(self._config))).encode(),
+        )
 
     @tb.hookimpl(optionalhook=True)
     def extra_hyperparameters(self, model: object) -> dict[str, Any]:

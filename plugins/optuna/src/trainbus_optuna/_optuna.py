@@ -8,6 +8,7 @@ import attrs
 
 import trainbus as tb
 from trainbus import options
+from trainbus.inspection import is_at_limit
 
 _TRIAL = options.Rule(
     lambda trial: hasattr(trial, "report") and hasattr(trial, "should_prune"),
@@ -84,15 +85,20 @@ class Optuna:
             and not self._reports
             and (self._validated or not trainer.loaders["validate"])
         ):
-            raise tb.ConfigurationError(
-                f"Optuna monitors {self.monitor!r}, which has no epoch value. The metrics are: "
-                f"{sorted(trainer.metrics) or 'none'}. Log it in validation or with on_epoch=True."
-            )
+            raise self._never_logged(trainer)
 
     @tb.hookimpl(trylast=True)
-    def fit_end(self) -> None:
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        if trainer.progress.step and not self._reports and is_at_limit(trainer):
+            raise self._never_logged(trainer)
         if self._verdict is not None:
             raise importlib.import_module("optuna").TrialPruned(self._verdict)
+
+    def _never_logged(self, trainer: tb.Trainer) -> tb.ConfigurationError:
+        return tb.ConfigurationError(
+            f"Optuna monitors {self.monitor!r}, which has no epoch value. The metrics are: "
+            f"{sorted(trainer.metrics) or 'none'}. Log it in validation or with on_epoch=True."
+        )
 
     def _report(self, trainer: tb.Trainer, value: float) -> None:
         prune = False

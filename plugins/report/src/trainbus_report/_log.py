@@ -101,6 +101,7 @@ class Log(RowWriter):
     def setup(self, trainer: tb.Trainer) -> None:
         self._trainer = weakref.ref(trainer)
         super().setup(trainer)
+        self._has_rows &= self._is_open
         for name, other in trainer.plugins.items():
             if other is not self and type(other) is type(self) and other.path == self.path:
                 raise tb.ConfigurationError(

@@ -19,7 +19,7 @@ def command() -> list[str]:
         if before.startswith("-") and "=" not in before and is_credential(before):
             words.append(word if word.startswith("--") else without_credentials(word, before))
         elif "=" in word and is_credential(name := word.partition("=")[0]):
-            words.append(f"{name}={without_credentials(word, name)}")
+            words.append(f"{name}={without_credentials(word.partition('=')[2], name)}")
         else:
             words.append(without_credentials(word))
     return words

@@ -16,6 +16,7 @@ import torch
 
 import trainbus as tb
 from trainbus import settings
+from trainbus.inspection import is_at_limit
 from trainbus.storage import URL
 
 _LIMITS = ("max_epochs", "max_steps", "validate_every", "limit_train_batches", "limit_val_batches")
@@ -54,9 +55,9 @@ def status_of(trainer: tb.Trainer, stage: str, error: BaseException | None) -> s
         return "pruned"
     if isinstance(error, Exception):
         return "failed"
-    progress = trainer.progress
-    at_limit = progress.step == trainer.max_steps or progress.epoch == trainer.max_epochs
-    if error is None and (stage != "fit" or (at_limit and not progress.unfinished)):
+    if error is None and (
+        stage != "fit" or (is_at_limit(trainer) and not trainer.progress.unfinished)
+    ):
         return "finished"
     return "interrupted" if error is not None or trainer.interrupted else "stopped"
 
@@ -117,11 +118,12 @@ def _options_of(plugin: object) -> dict[str, Any]:
             found |= plain(value)
         elif value is not _ABSENT and name not in ("name", "hyperparameters"):
             found[name] = plain(value)
-    return {**found, **plain(getattr(plugin, "recorded_options", {}))}
+    found.update(plain(getattr(plugin, "recorded_options", {})))
+    return found
 
 
 def _dotted(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping) and value:
             flat |= _dotted(value, f"{prefix}{name}.")
