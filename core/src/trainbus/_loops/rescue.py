@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError
 from trainbus._loops.open_epoch import open_epoch
+from trainbus._state.loaders import holds_workers
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
 from trainbus._traits import Traits
@@ -40,6 +41,8 @@ class Rescue:
     def __init__(self, state: RunState, bus: Bus) -> None:
         self._state, self._bus = state, bus
         self.wanted = any(bus.hook.ranks_all_gather(bool(bus.listeners("rescue_point"))))
+        cursor = state.training.cursor
+        self._workers_came_first = holds_workers(cursor.loader) and not cursor.used
         self._whole = False
         self._cut = False
         self._undo: list[Callable[[], object]] = []
@@ -130,7 +133,8 @@ class Rescue:
             # A signal has ended the workers, and the other ranks have begun one more window.
             if getattr(cursor.loader, "persistent_workers", False):
                 vars(cursor.loader)["_iterator"] = None
-                if state.progress.epoch:  # Only the first epoch draws a seed for such workers.
+                # Only the pass that starts such workers draws a seed, and this one did not.
+                if state.progress.epoch or self._workers_came_first:
                     with self._streams().preserved():
                         iter(cursor.loader)
             return fetch_window()
