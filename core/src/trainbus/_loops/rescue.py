@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError
 from trainbus._loops.open_epoch import open_epoch
-from trainbus._state.loaders import holds_workers
 from trainbus._state.rng import RandomStreams, same_state
 from trainbus._state.run_state import RunState
 from trainbus._traits import Traits
@@ -42,7 +41,8 @@ class Rescue:
         self._state, self._bus = state, bus
         self.wanted = any(bus.hook.ranks_all_gather(bool(bus.listeners("rescue_point"))))
         cursor = state.training.cursor
-        self._workers_came_first = holds_workers(cursor.loader) and not cursor.used
+        has_workers = getattr(cursor.loader, "_iterator", None) is not None
+        self._workers_came_first = has_workers and not cursor.used
         self._whole = False
         self._cut = False
         self._undo: list[Callable[[], object]] = []
