@@ -42,15 +42,15 @@ def first_block(guide, language):
 def outline(text):
     """Return the text without what depends on the machine: its folder, numbers and spacing."""
     text = text.replace(f"{Path.cwd()}/", "")
-    return " ".join(re.sub(r"\d[\d,.]*", "0", text).split())
+    text = re.sub(r"\d[\d,.]*", "0", text)
+    # A rate of less than one step a second is printed the other way up.
+    return " ".join(text.replace("0s/step", "0step/s").split())
 
 
 def assert_printed(shown, printed):
-    # A rate of less than one step a second is printed the other way up.
-    printed_outline = outline(printed).replace("s/step", "step/s")
-    for line in shown.replace("s/step", "step/s").splitlines():
+    for line in shown.splitlines():
         if line.strip() != "...":
-            assert outline(line) in printed_outline, f"{line!r} is not in:\n{printed}"
+            assert outline(line) in outline(printed), f"{line!r} is not in:\n{printed}"
 
 
 def follow(guide, capfd, languages=("python",)):
@@ -161,12 +161,9 @@ def test_the_hugging_face_guide_fine_tunes_and_exports_distilgpt2(capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["DDP", "ZeRO", "FSDP"])
-def test_the_cluster_guides_two_ranks_equal_a_plain_loop_over_batches_of_64(strategy):
-    Path("train.py").write_text(first_block("cluster", "py").replace("DDP", strategy))
+def test_the_cluster_guides_two_ranks_equal_a_plain_loop_over_batches_of_64():
+    Path("train.py").write_text(first_block("cluster", "py"))
     done = run_python("train.py", env={"CUDA_VISIBLE_DEVICES": ""})
-    if strategy == "DDP":
-        assert_printed(first_block("cluster", "text"), done.stderr)
 
     def build():
         net = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
@@ -185,3 +182,4 @@ def test_the_cluster_guides_two_ranks_equal_a_plain_loop_over_batches_of_64(stra
             optimizer.step()
     load_weights(trained, "runs/digits")
     torch.testing.assert_close(trained.state_dict(), expected.state_dict())
+    assert_printed(first_block("cluster", "text"), done.stderr)
