@@ -211,7 +211,7 @@ def test_checkpoints_that_cannot_be_used():
         "whole.ckpt": "beyond max_epochs=1",
         "plain.pt": "not a Lightning checkpoint",
         "best": "needs a ModelCheckpoint",
-        "hpc": "not supported",
+        "hpc": "found no hpc_ckpt",
     }
     for path, message in faults.items():
         with pytest.raises(tb.ConfigurationError, match=message):

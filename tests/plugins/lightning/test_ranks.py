@@ -122,6 +122,7 @@ def test_what_uneven_ranks_cannot_do_is_an_error_on_both(pair):
     assert in_ranks(pair, run) == [True, True]
 
 
+@pytest.mark.slow
 def test_a_script_starts_its_own_ranks_and_one_of_them_writes():
     script = write(
         Path("train.py"),

@@ -400,7 +400,7 @@ def test_the_trainers_attributes():
     assert ours.result == theirs.result
 
 
-def test_a_limit_can_be_lowered_during_a_fit_but_not_raised():
+def test_a_limit_can_be_lowered_or_raised_during_a_fit():
     def setting(limit):
         def on_train_epoch_end(self):
             self.trainer.fit_loop.max_epochs = limit
@@ -409,8 +409,15 @@ def test_a_limit_can_be_lowered_during_a_fit_but_not_raised():
 
     _, ours = compare(fitting(setting(2), max_epochs=5))
     assert ours.models[0].current_epoch == 2
-    with pytest.raises(ValueError, match="Raising `max_epochs`"):
-        trainer(max_epochs=1).fit(setting(2)(), loader())
+    _, ours = compare(fitting(setting(3), max_epochs=1))
+    assert ours.models[0].current_epoch == 3
+    late = variant(on_train_epoch_end=raise_max_steps)
+    with pytest.raises(ValueError, match="Raising `max_steps`"):
+        trainer(max_steps=6).fit(late(), loader())
+
+
+def raise_max_steps(model):
+    model.trainer.fit_loop.epoch_loop.max_steps += 1
 
 
 def test_sigterm_ends_the_fit_after_the_update_and_reaches_on_exception():

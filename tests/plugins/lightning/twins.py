@@ -1,5 +1,6 @@
 """Running one script under Lightning's trainer and under ours, and comparing all it sees."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -121,14 +122,23 @@ def _as_function(call, like):
     return function
 
 
+@contextlib.contextmanager
+def quiet(run=None):
+    """Ignore Lightning's advice about workers and the like, unless `run` is one of ours."""
+    with warnings.catch_warnings():
+        if run is None:
+            warnings.filterwarnings("ignore", module="lightning")
+        elif run.kind is pl.Trainer:
+            warnings.simplefilter("ignore")
+        yield
+
+
 def both(script, spy=True):
     """Return Lightning's run of `script(run)`, and ours."""
     runs = Run(pl.Trainer, spy), Run(trainbus_lightning.Trainer, spy)
     for run in runs:
         pl.seed_everything(7, verbose=False)
-        with warnings.catch_warnings():
-            if run.kind is pl.Trainer:
-                warnings.simplefilter("ignore")  # its advice about workers and the like
+        with quiet(run):
             run.result = script(run)
         run.next_draw = torch.rand(()).item()
     return runs

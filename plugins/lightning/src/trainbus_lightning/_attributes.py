@@ -1,5 +1,6 @@
 """The trainer's attributes, which modules, callbacks and the run itself read."""
 
+import datetime
 import os
 from typing import Any
 
@@ -10,24 +11,41 @@ from trainbus_lightning._session import Session
 from trainbus_lightning._source import Count
 
 
+def _stage_flag(stage: str) -> Any:
+    """Return a property that is true in one stage. Assigning it enters or leaves the stage."""
+
+    def read(self: "Attributes") -> bool:
+        current = self._session.state.stage
+        return current is not None and current.value == stage
+
+    def write(self: "Attributes", value: bool) -> None:
+        if value:
+            self._session.set_stage(stage)
+        elif read(self):
+            self._session.state.stage = None
+
+    return property(read, write)
+
+
 class Attributes(PartialAPI):
     """Each has the meaning that it has on Lightning's trainer. A subclass may override it."""
 
     _session: Session
 
-    # Flags, which users may also set
+    # Flags, which users may also set. Those with a value hide a property of Lightning's Trainer.
 
     callbacks: list[Any]
-    loggers: list[Any]
-    max_epochs: int | None
-    min_epochs: int | None
-    max_steps: int
-    min_steps: int | None
+    loggers: list[Any] = []  # noqa: RUF012 (each trainer gets its own)
+    max_epochs: int | None = None
+    min_epochs: int | None = None
+    max_steps: int = -1
+    min_steps: int | None = None
     limit_train_batches: int | float
     limit_val_batches: int | float
+    overfit_batches: int | float
     check_val_every_n_epoch: int | None
-    val_check_interval: int | float
-    val_check_batch: int | float
+    val_check_interval: int | float | datetime.timedelta
+    val_check_batch: int | float | None
     num_sanity_val_steps: int | float
     log_every_n_steps: int
     accumulate_grad_batches: int
@@ -36,10 +54,16 @@ class Attributes(PartialAPI):
     reload_dataloaders_every_n_epochs: int
     enable_autolog_hparams: bool
     fast_dev_run: int | bool
+    profiler: Any
     should_stop: bool
     datamodule: Any
-    ckpt_path: str | os.PathLike[str] | None
-    default_root_dir: str
+    ckpt_path: str | os.PathLike[str] | None = None
+    default_root_dir: str = ""
+
+    @property
+    def _val_check_time_interval(self) -> float | None:
+        interval = self.val_check_interval  # ModelCheckpoint asks whether it is a time.
+        return interval.total_seconds() if isinstance(interval, datetime.timedelta) else None
 
     # Counters
 
@@ -62,29 +86,15 @@ class Attributes(PartialAPI):
     def state(self) -> Any:
         return self._session.state
 
-    @property
-    def training(self) -> bool:
-        return self._is_in("train")
-
-    @property
-    def sanity_checking(self) -> bool:
-        return self._is_in("sanity_check")
-
-    @property
-    def validating(self) -> bool:
-        return self._is_in("validate")
-
-    @property
-    def testing(self) -> bool:
-        return self._is_in("test")
-
-    @property
-    def predicting(self) -> bool:
-        return self._is_in("predict")
+    training: bool = _stage_flag("train")
+    sanity_checking: bool = _stage_flag("sanity_check")
+    validating: bool = _stage_flag("validate")
+    testing: bool = _stage_flag("test")
+    predicting: bool = _stage_flag("predict")
 
     @property
     def evaluating(self) -> bool:
-        return self._is_in("sanity_check", "validate", "test")
+        return self.sanity_checking or self.validating or self.testing
 
     @property
     def interrupted(self) -> bool:
@@ -98,10 +108,6 @@ class Attributes(PartialAPI):
     def enable_validation(self) -> bool:
         return self._session.validates and self.limit_val_batches > 0
 
-    def _is_in(self, *stages: str) -> bool:
-        stage = self._session.state.stage
-        return stage is not None and stage.value in stages
-
     # The model and its optimizers
 
     @property
@@ -113,6 +119,10 @@ class Attributes(PartialAPI):
     @property
     def optimizers(self) -> list[Any]:
         return self._session.optimizers.raw
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Any]) -> None:
+        self.strategy.optimizers = optimizers
 
     @property
     def lr_scheduler_configs(self) -> list[Any]:
@@ -259,6 +269,6 @@ class Attributes(PartialAPI):
         return len(self._session.hardware.device_ids)
 
     def _ranks_per_node(self) -> int:
-        if self._session.hardware.ddp is not None:
+        if self._session.hardware.plugin is not None:
             return self.num_devices
         return int(os.environ.get("LOCAL_WORLD_SIZE") or self.world_size)

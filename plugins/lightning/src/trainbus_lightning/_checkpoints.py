@@ -1,19 +1,15 @@
 """Checkpoints in Lightning's format."""
 
 import copy
-import os
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
-
-import torch
 
 import trainbus as tb
 from trainbus.inspection import is_automatic
-from trainbus_lightning import _counters
+from trainbus_lightning import _counters, _deepspeed, _slurm
 from trainbus_lightning._callbacks import of_kind
-from trainbus_lightning._library import unsupported
+from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._session import Session
 
 Checkpoint = dict[str, Any]
@@ -22,24 +18,32 @@ _SCALER = "MixedPrecision"
 _PLUGINS = "trainbus_plugins"
 
 
-def dump(session: Session, weights_only: bool) -> Checkpoint:
-    module, datamodule, counters = session.module, session.trainer.datamodule, session.counters
+def loops(session: Session) -> dict[str, Any]:
     loaders = [loader.state_dict() for loader in session.sources["train"].stateful()]
+    return _counters.as_loops(session.counters, is_automatic(session.module), loaders)
+
+
+def dump(session: Session, weights_only: bool | None = None) -> Checkpoint:
+    module, datamodule, counters = session.module, session.trainer.datamodule, session.counters
+    strategy = session.strategy
     checkpoint: Checkpoint = {
         "epoch": counters.epoch,
         "global_step": counters.global_step,
         "pytorch-lightning_version": session.library.get("__version__"),
-        "state_dict": module.state_dict(),
-        "loops": _counters.as_loops(counters, is_automatic(module), loaders),
+        "state_dict": strategy.lightning_module_state_dict(),
+        "loops": loops(session),
     }
     if not weights_only:
         states = ((c.state_key, c.state_dict()) for c in session.trainer.callbacks)
         checkpoint["callbacks"] = {key: state for key, state in states if state}
-        checkpoint["optimizer_states"] = [o.state_dict() for o in session.optimizers.raw]
+        if session.deepspeed is None:
+            checkpoint["optimizer_states"] = [
+                *map(strategy.optimizer_state, session.optimizers.raw)
+            ]
         checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in session.optimizers.configs]
         if (mixed := session.precision.plugin) is not None and (scaler := mixed.state_dict()):
             checkpoint[_SCALER] = scaler
-    if plugins := {name: p.state_dict() for name, p in _stateful_plugins(session).items()}:
+    if plugins := {name: p.state_dict() for name, p in stateful_plugins(session).items()}:
         checkpoint[_PLUGINS] = plugins
     for owner in (module, datamodule):
         if owner is not None and owner.hparams:
@@ -62,7 +66,7 @@ def _hyperparameters(owner: Any) -> Checkpoint:
     return found
 
 
-def _stateful_plugins(session: Session) -> dict[str, Any]:
+def stateful_plugins(session: Session) -> dict[str, Any]:
     """Return the user's trainbus plugins that training depends on. A logger is not one."""
     return {
         name: plugin
@@ -73,31 +77,17 @@ def _stateful_plugins(session: Session) -> dict[str, Any]:
     }
 
 
-def checkpoint_io(session: Session) -> Any:
-    return session.library.get("plugins.io.TorchCheckpointIO")()
-
-
-def save(session: Session, path: Any, weights_only: bool) -> None:
-    checkpoint = dump(session, weights_only)
-    if session.engine.rank == 0 and "://" in str(path):
-        checkpoint_io(session).save_checkpoint(checkpoint, path)
-    elif session.engine.rank == 0:
-        _write(checkpoint, Path(path).expanduser())
-    session.trainer.strategy.barrier()
-
-
-def _write(checkpoint: Checkpoint, path: Path) -> None:
-    """Replace the file whole, or raise and leave it as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def save(session: Session, path: Any, weights_only: bool, storage_options: Any) -> None:
+    checkpoint, first = dump(session, weights_only), session.trainer.is_global_zero
+    beside = session.deepspeed is not None and not weights_only
+    if beside:
+        checkpoint[_deepspeed.KEY] = _deepspeed.save_state(session, path)
+    session.strategy.save_checkpoint(checkpoint, path, storage_options=storage_options)
+    if session.state.status != "running":  # No end of a run will report a failure.
+        session.files.wait()
+    if beside and first:
+        _deepspeed.remove_state(path, keep=checkpoint[_deepspeed.KEY]["tag"])
+    session.strategy.barrier()
 
 
 def locate(session: Session, wanted: Any) -> Any:
@@ -106,14 +96,14 @@ def locate(session: Session, wanted: Any) -> Any:
     if wanted == "best":
         if path := getattr(trainer.checkpoint_callback, "best_model_path", None):
             return path
-        raise tb.ConfigurationError(
+        raise refusal(
             'ckpt_path="best" needs a ModelCheckpoint that has saved a file, and there is none. '
             "Pass a path, or pass the model to use the weights that it has."
         )
     if wanted == "last":
         paths = [c.ckpt_path for c in of_kind(trainer.callbacks, "OnExceptionCheckpoint")]
         for callback in of_kind(trainer.callbacks, "ModelCheckpoint"):
-            paths += callback._find_last_checkpoints(trainer)  # noqa: SLF001
+            paths += _last_checkpoints(callback, trainer)
         system = session.library.fabric("utilities.cloud_io.get_filesystem")
         if found := [path for path in paths if system(path).exists(path)]:
             return max(found, key=lambda path: system(path).modified(path))
@@ -123,17 +113,30 @@ def locate(session: Session, wanted: Any) -> Any:
             stacklevel=5,
         )
         return None
-    if wanted == "hpc" or str(wanted).partition(":")[0] == "registry":
-        raise unsupported(f"ckpt_path={wanted!r}", 'Give a path, "best" or "last".')
+    if wanted == "hpc":
+        if path := _slurm.latest_checkpoint(trainer.default_root_dir):
+            return path
+        raise refusal(
+            f'ckpt_path="hpc" found no hpc_ckpt_*.ckpt in {trainer.default_root_dir}. Leave it '
+            "out: a job that SLURM has requeued resumes by itself."
+        )
+    if str(wanted).partition(":")[0] == "registry":
+        raise unsupported(f"ckpt_path={wanted!r}", 'Give a path, a URL, "best" or "last".')
     return wanted
 
 
+def _last_checkpoints(callback: Any, trainer: Any) -> list[str]:
+    """Lightning finds these in the callback's file system, but drops the scheme of a URL."""
+    found, system = callback._find_last_checkpoints(trainer), callback._fs  # noqa: SLF001
+    local = "file" in system.protocol
+    return [path if local else system.unstrip_protocol(path) for path in found]
+
+
 def read(session: Session, path: Any, weights_only: bool | None) -> Checkpoint:
-    options = {} if weights_only is None else {"weights_only": weights_only}
     with session.library.get("utilities.migration.pl_legacy_patch")():
-        checkpoint = checkpoint_io(session).load_checkpoint(path, **options)
+        checkpoint = session.strategy.load_checkpoint(path, weights_only=weights_only)
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise tb.ConfigurationError(
+        raise refusal(
             f'{path} is not a Lightning checkpoint: it has no "state_dict". To load plain weights, '
             "call `model.load_state_dict`."
         )
@@ -142,12 +145,33 @@ def read(session: Session, path: Any, weights_only: bool | None) -> Checkpoint:
     return migrated
 
 
+def restore(session: Session, checkpoint_path: Any, weights_only: bool | None = None) -> None:
+    """Be `_checkpoint_connector.restore`, which loads a checkpoint outside a run."""
+    _check_idle(session)
+    session.trainer.ckpt_path = session.loaded_path = checkpoint_path
+    checkpoint = read(session, checkpoint_path, weights_only)
+    restore_objects(session, checkpoint)
+    if session.fitting:
+        restore_training(session, checkpoint)
+
+
+def restore_loop(session: Session, state_dict: Checkpoint) -> None:
+    """Be `fit_loop.load_state_dict`."""
+    _check_idle(session)
+    session.counters = _counters.from_loop(state_dict, session.trainer.max_steps != -1)
+
+
+def _check_idle(session: Session) -> None:
+    if session.engine.stage is not None:
+        raise unsupported("Restoring the trainer while its loop runs", "Pass `ckpt_path` to `fit`.")
+
+
 def restore_objects(session: Session, checkpoint: Checkpoint) -> None:
     """Load the module, the data module and the callbacks."""
     module, trainer = session.module, session.trainer
     datamodule, callbacks = trainer.datamodule, trainer.callbacks
     session.calls.emit("on_load_checkpoint", checkpoint, to="module")
-    module.load_state_dict(checkpoint["state_dict"], strict=getattr(module, "strict_loading", True))
+    session.strategy.load_model_state_dict(checkpoint, getattr(module, "strict_loading", True))
     if datamodule is not None and (key := type(datamodule).__qualname__) in checkpoint:
         datamodule.load_state_dict(checkpoint[key])
     session.plugin_states = checkpoint.get(_PLUGINS, {})
@@ -168,7 +192,7 @@ def restore_objects(session: Session, checkpoint: Checkpoint) -> None:
 def restore_plugins(session: Session) -> None:
     """Load the user's trainbus plugins, once the run has set them up."""
     states, session.plugin_states = session.plugin_states, {}
-    plugins = _stateful_plugins(session) if states else {}
+    plugins = stateful_plugins(session) if states else {}
     for name, state in states.items():
         if name in plugins:
             plugins[name].load_state_dict(state)
@@ -183,27 +207,41 @@ def restore_plugins(session: Session) -> None:
 def restore_training(session: Session, checkpoint: Checkpoint) -> None:
     """Load the optimizers, the schedulers and the counters."""
     trainer, optimizers = session.trainer, session.optimizers
-    if "optimizer_states" not in checkpoint:
-        raise tb.ConfigurationError(
+    if session.hardware.plugin == "deepspeed" and "lr_schedulers" in checkpoint:
+        session.deepspeed_to_load = _deepspeed.find_state(session, checkpoint)
+    elif _deepspeed.KEY in checkpoint:
+        raise refusal(
+            f"The optimizer's state for {trainer.ckpt_path} is in DeepSpeed's own files. Resume "
+            "with the same `strategy`, or start afresh from `load_from_checkpoint`."
+        )
+    elif "optimizer_states" not in checkpoint:
+        raise refusal(
             f"{trainer.ckpt_path} holds weights only, so training cannot resume from it. Start "
             "afresh from `load_from_checkpoint`, or save with save_weights_only=False."
         )
     counters = _counters.from_checkpoint(checkpoint, by_steps=trainer.max_steps != -1)
-    if trainer.max_epochs != -1 and checkpoint["epoch"] > trainer.max_epochs:
-        raise tb.ConfigurationError(
+    if trainer.max_epochs not in (-1, None) and checkpoint["epoch"] > trainer.max_epochs:
+        raise refusal(
             f"The checkpoint is from epoch {checkpoint['epoch']}, beyond "
             f"max_epochs={trainer.max_epochs}. Raise the limit."
         )
-    schedulers = [config.scheduler for config in optimizers.configs]
-    for key, targets in (("optimizer_states", optimizers.raw), ("lr_schedulers", schedulers)):
-        if len(saved := checkpoint.get(key, ())) != len(targets):
-            warnings.warn(
-                f"The checkpoint has {len(saved)} {key}, and this run has {len(targets)}. They "
-                "are matched in order.",
-                stacklevel=5,
-            )
-        for target, state in zip(targets, saved, strict=False):
-            target.load_state_dict(state)
+    if session.deepspeed_to_load is None:
+        _check_count(checkpoint, "optimizer_states", optimizers.raw)
+        session.strategy.load_optimizer_state_dict(checkpoint)
+    # StochasticWeightAveraging takes its scheduler out, and restores it by itself.
+    if optimizers.configs or not of_kind(trainer.callbacks, "StochasticWeightAveraging"):
+        _check_count(checkpoint, "lr_schedulers", optimizers.configs)
+    for config, state in zip(optimizers.configs, checkpoint.get("lr_schedulers", ()), strict=False):
+        config.scheduler.load_state_dict(state)
     if session.precision.plugin is not None and _SCALER in checkpoint:
         session.precision.plugin.load_state_dict(checkpoint[_SCALER])
     session.counters = counters
+
+
+def _check_count(checkpoint: Checkpoint, key: str, targets: list[Any]) -> None:
+    if len(saved := checkpoint.get(key, ())) != len(targets):
+        warnings.warn(
+            f"The checkpoint has {len(saved)} {key}, and this run has {len(targets)}. They are "
+            "matched in order.",
+            stacklevel=6,
+        )

@@ -39,22 +39,40 @@ class Counters:
         return self.epoch_phase == STARTED and self.is_last_batch
 
 
+@attrs.define
+class BatchCounts:
+    """Counts one loop's batches: all of them, and those of its latest pass."""
+
+    total: int = 0
+    current: int = 0
+    phase: int = COMPLETED
+    is_last_batch: bool = False
+
+    def state(self) -> dict[str, Any]:
+        counts = _progress(_tracker(self.total, self.phase), _tracker(self.current, self.phase))
+        return counts | {"is_last_batch": self.is_last_batch}
+
+
+def epoch_progress(counters: Counters) -> dict[str, Any]:
+    epochs = _tracker(counters.epoch + (counters.epoch_phase != COMPLETED), counters.epoch_phase)
+    return _progress(epochs, epochs)
+
+
+def batch_progress(counters: Counters) -> dict[str, Any]:
+    phase, in_epoch = counters.batch_phase, counters.batch_idx + 1
+    return BatchCounts(counters.batches, in_epoch, phase, counters.is_last_batch).state()
+
+
 def as_loops(counters: Counters, automatic: bool, loaders: list[Any]) -> dict[str, Any]:
     """Return the state from which Lightning's own trainer carries on at this place."""
-    begun = counters.epoch + (counters.epoch_phase != COMPLETED)
-    epochs = _tracker(begun, counters.epoch_phase)
     steps = {"ready": counters.global_step, "completed": counters.global_step}
     none = dict.fromkeys(steps, 0)
     updates = steps if automatic else none
     fit_loop = {
         "state_dict": {"combined_loader": loaders} if loaders else {},
-        "epoch_progress": _progress(epochs, epochs),
+        "epoch_progress": epoch_progress(counters),
         "epoch_loop.state_dict": {"_batches_that_stepped": counters.windows},
-        _BATCHES: {
-            "total": _tracker(counters.batches, counters.batch_phase),
-            "current": _tracker(counters.batch_idx + 1, counters.batch_phase),
-            "is_last_batch": counters.is_last_batch,
-        },
+        _BATCHES: batch_progress(counters),
         _AUTOMATIC: {
             "optimizer": {
                 "step": _progress(updates, none),
@@ -96,6 +114,13 @@ def from_checkpoint(checkpoint: Mapping[str, Any], by_steps: bool) -> Counters:
         if epochs["completed"] < epochs["started"]:
             counters.epoch_phase = STARTED
     return counters
+
+
+def from_loop(loop: Mapping[str, Any], by_steps: bool) -> Counters:
+    """Return the counters to carry on from, given only the state of Lightning's fit loop."""
+    steps = (loop[_AUTOMATIC]["optimizer"]["step"], loop[_MANUAL])
+    step = max(each["total"]["completed"] for each in steps)
+    return from_checkpoint({"global_step": step, "loops": {"fit_loop": loop}}, by_steps)
 
 
 def loader_states(checkpoint: Mapping[str, Any]) -> list[Any]:

@@ -7,18 +7,20 @@ from typing import Any
 from torch import nn
 
 import trainbus as tb
-from trainbus_lightning import _checkpoints, _transfer, _updates
+from trainbus_lightning import _checkpoints, _profiling, _transfer, _updates
 from trainbus_lightning._callbacks import of_kind
-from trainbus_lightning._counters import Counters
+from trainbus_lightning._counters import BatchCounts, Counters
+from trainbus_lightning._deepspeed import DeepSpeedFit
+from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._evaluation import Evaluation
-from trainbus_lightning._library import plugin_named, unsupported
+from trainbus_lightning._library import plugin_named
 from trainbus_lightning._log import HeldLogs
 from trainbus_lightning._metric_store import MetricStore
-from trainbus_lightning._session import Session
+from trainbus_lightning._session import Predictions, Session
 from trainbus_lightning._training import Training
+from trainbus_lightning._without_backward import WithoutBackward
 
-_LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
-# A `.ckpt` file would hold only rank 0's shard of what these spread over the ranks.
+# Only through `strategy=` does a `.ckpt` file get what these spread over the ranks.
 _SHARDING = frozenset({"zero", "fsdp", "deepspeed"})
 
 
@@ -40,7 +42,8 @@ class EngineTracker:
         session.engine = trainer
         self._parameters = set(map(id, model.parameters()))
         if stage == "fit" and trainer.is_fork:
-            undo.enter_context(_sweeping(session))
+            if not session.sweeping:
+                undo.enter_context(trial_run(session))
         elif stage == "fit" and session.trainer.max_epochs == -1:
             trainer.max_epochs = None  # The limit was only set because trainbus requires one.
 
@@ -66,47 +69,69 @@ class EngineTracker:
 
 
 @contextlib.contextmanager
-def _sweeping(session: Session) -> Iterator[None]:
-    """Train without callbacks, loggers, schedulers or limits, and then restore the counters."""
+def changed(owner: object, values: Mapping[str, Any]) -> Iterator[None]:
+    """Set these attributes for the length of the block."""
+    before = {name: vars(owner)[name] for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+
+
+@contextlib.contextmanager
+def trial_run(session: Session) -> Iterator[None]:
+    """Run without callbacks, loggers, schedulers or limits, and then restore the run's place."""
     trainer = session.trainer
     dummies = [session.library.get("loggers.logger.DummyLogger")()] if trainer.loggers else []
-    changes: list[tuple[object, dict[str, Any]]] = [
-        (trainer, {"callbacks": [], "loggers": dummies, "should_stop": False}),
-        (session, {"counters": Counters(), "metrics": MetricStore(session.engine.device)}),
-        (session, {"optimizers": session.optimizers, "epoch_aborted": False, "sweeping": True}),
-        (trainer, {"accumulate_grad_batches": trainer.accumulate_grad_batches}),
-    ]
-    with contextlib.ExitStack() as undo:
-        undo.callback(session.calls.clear_cache)
-        for owner, values in changes:
-            undo.callback(vars(owner).update, {name: vars(owner)[name] for name in values})
-            vars(owner).update(values)
+    of_trainer = {"callbacks": [], "loggers": dummies, "should_stop": False}
+    of_trainer["accumulate_grad_batches"] = trainer.accumulate_grad_batches
+    kept = ("optimizers", "epoch_length", "restarting", "validated_at", "eval_results")
+    of_session = {name: vars(session)[name] for name in kept} | {
+        "counters": Counters(),
+        "evaluated": {fn: BatchCounts() for fn in session.evaluated},
+        "metrics": MetricStore(session.engine.device),
+        "predictions": Predictions(),
+        "epoch_aborted": False,
+        "loaders_restored": False,
+        "sweeping": True,
+    }
+    with changed(trainer, of_trainer), changed(session, of_session):
         session.sources["train"].close()
         session.calls.clear_cache()
-        yield
+        try:
+            yield
+        finally:
+            session.sources["train"].close()
+            session.calls.clear_cache()
 
 
-def build(session: Session) -> tb.Trainer:
-    """Return a trainer for the session's module. Without a module, this checks the plugins."""
-    given, module = session.plugins, session.module
-    if others := [p for p in given if type(p).__module__.startswith(_LIGHTNING_PACKAGES)]:
-        raise unsupported(
-            f"Lightning's plugin {type(others[0]).__name__}", "`plugins=` takes trainbus's."
-        )
+def scratch(session: Session) -> tb.Trainer:
+    """Return a trainer for the sanity check, of which the run's own logs must see nothing."""
+    if session.hardware.plugin != "deepspeed":
+        return session.engine.fork()
+    with changed(session, {"plugins": [], "progress_bar": False}):  # DeepSpeed cannot be forked.
+        return build(session, session.module)
+
+
+def build(session: Session, module: Any) -> tb.Trainer:
+    """Return a trainer for the session's module. With None for it, this checks the plugins."""
+    given = session.plugins
     names = {p if isinstance(p, str) else getattr(p, "name", None) for p in given}
     if sharding := _SHARDING.intersection(names):
         raise unsupported(
-            f"The plugin {min(sharding)!r}",
-            'Use strategy="ddp", or port the module to `trainbus.Module`.',
+            f"The plugin {min(sharding)!r} in `plugins=`",
+            'Use strategy="fsdp" or "deepspeed", or port the module to `trainbus.Module`.',
         )
-    asked = {"precision": session.precision.plugin, "ddp": session.hardware.ddp}
+    asked = {"precision": session.precision.plugin, "ddp": session.hardware.plugin}
     for name, flag in (("precision", "`precision`"), ("ddp", "`strategy` or `devices`")):
         if name in names and asked[name] is not None:
-            raise tb.ConfigurationError(f"{flag} adds the plugin {name!r}, and so does `plugins=`.")
+            raise refusal(f"{flag} adds the plugin {name!r}, and so does `plugins=`.")
     plugins: list[object] = []
     if module is not None:
         plugins += [EngineTracker(session), Evaluation(session)]
-        plugins += [Training(session), *_updates.plugins(session)] if session.fitting else []
+        plugins += _training_plugins(session) if session.fitting else []
+        plugins += [_profiling.Profiling(session.trainer)] * _profiling.is_on(session.trainer)
         plugins += [_transfer.Transfer(session)] if _transfer.is_needed(session) else []
         plugins += [HeldLogs()] if "compile" in names else []
     if "metrics" not in names:
@@ -118,11 +143,22 @@ def build(session: Session) -> tb.Trainer:
     own_bar = of_kind(session.trainer.callbacks, "ProgressBar")
     quiet = (own_bar or not session.progress_bar) and "progress" not in names and _has_progress()
     return tb.Trainer(
-        [*plugins, *session.hardware.plugins(module), *given],
+        [*plugins, *session.hardware.plugins(module, session.trainer.gradient_clip_val), *given],
         fast_dev_run=session.trainer.fast_dev_run,
         device=session.hardware.device,
         disable=["progress"] if quiet else [],
     )
+
+
+def _training_plugins(session: Session) -> list[object]:
+    if session.hardware.plugin == "deepspeed":
+        return [Training(session), DeepSpeedFit(session)]
+    averages = of_kind(session.trainer.callbacks, "StochasticWeightAveraging")
+    return [
+        Training(session),
+        *_updates.plugins(session),
+        *[WithoutBackward(session)] * bool(averages),
+    ]
 
 
 def _has_progress() -> bool:

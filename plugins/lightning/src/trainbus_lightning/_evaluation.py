@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -10,9 +11,10 @@ import torch
 from torch import nn
 
 import trainbus as tb
+from trainbus_lightning._counters import COMPLETED, PROCESSED, READY, STARTED, BatchCounts
 from trainbus_lightning._library import overrides
 from trainbus_lightning._loading import LoaderView, load
-from trainbus_lightning._log import loader_name, write_to_loggers
+from trainbus_lightning._log import dropped_logs, loader_name, write_to_loggers
 from trainbus_lightning._metric_store import Scope
 from trainbus_lightning._module_checks import STAGES, check_loader_argument, wants_batch_idx
 from trainbus_lightning._samplers import Recorder
@@ -44,6 +46,11 @@ class Evaluation:
         self._modes: dict[nn.Module, bool] = {}
         self._output: Any = None
         self._logged_batches: collections.Counter[int] = collections.Counter()
+        self._counts = BatchCounts()
+        self._batches: Count = 0
+
+    def fork(self) -> "Evaluation":
+        return Evaluation(self._session)
 
     @tb.provides(default=True)
     def isolate_random(self) -> contextlib.AbstractContextManager[object]:
@@ -56,7 +63,9 @@ class Evaluation:
         self._stage = STAGES[prefix]
         self._source = session.sources[prefix]
         self._takes_batch_idx = wants_batch_idx(getattr(model, f"{self._stage}_step"))
-        alone = not session.fitting and trainer.world_size == 1
+        alone = not (session.fitting or session.hardware.shards) and trainer.world_size == 1
+        self._counts = session.evaluated[state.fn.value]
+        self._counts.current, self._counts.phase, self._counts.is_last_batch = 0, COMPLETED, False
         self._inference_mode = session.inference_mode and alone
         stage, scope = state.stage, metrics.scope
         metrics.enter(None if prefix == "predict" else Scope(training=False))
@@ -81,16 +90,20 @@ class Evaluation:
             state.stage = stage
 
     def evaluation_start(self, model: nn.Module) -> None:
-        calls = self._session.calls
+        calls, trainer = self._session.calls, self._session.trainer
         if overrides(model, hook := f"on_{self._stage}_model_eval"):
             set_modes(self._modes)  # The hook replaces trainbus's call of `eval()`.
             calls.module(hook)
         calls.emit(f"on_{self._stage}_start")
         calls.emit(f"on_{self._stage}_epoch_start")
+        sanity = trainer.sanity_checking
+        self._batches = sum(trainer.num_sanity_val_batches if sanity else self._source.counts)
 
     def eval_batch_start(self, batch: Any, batch_idx: int) -> None:
         session, metrics = self._session, self._session.metrics
-        session.ranks_in_step, session.eval_batch_idx = self._source.same_on_all_ranks, batch_idx
+        session.ranks_in_step, counts = self._source.same_on_all_ranks, self._counts
+        counts.total, counts.current, counts.phase = counts.total + 1, counts.current + 1, READY
+        counts.is_last_batch = counts.current == self._batches
         if metrics.scope is None:
             self._record_indices(batch_idx)
         else:
@@ -98,11 +111,15 @@ class Evaluation:
                 metrics.switch_loader(session.loader_idx)
             metrics.scope.in_batches, metrics.batch, metrics.batch_size = True, batch, None
         session.calls.emit(f"on_{self._stage}_batch_start", batch, batch_idx, *self._loader_idx())
+        counts.phase = STARTED
 
     @tb.provides
     def validation_step(self, batch: Any, batch_idx: int) -> object:
         indices = (batch_idx,) if self._takes_batch_idx else ()
         arguments = (batch, *indices, *self._loader_idx())
+        if self._session.engine.updates.replaying:  # This rank only keeps the others company.
+            with dropped_logs(self._session.module):
+                return self._session.calls.step(f"{self._stage}_step", *arguments)
         with torch.inference_mode() if self._inference_mode else contextlib.nullcontext():
             self._output = self._session.calls.step(f"{self._stage}_step", *arguments)
         # trainbus would keep a second copy of all predictions, and send it to every rank.
@@ -113,9 +130,11 @@ class Evaluation:
     def eval_batch_end(self, batch: Any, batch_idx: int) -> None:
         session, output, self._output = self._session, self._output, None
         index, predictions = session.loader_idx, session.predictions
+        self._counts.phase = PROCESSED
         session.calls.emit(
             f"on_{self._stage}_batch_end", output, batch, batch_idx, *self._loader_idx()
         )
+        self._counts.phase = COMPLETED
         if self._stage == "predict":
             if predictions.keep:
                 move = session.library.fabric("utilities.apply_func.move_data_to_device")
@@ -124,6 +143,9 @@ class Evaluation:
             session.counters.validated |= session.fitting
             write_to_loggers(session, step=self._logged_batches[index])
             self._logged_batches[index] += 1
+            # A trainbus plugin may have swapped other weights in for the validation.
+            if session.requeue.armed and session.ranks_in_step and not session.plugins:
+                session.save_if_requeued()
         session.sigterm.check()
 
     @tb.hookimpl(specname="evaluation_end")
@@ -149,6 +171,7 @@ class Evaluation:
         self._modes = modes_of(session.module)
         if metrics.scope is not None:
             metrics.restart_scope()
+        session.validated_at = time.monotonic()
         return result
 
     def _loader_idx(self) -> tuple[int, ...]:

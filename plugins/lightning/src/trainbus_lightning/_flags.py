@@ -1,29 +1,51 @@
 """The checks of the trainer's flags."""
 
-from collections.abc import Mapping
+import datetime
+import functools
+import re
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar, cast
 
-import trainbus as tb
 from trainbus import options
-from trainbus_lightning._library import unsupported
+from trainbus_lightning._errors import as_refusals, refusal, unsupported
+from trainbus_lightning._library import find_library
 
-# Each flag has the value at which Lightning does nothing, and the advice for any other value.
-_UNSUPPORTED: dict[str, tuple[object, str]] = {
-    "overfit_batches": (0, "Use `limit_train_batches` on a loader that does not shuffle."),
-    "profiler": (None, "Pass `trainbus_speed.Profile()` in `plugins=`."),
-    "barebones": (False, "Pass logger=False, and switch off the `enable_*` flags."),
-    "model_registry": (None, "Upload the checkpoint from a callback."),
-}
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+_DURATION = re.compile(r"(\d+):(\d+):(\d+):(\d+)")
 
 
-def refuse_others(flags: Mapping[str, Any]) -> None:
+def with_environment(constructor: Constructor) -> Constructor:
+    """Let a variable such as PL_TRAINER_MAX_EPOCHS stand in for a flag that is left out."""
+
+    @functools.wraps(constructor)
+    def construct(self: Any, *arguments: Any, **flags: Any) -> None:
+        read = find_library().get("utilities.argparse._parse_env_variables")
+        with as_refusals():
+            constructor(self, *arguments, **vars(read(type(self))) | flags)
+
+    return cast("Constructor", construct)
+
+
+def refuse_others(flags: Mapping[str, Any], model_registry: str | None) -> None:
+    for name in flags:
+        raise unsupported(
+            f"The flag `{name}`", "Lightning 2 has none of that name either.", TypeError
+        )
+    if model_registry:
+        raise unsupported(
+            f"model_registry={model_registry!r}", "Upload the checkpoint from a callback."
+        )
+
+
+def check_barebones(**flags: Any) -> None:
     for name, value in flags.items():
-        if name not in _UNSUPPORTED:
-            raise unsupported(f"The flag `{name}`", "Lightning 2 has none of that name either.")
-        idle, advice = _UNSUPPORTED[name]
-        if value is not None and value != idle:
-            raise unsupported(f"{name}={value!r}", advice)
+        if value:
+            raise refusal(
+                f"barebones=True turns off all that costs time, but {name}={value!r:.80} is given "
+                "too. Remove one."
+            )
 
 
 def count(name: str, value: Any, least: int, default: int | None = None) -> Any:
@@ -43,18 +65,18 @@ def count_or_fraction(name: str, value: Any) -> int | float:
         return float(value)
     if isinstance(value, Real) and float(value) >= 0 and not value % 1:
         return int(float(value))
-    raise tb.ConfigurationError(
+    raise refusal(
         f"{name}={value!r} is not allowed. Give a number of batches, or a fraction from 0.0 to 1.0."
     )
 
 
-def validation_interval(interval: Any, every_n_epoch: int | None) -> int | float:
+def validation_interval(
+    interval: Any, every_n_epoch: int | None
+) -> int | float | datetime.timedelta:
     if interval is not None and not isinstance(interval, Real):
-        raise unsupported(
-            f"val_check_interval={interval!r}", "Give a number of batches, or a fraction."
-        )
+        return _duration(interval)
     if every_n_epoch is None and isinstance(interval, float):
-        raise tb.ConfigurationError(
+        raise refusal(
             f"val_check_interval={interval} is a fraction of an epoch, but with "
             "check_val_every_n_epoch=None it counts batches across epochs. Give a whole number."
         )
@@ -62,7 +84,26 @@ def validation_interval(interval: Any, every_n_epoch: int | None) -> int | float
     return count("val_check_interval", checked, 1) if isinstance(checked, int) else checked
 
 
+def _duration(given: Any) -> datetime.timedelta:
+    if isinstance(given, datetime.timedelta):
+        return given
+    parts = given
+    if isinstance(given, str) and (match := _DURATION.fullmatch(given.strip())):
+        parts = dict(
+            zip(("days", "hours", "minutes", "seconds"), map(int, match.groups()), strict=True)
+        )
+    try:
+        return datetime.timedelta(**parts)
+    except TypeError:
+        raise refusal(
+            f"val_check_interval={given!r} is not allowed. Give a number of batches, a fraction, "
+            'or a time: "DD:HH:MM:SS", a timedelta, or a dict of its arguments.'
+        ) from None
+
+
 def check_clipping(value: Any, algorithm: Any) -> None:
+    if not (value is None or isinstance(value, Real)):
+        raise refusal(f"gradient_clip_val={value!r} is no number. Give one.", TypeError)
     amount = int(value) if isinstance(value, bool) else value  # Lightning takes False for 0.
     options.number(least=0, optional=True).check(amount, "gradient_clip_val")
     name = algorithm.lower() if isinstance(algorithm, str) else algorithm

@@ -62,11 +62,15 @@ class HookCaller:
         with self._precision.forward_context():
             return self.module(hook, *arguments)
 
-    def on(self, owner: Any, hook: str, *arguments: Any) -> Any:
+    def on(self, owner: Any, hook: str, *arguments: Any, **options: Any) -> Any:
         """Call a hook of `owner`, which is the module or a data module."""
         if owner is self._module:
-            return self.module(hook, *arguments)
-        return getattr(owner, hook)(*arguments)
+            return self.module(hook, *arguments, **options)
+        return self._bound(owner, hook)(*arguments, **options)
+
+    def _bound(self, owner: Any, hook: str, *first: Any) -> Callable[..., Any]:
+        method: Callable[..., Any] = getattr(owner, hook)
+        return functools.partial(method, *first) if first else method
 
     def _find(self, hook: str, to: str) -> _Functions:
         trainer, module = self._trainer, self._module
@@ -74,11 +78,7 @@ class HookCaller:
         if to in ("monitors", "others"):
             wanted = to == "monitors"
             callbacks = [c for c in callbacks if is_a(c, "EarlyStopping", "Checkpoint") == wanted]
-        functions: list[Callable[..., Any]] = [
-            functools.partial(getattr(callback, hook), trainer, module)
-            for callback in callbacks
-            if overrides(callback, hook)
-        ]
+        functions = [self._bound(c, hook, trainer, module) for c in callbacks if overrides(c, hook)]
         if to in ("all", "module") and overrides(module, hook):
-            functions.append(getattr(module, hook))
+            functions.append(self._bound(module, hook))
         return functions

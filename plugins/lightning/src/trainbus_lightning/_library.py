@@ -1,5 +1,6 @@
 """Finding Lightning, which has two import names, and recognising its classes under either."""
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -10,7 +11,8 @@ import attrs
 import trainbus as tb
 
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_PREFIXES = tuple(f"{package}." for package in _FABRICS)
+PACKAGES = tuple(_FABRICS)
+_PREFIXES = tuple(f"{package}." for package in (*_FABRICS, *_FABRICS.values()))
 _BASES = ("core.hooks", "core.module", "core.datamodule", "callbacks.callback")
 _BASE_MODULES = frozenset(prefix + base for prefix in _PREFIXES for base in _BASES)
 
@@ -39,10 +41,10 @@ def _resolve(path: str) -> Any:
 
 
 def find_library(*users: object) -> Library:
-    """Return the package that these objects come from, else one that is imported or installed."""
+    """Return the package that these objects come from, else the first imported or installed."""
     kinds = (kind for user in users for kind in type(user).__mro__)
     used = [p for kind in kinds for p in _FABRICS if kind.__module__.startswith(f"{p}.")]
-    imported = [package for package in _FABRICS if sys.modules.get(package)]
+    imported = [name for name in list(sys.modules) if name in _FABRICS and sys.modules[name]]
     for package in (*used, *imported, *_FABRICS):
         try:
             version = importlib.import_module(package).__version__
@@ -53,17 +55,74 @@ def find_library(*users: object) -> Library:
         if not version.startswith("2."):
             raise tb.ConfigurationError(f"{package} is version {version}. Install a 2.x release.")
         return Library(package)
-    raise tb.ConfigurationError(
+    raise no_lightning_error()
+
+
+def no_lightning_error() -> tb.ConfigurationError:
+    return tb.ConfigurationError(
         "Neither `lightning` nor `pytorch_lightning` is installed. Install one, or install "
         "trainbus with its `lightning` extra."
     )
 
 
+def import_installed() -> None:
+    for package in PACKAGES:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(package)
+
+
+def lightning_trainer(package: str) -> Any:
+    """Return the package's own Trainer, also while `install` has given its name to ours."""
+    home = f"{package}.trainer.trainer"
+    named = getattr(sys.modules.get(home), "Trainer", object)
+    return next((kind for kind in named.__mro__ if kind.__module__ == home), None)
+
+
+def extend_lightning(ours: type) -> None:
+    """Make `ours` a subclass of the Trainer of each package that is imported.
+
+    LightningCLI and libraries check for that. The bases cannot be written in the class statement,
+    because either package may be absent, and listing the plugins must not import them.
+    """
+    found = filter(None, map(lightning_trainer, PACKAGES))
+    if new := [kind for kind in found if kind not in ours.__bases__]:
+        ours.__bases__ = (*ours.__bases__, *new)
+
+
+@functools.cache
+def inserted(kind: type, base: type) -> type:
+    """Return a class like `kind` in which `base` comes ahead of the Lightning class both extend."""
+    if issubclass(kind, base) or issubclass(base, kind):
+        return kind if issubclass(kind, base) else base
+    members = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "_stands_for": kind,
+    }
+    made: type = type(kind)(kind.__name__, (kind, base), members)
+    return made
+
+
+def _is_lightnings(kind: type) -> bool:
+    return kind.__module__.startswith(_PREFIXES)
+
+
+def lightning_base(kind: type, name: str) -> type:
+    return next(base for base in kind.__mro__ if base.__name__ == name and _is_lightnings(base))
+
+
 def is_a(thing: object, *names: str) -> bool:
     """Return whether `thing` is an instance of one of the Lightning classes with these names."""
-    return any(
-        k.__name__ in names and k.__module__.startswith(_PREFIXES) for k in type(thing).__mro__
-    )
+    return any(k.__name__ in names and _is_lightnings(k) for k in thing.__class__.__mro__)
+
+
+def is_exactly(thing: object, *names: str) -> bool:
+    return type(thing).__name__ in names and _is_lightnings(type(thing))
+
+
+def is_from_lightning(thing: object) -> bool:
+    """Return whether a class, or an object's class, is Lightning's or extends one of those."""
+    return any(map(_is_lightnings, (thing if isinstance(thing, type) else thing.__class__).__mro__))
 
 
 def overrides(owner: object, hook: str) -> bool:
@@ -78,7 +137,3 @@ def overrides(owner: object, hook: str) -> bool:
     while hasattr(method, "_torchdynamo_orig_callable"):
         method = method._torchdynamo_orig_callable  # noqa: SLF001
     return getattr(method, "__func__", method) is not vars(definer)[hook]
-
-
-def unsupported(what: str, advice: str) -> tb.ConfigurationError:
-    return tb.ConfigurationError(f"{what} is not supported by trainbus_lightning. {advice}")

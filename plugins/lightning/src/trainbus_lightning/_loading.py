@@ -1,18 +1,20 @@
 """Getting a stage's loaders from the user's code, and presenting them to trainbus's loop."""
 
 import collections
+import datetime
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 from torch.utils.data import DataLoader
 
-import trainbus as tb
-from trainbus_lightning import _samplers
+from trainbus_lightning import _profiling, _samplers
 from trainbus_lightning._callbacks import of_kind
-from trainbus_lightning._library import is_a, unsupported
+from trainbus_lightning._errors import refusal, unsupported
+from trainbus_lightning._library import is_a
 from trainbus_lightning._session import Session
 from trainbus_lightning._source import Count, Source
 
@@ -25,7 +27,7 @@ def load(session: Session, source: Source) -> bool:
         return False
     combined = _combined(session, source)
     combined.flattened = source.parts = [_prepared(session, source, p) for p in combined.flattened]
-    source.collection = combined.iterables
+    source.combined, source.collection = combined, combined.iterables
     source.close()
     counts = [_count(session, f"limit_{source.prefix}_batches", part) for part in source.parts]
     mode = combined._mode  # noqa: SLF001 (it has no public name)
@@ -49,15 +51,17 @@ def load_training(session: Session, *, reopen: bool = False) -> None:
         return
     count, interval = source.counts[0], trainer.val_check_interval
     session.training_batches = count
-    if isinstance(interval, int):
+    if isinstance(interval, datetime.timedelta):
+        trainer.val_check_batch = None
+    elif isinstance(interval, int):
         if interval > count and trainer.check_val_every_n_epoch and trainer.enable_validation:
-            raise tb.ConfigurationError(
+            raise refusal(
                 f"val_check_interval={interval}, but an epoch has {count} batches. Lower it, "
                 "or count across epochs with check_val_every_n_epoch=None."
             )
         trainer.val_check_batch = interval
     elif count == math.inf and interval != 1:
-        raise tb.ConfigurationError(
+        raise refusal(
             f"val_check_interval={interval} is a fraction, but the training data has no "
             "length. Give a number of batches."
         )
@@ -70,14 +74,12 @@ def load_training(session: Session, *, reopen: bool = False) -> None:
 
 
 def _combined(session: Session, source: Source) -> Any:
-    data = source.given
     if not source.defined:
-        raise tb.ConfigurationError(
+        raise refusal(
             f"There is no {source.prefix} data. Pass a loader or a data module, or define "
             f"`{source.hook}` on {type(source.owner).__name__}."
         )
-    if data is None:
-        data = session.calls.on(source.owner, source.hook)
+    data = source.request(session.calls)
     if is_a(data, "CombinedLoader"):
         return data
     mode = "max_size_cycle" if source.prefix == "train" else "sequential"
@@ -88,12 +90,27 @@ def _prepared(session: Session, source: Source, loader: Any) -> Any:
     engine, prefix = session.engine, source.prefix
     iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     if isinstance(loader, str) or not iterable:
-        raise tb.ConfigurationError(
+        raise refusal(
             f"The {prefix} data holds {loader!r:.80}, which is no iterable of batches. "
             f"Give a DataLoader, or a list or dict of them, from `{source.hook}` or directly."
         )
+    overfits = bool(session.trainer.overfit_batches) and session.state.fn in (None, "fit")
+    if (
+        overfits
+        and prefix in ("train", "val")
+        and (ordered := _samplers.in_order(loader)) is not loader
+    ):
+        loader = ordered
+        warnings.warn(
+            f"`overfit_batches` needs the same batches in each epoch, so the {prefix} loader reads "
+            "its samples in order, and its own sampler is not used.",
+            stacklevel=2,
+        )
     if engine.world_size > 1 and session.use_distributed_sampler:
-        loader = _samplers.sharded(session.library, loader, engine, training=prefix == "train")
+        training = prefix == "train"
+        loader = _samplers.sharded(
+            session.library, loader, engine, training=training, shuffles=training and not overfits
+        )
     if prefix == "predict" and of_kind(session.trainer.callbacks, "BasePredictionWriter"):
         loader = _samplers.recording(loader)
     if isinstance(loader, DataLoader):  # `seed_everything(workers=True)` depends on this.
@@ -113,7 +130,7 @@ def _count(session: Session, flag: str, loader: Any) -> Count:
         return length
     if length == math.inf or length * limit < 1:
         found = "has no length" if length == math.inf else f"has only {length} batches"
-        raise tb.ConfigurationError(
+        raise refusal(
             f"{flag}={limit} is a fraction, but the loader {found}. Give a number of batches."
         )
     return int(length * limit)
@@ -122,7 +139,7 @@ def _count(session: Session, flag: str, loader: Any) -> Count:
 def _set_counts(source: Source, counts: list[Count], ranks: list[list[Count]]) -> None:
     source.same_on_all_ranks = all(other == counts for other in ranks)
     if source.prefix == "train" and not source.same_on_all_ranks:
-        raise tb.ConfigurationError(
+        raise refusal(
             f"The ranks have {[sum(other) for other in ranks]} training batches. Lightning's "
             "callbacks need as many on each: even them out, or set `limit_train_batches`."
         )
@@ -165,7 +182,14 @@ class LoaderView:
 
     def __iter__(self) -> Iterator[Any]:
         self._session.loader_idx = self._index
-        return self._source.batches(self._session.counters.epoch, self._index, self._count())
+        return self._batches(self._count())
+
+    def _batches(self, count: Count) -> Iterator[Any]:
+        session, source = self._session, self._source
+        batches = source.batches(session.counters.epoch, self._index, count)
+        if _profiling.is_on(session.trainer):
+            return _profiling.timed_batches(session.trainer, source.prefix, batches)
+        return batches
 
 
 class TrainingView(LoaderView):
@@ -178,7 +202,7 @@ class TrainingView(LoaderView):
         session, count = self._session, self._count()
         done = session.counters.first_batch_idx
         skip = 0 if session.loaders_restored else done
-        batches = self._source.batches(session.counters.epoch, 0, count - done + skip)
+        batches = self._batches(count - done + skip)
         collections.deque(itertools.islice(batches, skip), maxlen=0)
         session.epoch_length, session.loaders_restored = count, False
         if session.epoch_aborted:  # The loop refuses an epoch without a batch, so it gets None.

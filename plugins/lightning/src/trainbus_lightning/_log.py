@@ -9,9 +9,9 @@ import attrs
 import torch
 from torch import Tensor
 
-import trainbus as tb
+from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._hook_caller import RUNNING_HOOK
-from trainbus_lightning._library import overrides, unsupported
+from trainbus_lightning._library import overrides
 from trainbus_lightning._metric_store import Label, Series
 from trainbus_lightning._session import Session
 
@@ -39,6 +39,16 @@ def write_to_loggers(
         logger.save()
 
 
+def log_from_callback(
+    session: Session, metrics: Mapping[str, Any], step: int | None = None
+) -> None:
+    """Be `_logger_connector.log_metrics`, through which ThroughputMonitor logs."""
+    if session.trainer.loggers:
+        session.metrics.read().logged.update(metrics)
+        to_numbers = session.library.fabric("utilities.apply_func.convert_tensors_to_scalars")
+        write_to_loggers(session, to_numbers(metrics), step)
+
+
 @attrs.define(eq=False)
 class Results:
     """This is `trainer._results`, where `LightningModule.log` puts a value that it has checked."""
@@ -50,12 +60,15 @@ class Results:
             if options[option]:
                 raise unsupported(f"`self.log({name!r}, {option}=...)`", "Leave it out.")
         metrics = self._session.metrics
-        assert metrics.scope is not None
+        if metrics.scope is None:
+            raise refusal(
+                f"`{hook}` logs {name!r} while no loop is running. Log it in a later hook."
+            )
         wanted = self._describe(hook, name, value, options)
         index = metrics.loader if options["add_dataloader_idx"] else None
         series = metrics.scope.series.setdefault((hook, name, index), wanted)
         if _options(series) != _options(wanted):
-            raise tb.ConfigurationError(
+            raise refusal(
                 f"`{hook}` logs {name!r} twice with different options, or for several loaders "
                 "with add_dataloader_idx=False. Use two names."
             )
@@ -97,7 +110,7 @@ class Results:
         # A metric that was only updated has no value for the step, and Lightning allows that.
         if series.step is not None and (cached := metric._forward_cache) is not None:  # noqa: SLF001
             if not isinstance(cached, Tensor) or cached.numel() != 1:
-                raise tb.ConfigurationError(
+                raise refusal(
                     f"The metric {series.name!r} gives {cached!r:.80}. It must give one number."
                 )
             series.latest = _number(cached)
@@ -106,7 +119,10 @@ class Results:
     def _describe(self, hook: str, name: str, value: Any, options: dict[str, Any]) -> Series:
         on_step, on_epoch, given = options["on_step"], options["on_epoch"], options["reduce_fx"]
         if not (on_step or on_epoch):
-            raise tb.ConfigurationError(f"{name!r} would be dropped. Set `on_step` or `on_epoch`.")
+            raise refusal(
+                f"Logging {name!r} with on_step=False and on_epoch=False is not useful, because "
+                "the value would be dropped. Set one of the two."
+            )
         own = given in (torch.mean, torch.sum, torch.min, torch.max, sum, min, max)
         if not (reduce_fx := _REDUCTIONS.get(given.__name__ if own else str(given).lower())):
             raise unsupported(
@@ -258,6 +274,18 @@ class HeldLogs:
     def wrap_step(self, model: Any, step: Callable[..., Any], name: str) -> Any:
         log = vars(model).get("log")
         return functools.partial(log.holding, name, step) if isinstance(log, _CompiledLog) else None
+
+
+@contextlib.contextmanager
+def dropped_logs(module: Any) -> Iterator[None]:
+    state = vars(module)
+    earlier = {name: state[name] for name in ("log",) if name in state}
+    state["log"] = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        del state["log"]
+        state.update(earlier)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import trainbus as tb
+from trainbus_lightning._errors import refusal
 
 
 @attrs.frozen
@@ -155,7 +156,7 @@ class MetricStore:
         if isinstance(value, Tensor):
             return value.to(label.dtype)
         if not isinstance(value, (int, float)):
-            raise tb.ConfigurationError(
+            raise refusal(
                 f"The metric {label.name!r} gives {value!r:.80}. It must give one number."
             )
         return torch.tensor(value, dtype=label.dtype, device=self._device)

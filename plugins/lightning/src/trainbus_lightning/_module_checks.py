@@ -4,8 +4,8 @@ import inspect
 import warnings
 from typing import Any
 
-import trainbus as tb
-from trainbus_lightning._library import overrides, unsupported
+from trainbus_lightning._errors import refusal, unsupported
+from trainbus_lightning._library import overrides
 from trainbus_lightning._session import Session
 
 STAGES = {"train": "training", "val": "validation", "test": "test", "predict": "predict"}
@@ -15,7 +15,6 @@ _REFUSED = {
     "training_epoch_end": "Keep the outputs on the module, and use `on_train_epoch_end`.",
     "validation_epoch_end": "Keep the outputs on the module, and use `on_validation_epoch_end`.",
     "test_epoch_end": "Keep the outputs on the module, and use `on_test_epoch_end`.",
-    "configure_sharded_model": "Rename it to `configure_model`.",
 }
 # Lightning 2 silently ignores these hooks.
 _LIGHTNING_1_HOOKS = (
@@ -46,12 +45,12 @@ def check_module(session: Session, prefix: str) -> None:
     needed = {"train": ["training_step", "configure_optimizers"], "predict": []}
     for hook in needed.get(prefix, [f"{STAGES[prefix]}_step"]):
         if not overrides(module, hook):
-            raise tb.ConfigurationError(f"{name} has no `{hook}`, which this run needs. Define it.")
+            raise refusal(f"{name} has no `{hook}`, which this run needs. Define it.")
     if prefix == "predict" and not any(overrides(module, h) for h in ("predict_step", "forward")):
-        raise tb.ConfigurationError(f"{name} cannot predict. Define `predict_step` or `forward`.")
+        raise refusal(f"{name} cannot predict. Define `predict_step` or `forward`.")
     for hook, advice in _REFUSED.items():
         if overrides(module, hook) and (prefix == "test" or hook != "test_epoch_end"):
-            raise unsupported(f"The hook `{hook}` of {name}", advice)
+            raise unsupported(f"The hook `{hook}` of {name}", advice, NotImplementedError)
     for owner in (module, *trainer.callbacks):
         if retired := [hook for hook in _LIGHTNING_1_HOOKS if overrides(owner, hook)]:
             warnings.warn(
@@ -66,6 +65,7 @@ def check_module(session: Session, prefix: str) -> None:
                 raise unsupported(
                     f"The argument `{parameter.name}` of `{step}`",
                     "Take `batch` and `batch_idx`. Several optimizers need manual optimization.",
+                    RuntimeError,
                 )
     if prefix == "train":
         _check_training(session)
@@ -75,7 +75,7 @@ def _check_training(session: Session) -> None:
     module, trainer = session.module, session.trainer
     for flag, idle in (("gradient_clip_val", (None, 0)), ("accumulate_grad_batches", (1,))):
         if not session.automatic and (value := getattr(trainer, flag)) not in idle:
-            raise tb.ConfigurationError(
+            raise refusal(
                 f"{flag}={value} needs automatic optimization, but the module steps its own "
                 "optimizers. Remove the flag, and do that work in `training_step`."
             )
@@ -101,4 +101,4 @@ def check_loader_argument(module: Any, prefix: str, loaders: int) -> None:
             fault = "requires `dataloader_idx`, but there is one loader"
         else:
             continue
-        raise tb.ConfigurationError(f"`{hook}` {fault}. End its arguments with dataloader_idx=0.")
+        raise refusal(f"`{hook}` {fault}. End its arguments with dataloader_idx=0.", RuntimeError)

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 import trainbus as tb
 from trainbus.inspection import is_automatic
+from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._library import overrides
 from trainbus_lightning._session import Optimizers, Session
 
@@ -33,17 +34,35 @@ def configure(session: Session) -> None:
     given = session.calls.module("configure_optimizers")
     raw, entries = _split(_NoOptimizer() if given is None else given)
     if is_automatic(module) and len(raw) > 1:
-        raise tb.ConfigurationError(
+        raise refusal(
             f"`configure_optimizers` gave {len(raw)} optimizers, which a LightningModule must step "
-            "itself. Set `self.automatic_optimization = False`, and use `self.optimizers()`."
+            "itself. Set `self.automatic_optimization = False`, and use `self.optimizers()`.",
+            RuntimeError,
         )
     config = session.library.get("utilities.types.LRSchedulerConfig")
+    configs = [config(**_checked(entry, module, raw)) for entry in entries]
+    session.optimizers = Optimizers(raw, wrapped(session, raw), configs)
+
+
+def wrapped(session: Session, optimizers: Sequence[Any]) -> list[Any]:
     wrap = session.library.get("core.optimizer.LightningOptimizer")._to_lightning_optimizer  # noqa: SLF001
-    session.optimizers = Optimizers(
-        raw,
-        [wrap(optimizer, session.strategy) for optimizer in raw],
-        [config(**_checked(entry, module, raw)) for entry in entries],
-    )
+    return [wrap(optimizer, session.strategy) for optimizer in optimizers]
+
+
+def check_replaceable(session: Session) -> None:
+    """Refuse new optimizers if the running loop could not be started again with them."""
+    if session.engine.stage is None or not session.fitting:
+        return
+    if session.plugins or session.hardware.plugin == "deepspeed" or session.sweeping:
+        raise unsupported(
+            "Replacing the optimizers during a fit with trainbus's plugins, DeepSpeed or a finder",
+            "Call `fit` again, or change the optimizer's `param_groups`.",
+        )
+    if not session.between_epochs():
+        raise unsupported(
+            "Replacing the optimizers in the middle of an epoch",
+            "Do it in `on_train_epoch_start` or `on_train_epoch_end`.",
+        )
 
 
 def _is_optimizer(item: object) -> bool:
@@ -66,7 +85,7 @@ def _split(given: Any) -> tuple[list[Any], list[dict[str, Any]]]:
                 entries.append({"monitor": item.get("monitor")} | _entry(item["lr_scheduler"]))
         optimizers.append(item["optimizer"] if isinstance(item, Mapping) else item)
     if not optimizers or not all(map(_is_optimizer, optimizers)):
-        raise tb.ConfigurationError(
+        raise refusal(
             f"`configure_optimizers` returned {given!r:.200}. Return an optimizer, a list of them, "
             '`([optimizers], [schedulers])`, one or more `{"optimizer": ..., "lr_scheduler": ...}`,'
             " or None."
@@ -83,7 +102,7 @@ def _entry(given: Any) -> dict[str, Any]:
 
 def _check_keys(given: Mapping[str, Any], known: Sequence[str]) -> None:
     if known[0] not in given:
-        raise tb.ConfigurationError(
+        raise refusal(
             f"`configure_optimizers` returned a dict with the keys {list(given)}. It needs "
             f"{known[0]!r}."
         )
@@ -100,19 +119,24 @@ def _checked(entry: dict[str, Any], module: Any, optimizers: Sequence[Any]) -> d
     scheduler = entry["scheduler"]
     name = type(scheduler).__name__
     if not any(getattr(scheduler, "optimizer", None) is optimizer for optimizer in optimizers):
-        raise tb.ConfigurationError(
+        raise refusal(
             f"{name} is no scheduler of an optimizer that `configure_optimizers` returned."
+        )
+    if not all(hasattr(scheduler, method) for method in ("state_dict", "load_state_dict")):
+        raise refusal(
+            f"{name} could not be saved. Give it `state_dict` and `load_state_dict`.",
+            TypeError,
         )
     if not is_automatic(module):
         return entry
     plateau = entry.setdefault("reduce_on_plateau", isinstance(scheduler, ReduceLROnPlateau))
     tb.Schedule(scheduler, 0, entry.get("interval", "epoch"), entry.get("frequency", 1), "")
     if plateau and entry.get("monitor") is None:
-        raise tb.ConfigurationError(
+        raise refusal(
             f'{name} needs a metric to watch. Give {{"scheduler": ..., "monitor": "val_loss"}}.'
         )
     if not isinstance(scheduler, LRScheduler) and not overrides(module, "lr_scheduler_step"):
-        raise tb.ConfigurationError(
+        raise refusal(
             f"{name} is not one of torch's schedulers. Override `lr_scheduler_step` to step it."
         )
     return entry
@@ -135,7 +159,7 @@ def step_schedulers(session: Session, interval: str, *, plateau: bool) -> None:
                 f"been logged. The metrics are: {sorted(metrics) or 'none'}."
             )
             if config.strict:
-                raise tb.ConfigurationError(f'{found} Log it, or pass "strict": False.')
+                raise refusal(f'{found} Log it, or pass "strict": False.')
             warnings.warn(f"{found} It is not stepped.", RuntimeWarning, stacklevel=2)
         else:
             session.calls.module("lr_scheduler_step", config.scheduler, metrics.get(config.monitor))

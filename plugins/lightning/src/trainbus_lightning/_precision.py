@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from trainbus_lightning._library import plugin_named, unsupported
+from trainbus_lightning._errors import unsupported
+from trainbus_lightning._library import Library, plugin_named
 from trainbus_lightning._partial_api import PartialAPI
 
 _SHORT = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -21,13 +22,17 @@ _TRUE = {
 }
 
 
+def full_name(flag: object) -> str:
+    return _SHORT.get(str(flag), str(flag))
+
+
 class Precision(PartialAPI):
     """`dtype` is what the model and its inputs are cast to, if anything."""
 
     _path = "trainer.precision_plugin"
 
-    def __init__(self, flag: object, device: torch.device) -> None:
-        name = "32-true" if flag is None else _SHORT.get(str(flag), str(flag))
+    def __init__(self, flag: object, device: torch.device, library: Library) -> None:
+        name = "32-true" if flag is None else full_name(flag)
         if name not in _MIXED and name not in _TRUE:
             raise unsupported(f"precision={flag!r}", f"Use one of {[*_TRUE, *_MIXED]}.")
         if name == "16-mixed" and device.type == "cpu":
@@ -39,7 +44,19 @@ class Precision(PartialAPI):
         self.precision = name
         self.dtype = _TRUE.get(name)
         self.plugin = plugin_named("precision")(_MIXED[name]) if name in _MIXED else None
-        self._device = device
+        self.library, self._device = library, device
+        self._desired_input_dtype = self.dtype  # ThroughputMonitor reads this.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Callbacks tell the precision with `isinstance`."""
+        kind = (
+            "Mixed" if self.plugin else {None: "", torch.float64: "Double"}.get(self.dtype, "Half")
+        )
+        return self.library.get(f"plugins.precision.{kind}Precision")
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return _rebuilt, (self.precision, self._device, self.library)
 
     @contextlib.contextmanager
     def tensor_init_context(self) -> Iterator[None]:
@@ -68,3 +85,7 @@ class Precision(PartialAPI):
             clip = tools.clip_grad_value_ if by_value else tools.clip_grad_norm_
             # Unlike `parameters_of`, Lightning counts a parameter that is listed twice as two.
             clip([p for group in optimizer.param_groups for p in group["params"]], clip_val)
+
+
+def _rebuilt(name: str, device: torch.device, library: Library) -> Precision:
+    return Precision(name, device, library)

@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import math
-import sys
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,19 +12,30 @@ import attrs
 import torch
 import torch.distributed as dist
 
-import trainbus as tb
-from trainbus.inspection import is_automatic, uncompiled
-from trainbus_lightning import _callbacks, _checkpoints, _counters, _engine, _optimizers, _sweep
+from trainbus.inspection import is_automatic
+from trainbus_lightning import (
+    _attaching,
+    _callbacks,
+    _checkpoints,
+    _counters,
+    _engine,
+    _finders,
+    _optimizers,
+    _profiling,
+    _sharding,
+    _slurm,
+)
+from trainbus_lightning._errors import as_refusals, refusal
 from trainbus_lightning._evaluation import evaluation_data
-from trainbus_lightning._hook_caller import RUNNING_HOOK, HookCaller
-from trainbus_lightning._library import find_library, is_a, overrides
+from trainbus_lightning._hook_caller import RUNNING_HOOK
+from trainbus_lightning._library import is_a, overrides
 from trainbus_lightning._loading import TrainingView, load_training
 from trainbus_lightning._log import cached_log
 from trainbus_lightning._metric_store import MetricStore
 from trainbus_lightning._module_checks import check_module
 from trainbus_lightning._session import Predictions, Session
-from trainbus_lightning._source import PREFIXES, Source
-from trainbus_lightning._training import accumulation_schedule
+from trainbus_lightning._source import PREFIXES
+from trainbus_lightning._training import OptimizersReplaced, accumulation_schedule, set_limits
 
 _DEFAULT_EPOCHS = 1000
 
@@ -42,14 +53,9 @@ class Request:
 
 
 def fit(session: Session, request: Request) -> None:
-    trainer = session.trainer
-    with _running(session, request) as checkpoint:
-        if trainer.max_epochs is None:
-            trainer.max_epochs = _default_epochs(session)
+    with _running(session, request) as checkpoint, session.requeue.listening():
         session.accumulation = accumulation_schedule(session)
         _optimizers.configure(session)
-        if not _sweep.run_finders(session):
-            return
         session.calls.emit("on_fit_start")
         _log_hyperparameters(session)
         session.module.zero_grad()
@@ -59,7 +65,7 @@ def fit(session: Session, request: Request) -> None:
             _resume(session, checkpoint)
         del checkpoint
         _train(session)
-        session.module.cpu()
+        _leave_device(session)
         session.calls.emit("on_fit_end")
 
 
@@ -74,6 +80,7 @@ def evaluate(session: Session, request: Request, *, keep: bool = False) -> bool:
             data = evaluation_data(session, source)
         writers = _callbacks.of_kind(session.trainer.callbacks, "BasePredictionWriter")
         session.predictions = Predictions(
+            keep,
             keep or any(writer.interval.on_epoch for writer in writers),
             [[] for _ in source.loaders],
             [[] for _ in source.loaders],
@@ -81,8 +88,14 @@ def evaluate(session: Session, request: Request, *, keep: bool = False) -> bool:
         if data is not None:
             with session.sigterm.installed():
                 getattr(session.engine, request.fn)(session.module, data)
-        session.module.cpu()
+        _leave_device(session)
     return data is not None
+
+
+def _leave_device(session: Session) -> None:
+    if not session.hardware.shards:
+        session.module.cpu()
+    session.files.finish()
 
 
 @contextlib.contextmanager
@@ -90,7 +103,7 @@ def _running(session: Session, request: Request) -> Iterator[_checkpoints.Checkp
     """Set the run up, yield its checkpoint, and tear it down."""
     trainer, state = session.trainer, session.state
     if state.status == "running":
-        raise tb.ConfigurationError(
+        raise refusal(
             f"`{request.fn}` was called while this trainer is running. Use a second Trainer."
         )
     _attach(session, request)
@@ -100,14 +113,22 @@ def _running(session: Session, request: Request) -> Iterator[_checkpoints.Checkp
     session.set_stage("train" if session.fitting else request.fn)
     compiled = session.module is not request.model and request.model is not None
     try:
-        with cached_log(session, compiled=compiled or "compile" in session.engine.plugins):
-            yield _set_up(session, request)
+        with contextlib.ExitStack() as undo, as_refusals():
+            undo.enter_context(
+                cached_log(session, compiled=compiled or "compile" in session.engine.plugins)
+            )
+            with contextlib.suppress(_finders.SearchOver):
+                yield _set_up(session, request, undo)
             _emit_for_stage(session, "teardown")
+            session.files.wait()
     except BaseException as error:
         state.status = status.INTERRUPTED
-        session.calls.emit("on_exception", error, to="callbacks")
-        if overrides(trainer.datamodule, "on_exception"):
-            trainer.datamodule.on_exception(error)
+        try:
+            session.calls.emit("on_exception", error, to="callbacks")
+            if overrides(trainer.datamodule, "on_exception"):
+                session.calls.on(trainer.datamodule, "on_exception", error)
+        finally:
+            session.files.finish_after(error)
         raise
     else:
         state.status = status.FINISHED
@@ -116,70 +137,41 @@ def _running(session: Session, request: Request) -> Iterator[_checkpoints.Checkp
         _clean_up(session)
         for logger in trainer.loggers:
             logger.finalize("success" if state.finished else "failed")
+    if _profiling.is_on(trainer):
+        trainer.profiler.describe()
 
 
 def _attach(session: Session, request: Request) -> None:
-    module = session.module if request.model is None else request.model
-    if uncompiled(module) is not module and is_a(uncompiled(module), "LightningModule"):
-        module = session.library.get("utilities.compile.from_compiled")(module)
-    if not is_a(module, "LightningModule"):
-        raise tb.ConfigurationError(
-            f"`{request.fn}` needs a LightningModule, but got {module!r:.80}. For any other model, "
-            "use `trainbus.Trainer`."
-        )
     loaders, datamodule = dict(request.loaders), request.datamodule
     if is_a(loaders[prefix := PREFIXES[request.fn]], "LightningDataModule") and datamodule is None:
         datamodule = loaders.pop(prefix)
-    if datamodule is not None and not is_a(datamodule, "LightningDataModule"):
-        raise tb.ConfigurationError(f"datamodule={datamodule!r:.80} is no LightningDataModule.")
-    if datamodule is not None and any(data is not None for data in loaders.values()):
-        raise tb.ConfigurationError(f"`{request.fn}` got both loaders and a data module. Give one.")
-    trainer, another = session.trainer, session.module not in (None, module)
-    _use_library_of(session, module)
-    session.module, session.run_datamodule, module.trainer = module, datamodule, trainer
-    if datamodule is not None:
-        trainer.datamodule, datamodule.trainer = datamodule, trainer
-    session.calls = HookCaller(trainer, module, session.precision)
+    module = session.module if request.model is None else request.model
+    given = {f"{prefix}_dataloaders": data for prefix, data in loaders.items()}
+    _attaching.attach_data(session, module, **given, datamodule=datamodule, caller=request.fn)
     session.fitting = request.fn == "fit"
-    owner = module if datamodule is None else datamodule
-    session.sources = {p: Source(p, loaders.get(p), owner) for p in PREFIXES.values()}
-    _inspect_module(session)
-    if another:
-        session.engine.hook.start_over()
 
 
-def _use_library_of(session: Session, module: Any) -> None:
-    """Switch to the module's Lightning package, if the trainer had guessed the other one."""
-    library = find_library(module)
-    defaults, session.defaults = session.defaults, []
-    if library != session.library:
-        session.library = library
-        for default in defaults:  # The user may hold these already, so they are changed in place.
-            family = "callbacks" if is_a(default, "Callback") else "loggers"
-            default.__class__ = library.get(f"{family}.{type(default).__name__}")
-
-
-def _inspect_module(session: Session) -> None:
-    """Record what the module does itself, so that no step has to look it up."""
-    module, clipping = session.module, ("configure_gradient_clipping", "clip_gradients")
-    session.automatic = is_automatic(module)
-    session.steps_itself = session.automatic and overrides(module, "optimizer_step")
-    session.clips_itself = any(overrides(module, hook) for hook in clipping)
-    session.validates = session.sources["val"].defined and overrides(module, "validation_step")
-
-
-def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | None:
+def _set_up(
+    session: Session, request: Request, undo: contextlib.ExitStack
+) -> _checkpoints.Checkpoint | None:
     trainer, module, calls = session.trainer, session.module, session.calls
+    if session.fitting and trainer.max_epochs is None:
+        trainer.max_epochs = _default_epochs(session)
     session.library.get("utilities.parsing.clean_namespace")(module.hparams)
     own = _callbacks.as_list(calls.emit("configure_callbacks", to="module"))
     trainer.callbacks = _callbacks.merged(trainer.callbacks, own)
     for callback in trainer.callbacks:
         callback.log, callback.log_dict = module.log, module.log_dict
+    _finders.take_over(session, undo)
     check_module(session, PREFIXES[request.fn])
     _build_engine_and_join_ranks(session)
+    if _profiling.is_on(trainer):
+        vars(trainer.profiler)["_lightning_module"] = weakref.proxy(module)
+        rank = trainer.local_rank if trainer.world_size > 1 else None
+        trainer.profiler.setup(stage=session.state.fn, local_rank=rank, log_dir=trainer.log_dir)
     trainer.ckpt_path = _checkpoints.locate(session, _wanted_checkpoint(session, request))
     session.loaded_path = trainer.ckpt_path
-    _prepare_data(session)
+    _attaching.prepare_data(session)
     for part in module.modules():
         if is_a(part, "LightningModule"):
             vars(part)["_device"] = session.engine.device  # `setup` may read `self.device`.
@@ -187,31 +179,50 @@ def _set_up(session: Session, request: Request) -> _checkpoints.Checkpoint | Non
         getattr(logger, "experiment", None)  # This fixes the logger's version and folder.
     _emit_for_stage(session, "setup")
     with session.precision.tensor_init_context():
+        calls.emit("configure_sharded_model", to="module")
         calls.emit("configure_model", to="module")
+    if session.hardware.plugin == "fsdp":
+        _shard(session)
     checkpoint = None
     if trainer.ckpt_path is not None:
         checkpoint = _checkpoints.read(session, trainer.ckpt_path, request.weights_only)
         _checkpoints.restore_objects(session, checkpoint)
     calls.clear_cache()
     if is_automatic(module) != session.automatic:  # `setup` has changed it.
-        _inspect_module(session)
+        _attaching.inspect_module(session)
         check_module(session, PREFIXES[request.fn])
         _build_engine_and_join_ranks(session)
     session.metrics = MetricStore(session.engine.device)
-    module.to(session.engine.device, session.precision.dtype)
-    if session.engine.world_size > 1 and session.fitting:
-        for parameter in module.parameters():  # `on_fit_start` may copy the weights.
-            if not torch.nn.parameter.is_lazy(parameter):
-                dist.broadcast(parameter.data, 0)
+    if not _sharding.holds_shards(module):
+        _place(session)
     return checkpoint
 
 
+def _place(session: Session) -> None:
+    session.module.to(session.engine.device, session.precision.dtype)
+    if session.engine.world_size > 1 and session.fitting:
+        for parameter in session.module.parameters():  # `on_fit_start` may copy the weights.
+            if not torch.nn.parameter.is_lazy(parameter):
+                dist.broadcast(parameter.data, 0)
+
+
+def _shard(session: Session) -> None:
+    """Shard ahead of the loop, because Lightning's optimizers exist before `on_fit_start`."""
+    if session.precision.dtype is not None and not _sharding.holds_shards(session.module):
+        session.module.to(session.precision.dtype)
+    scratch = session.engine.fork()
+    scratch.model = session.module
+    scratch.hook.join_ranks()
+    scratch.hook.place_model()
+    scratch.plugins["fsdp"].teardown(None)
+
+
 def _build_engine_and_join_ranks(session: Session) -> None:
-    session.engine = engine = _engine.build(session)
+    session.engine = engine = _engine.build(session, session.module)
     engine.hook.join_ranks()
     if engine.world_size > 1:
-        if session.hardware.ddp is not None and engine.world_size != session.hardware.world_size:
-            raise tb.ConfigurationError(
+        if session.hardware.plugin is not None and engine.world_size != session.hardware.world_size:
+            raise refusal(
                 f"`devices` and `num_nodes` make {session.hardware.world_size} ranks, but the job "
                 f"has {engine.world_size}. Make them agree."
             )
@@ -224,6 +235,9 @@ def _wanted_checkpoint(session: Session, request: Request) -> Any:
         return request.ckpt_path
     if session.trainer.ckpt_path not in (None, session.loaded_path):  # The script assigned it.
         return session.trainer.ckpt_path
+    requeued = session.fitting and _slurm.in_batch_job()
+    if requeued and (path := _slurm.latest_checkpoint(session.trainer.default_root_dir)):
+        return path
     if session.fitting and _callbacks.of_kind(session.trainer.callbacks, "OnExceptionCheckpoint"):
         return "last"
     if request.model is None:
@@ -236,20 +250,10 @@ def _wanted_checkpoint(session: Session, request: Request) -> Any:
     return None
 
 
-def _prepare_data(session: Session) -> None:
-    trainer = session.trainer
-    for owner in (trainer.datamodule, session.module):
-        if overrides(owner, "prepare_data"):
-            per_node = getattr(owner, "prepare_data_per_node", True)
-            if not (trainer.local_rank if per_node else trainer.global_rank):
-                owner.prepare_data()
-            trainer.strategy.barrier()
-
-
 def _emit_for_stage(session: Session, hook: str) -> None:
     # As in Lightning, the latest data module is also called in runs that were given loaders.
     if (datamodule := session.trainer.datamodule) is not None:
-        getattr(datamodule, hook)(stage=session.state.fn)
+        session.calls.on(datamodule, hook, stage=session.state.fn)
     session.calls.clear_cache()
     session.calls.emit(hook, stage=session.state.fn)
 
@@ -261,6 +265,8 @@ def _clean_up(session: Session) -> None:
         each.update({name: v.cpu() for name, v in each.items() if isinstance(v, torch.Tensor)})
     session.metrics.batch, session.plugin_states = None, {}
     session.epoch_aborted = session.batch_skipped = session.loaders_restored = False
+    session.restarting = session.skips_backward = False
+    session.deepspeed_to_load = None
     counters = session.counters
     counters.epoch_phase = counters.batch_phase = _counters.COMPLETED
     counters.first_batch_idx = 0
@@ -292,9 +298,10 @@ def _check_sanity(session: Session) -> None:
     with session.engine.preserve_random():
         session.calls.emit("on_sanity_check_start", to="callbacks")
         if (data := evaluation_data(session, source, trainer.num_sanity_val_steps)) is not None:
-            session.engine.fork().validate(session.module, data)
+            _engine.scratch(session).validate(session.module, data)
         session.calls.emit("on_sanity_check_end", to="callbacks")
     session.metrics = MetricStore(session.engine.device)
+    session.evaluated["fit"] = _counters.BatchCounts()
     session.set_stage("train")
 
 
@@ -311,7 +318,8 @@ def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
     # Until training starts, `current_epoch` is the one that the checkpoint was saved in.
     coming, counters.epoch = counters.epoch, checkpoint["epoch"]
     by_steps = session.trainer.max_steps != -1
-    if not (by_steps or counters.first_batch_idx or counters.is_ending):
+    session.restarting = bool(by_steps or counters.first_batch_idx or counters.is_ending)
+    if not session.restarting:
         _check_sanity(session)
     load_training(session)
     counters.epoch = coming
@@ -344,9 +352,12 @@ def _train(session: Session) -> None:
         session.set_stage("validate")
         val = evaluation_data(session, session.sources["val"])
         session.set_stage("train")
-    engine.max_epochs = int(min(epochs, sys.maxsize))
-    engine.max_steps = None if trainer.max_steps == -1 else trainer.max_steps
-    session.first_step = counters.global_step
     detects = session.detect_anomaly or torch.is_anomaly_enabled()
     with session.sigterm.installed(), torch.autograd.set_detect_anomaly(detects):
-        engine.fit(session.module, TrainingView(session, session.sources["train"]), val)
+        while True:
+            set_limits(engine, session)
+            session.first_step = counters.global_step
+            with contextlib.suppress(OptimizersReplaced):
+                engine.fit(session.module, TrainingView(session, session.sources["train"]), val)
+                return
+            engine.optimizers = []  # The next fit carries on, and asks for the new ones.

@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 import trainbus as tb
+from trainbus_lightning._errors import refusal
 from trainbus_lightning._library import Library
 
 
@@ -40,31 +41,48 @@ def orders_ahead(loader: object) -> bool:
     return takes_epoch and getattr(loader, "num_workers", 0) > 0
 
 
-def sharded(library: Library, loader: Any, engine: tb.Trainer, *, training: bool) -> Any:
+def in_order(loader: Any) -> Any:
+    """Return the loader if it reads its samples in order, and otherwise a copy that does."""
+    if not _is_indexed(loader) or type(_source_of(loader, "overfit_batches")) is SequentialSampler:
+        return loader
+    return _with_sampler(loader, SequentialSampler(loader.dataset))
+
+
+def _source_of(loader: Any, flag: str) -> Any:
+    """Return the sampler that chooses the loader's samples. `flag` wants to replace it."""
+    batches = loader.batch_sampler
+    if batches is not None and not hasattr(batches, "sampler"):
+        raise refusal(
+            f"The batch sampler {type(batches).__name__} has no `sampler`, which `{flag}` would "
+            f"replace. Have it choose the right samples itself, and turn `{flag}` off."
+        )
+    return loader.sampler if batches is None else batches.sampler
+
+
+def _with_sampler(loader: Any, sampler: Any) -> Any:
+    if (batches := loader.batch_sampler) is not None:
+        batches = copy.copy(batches)
+        batches.sampler = sampler
+    return _copy_with(loader, sampler=sampler, batch_sampler=batches)
+
+
+def sharded(
+    library: Library, loader: Any, engine: tb.Trainer, *, training: bool, shuffles: bool
+) -> Any:
     """Share the samples among the ranks as Lightning does, but do not pad an evaluation."""
     knows_ranks = any(hasattr(sampler, "num_replicas") for sampler in _samplers_of(loader))
     if knows_ranks or not _is_indexed(loader):
         return loader
-    batches = loader.batch_sampler
-    if batches is not None and not hasattr(batches, "sampler"):
-        raise tb.ConfigurationError(
-            f"The batch sampler {type(batches).__name__} has no `sampler` to share among the "
-            "ranks. Have it read one rank's share, and pass use_distributed_sampler=False."
-        )
-    source = loader.sampler if batches is None else batches.sampler
+    source = _source_of(loader, "use_distributed_sampler")
     seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
-    shuffle = training or isinstance(source, RandomSampler)
+    shuffle = shuffles or isinstance(source, RandomSampler)
     options = (engine.world_size, engine.rank, shuffle, seed)
     if isinstance(source, (RandomSampler, SequentialSampler)):
         sampler: Any = DistributedSampler(loader.dataset, *options)
     else:
         wrapper = library.fabric("utilities.distributed.DistributedSamplerWrapper")
         sampler = wrapper(source, *options)
-    sampler = sampler if training else _Unpadded(sampler)
-    if batches is not None:
-        batches = copy.copy(batches)
-        batches.sampler = sampler
-    return _copy_with(loader, sampler=sampler, batch_sampler=batches)
+    return _with_sampler(loader, sampler if training else _Unpadded(sampler))
 
 
 def recording(loader: Any) -> Any:

@@ -1,18 +1,21 @@
 """The state that the trainer, its plugins and the stand-ins for Lightning's objects share."""
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 import trainbus as tb
-from trainbus_lightning._counters import Counters
+from trainbus_lightning._checkpoint_files import CheckpointFiles
+from trainbus_lightning._counters import STARTED, BatchCounts, Counters
 from trainbus_lightning._hardware import Hardware
 from trainbus_lightning._hook_caller import HookCaller
 from trainbus_lightning._library import Library, overrides
 from trainbus_lightning._metric_store import MetricStore
 from trainbus_lightning._precision import Precision
 from trainbus_lightning._signals import SigtermHandler
+from trainbus_lightning._slurm import Requeue
 from trainbus_lightning._source import PREFIXES, Count, Source
 
 if TYPE_CHECKING:
@@ -32,6 +35,7 @@ class Optimizers:
 class Predictions:
     """Holds this rank's outputs and sample indices, for each loader."""
 
+    returned: bool = False
     keep: bool = False
     by_loader: list[list[Any]] = attrs.Factory(list)
     indices: list[list[list[int]]] = attrs.Factory(list)
@@ -58,12 +62,18 @@ class Session:
     detect_anomaly: bool
     state: Any
     metrics: MetricStore
-    strategy: object = attrs.field(init=False)
+    files: CheckpointFiles
+    requeue: Requeue
+    strategy: Any = attrs.field(init=False)
     defaults: list[Any] = attrs.Factory(list)
     """The trainer made these loggers and callbacks itself."""
     sigterm: SigtermHandler = attrs.Factory(SigtermHandler)
     counters: Counters = attrs.Factory(Counters)
+    evaluated: dict[str, BatchCounts] = attrs.Factory(lambda: {f: BatchCounts() for f in PREFIXES})
+    """For each kind of run, this counts the batches that it has evaluated."""
     optimizers: Optimizers = attrs.Factory(Optimizers)
+    deepspeed: Any = None
+    """This is DeepSpeed's own engine, once it has taken over the module."""
 
     # These fields describe the latest run. Each run has a trainbus trainer of its own, `engine`.
     engine: tb.Trainer = attrs.field(init=False)
@@ -83,6 +93,7 @@ class Session:
     training_batches: Count = math.inf
     loaded_path: Any = None
     plugin_states: dict[str, Any] = attrs.Factory(dict)
+    deepspeed_to_load: Path | None = None
     eval_results: list[dict[str, float]] = attrs.Factory(list)
     predictions: Predictions = attrs.Factory(Predictions)
 
@@ -90,11 +101,15 @@ class Session:
     epoch_length: Count = math.inf
     loaders_restored: bool = False
     """If true, the training loaders know their place in a resumed epoch themselves."""
+    restarting: bool = False
+    """This is true from a resume that does not begin an epoch afresh, until that epoch ends."""
+    validated_at: float = 0.0
+    """This is the time at which the latest validation ended, or else training began."""
+    skips_backward: bool = False
     epoch_aborted: bool = False
     batch_skipped: bool = False
     """If true, no hook of Lightning's is called for the running batch's update."""
     loader_idx: int = 0
-    eval_batch_idx: int = 0
     ranks_in_step: bool = True
     """This is false during an evaluation's batches, if the ranks have different numbers of them."""
     backward_arguments: tuple[Any, ...] = ()
@@ -111,7 +126,15 @@ class Session:
     def batch_hook_owner(self, hook: str) -> Any:
         return self.run_datamodule if overrides(self.run_datamodule, hook) else self.module
 
+    def between_epochs(self) -> bool:
+        """Return whether no batch of an epoch has run yet, or else all of them have."""
+        engine, counters = self.engine, self.counters
+        at_an_end = not engine.progress.batch_idx or counters.is_last_batch
+        return engine.window is None and (at_an_end or counters.epoch_phase != STARTED)
+
     def closes_window(self) -> bool:
+        if self.skips_backward:
+            return self.counters.is_last_batch
         window = self.engine.window
         return window is None or window.position == len(window.batches) - 1
 
@@ -120,10 +143,15 @@ class Session:
         return self.trainer.enable_validation and not (every and (self.counters.epoch + 1) % every)
 
     def logs_this_step(self) -> bool:
-        trainer, scope = self.trainer, self.metrics.scope
-        step = self.counters.windows if scope is None or scope.training else self.eval_batch_idx
+        trainer, step = self.trainer, self.counters.windows + 1
+        if self.engine.stage not in ("train", None):
+            step = self.evaluated[self.state.fn.value].current
         every = trainer.log_every_n_steps
-        return bool(every and (not (step + 1) % every or trainer.should_stop))
+        return bool(every and (not step % every or trainer.should_stop))
+
+    def save_if_requeued(self) -> None:
+        if not self.sweeping:
+            self.requeue.save_if_requested(self.trainer)
 
     def wants_to_stop(self) -> bool:
         trainer, counters = self.trainer, self.counters

@@ -24,6 +24,7 @@ class Source:
     def __init__(self, prefix: str, given: Any = None, owner: Any = None) -> None:
         self.prefix, self.given, self.owner = prefix, given, owner
         self.hook = f"{prefix}_dataloader"
+        self.combined: Any = None
         self.collection: Any = None
         """This holds the loaders in the list or dict that the user made."""
         self.parts: list[Any] = []
@@ -41,6 +42,15 @@ class Source:
     @functools.cached_property
     def defined(self) -> bool:
         return self.given is not None or overrides(self.owner, self.hook)
+
+    def request(self, calls: Any) -> Any:
+        """Return the loaders as the user's code gives them."""
+        return calls.on(self.owner, self.hook) if self.given is None else self.given
+
+    def expire(self) -> None:
+        """Have the loaders asked for again when they are next needed."""
+        self.loaded_in_epoch = None
+        self.close()
 
     def nonempty(self) -> list[int]:
         """Return the indices of the loaders that have a batch on some rank."""

@@ -1,10 +1,12 @@
 """The `Trainer`."""
 
 import contextlib
+import copy
 import importlib.util
 import math
 import os
 import types
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,21 +14,36 @@ from typing import Any
 import torch
 
 import trainbus as tb
-from trainbus_lightning import _checkpoints, _engine, _flags, _hardware, _runs
+from trainbus_lightning import (
+    _attaching,
+    _callbacks,
+    _checkpoints,
+    _engine,
+    _flag_types,
+    _flags,
+    _hardware,
+    _lightning_plugins,
+    _optimizers,
+    _profiling,
+    _runs,
+)
 from trainbus_lightning._attributes import Attributes
 from trainbus_lightning._callbacks import arranged, as_list, check_switch, of_kind
-from trainbus_lightning._library import find_library, unsupported
+from trainbus_lightning._checkpoint_files import CheckpointFiles
+from trainbus_lightning._errors import refusal, unsupported
+from trainbus_lightning._library import extend_lightning, find_library, inserted, plugin_named
 from trainbus_lightning._loading import load_training
 from trainbus_lightning._log import Results
 from trainbus_lightning._metric_store import MetricStore
-from trainbus_lightning._precision import Precision
+from trainbus_lightning._precision import Precision, full_name
 from trainbus_lightning._private_attributes import PrivateObject
 from trainbus_lightning._runs import Request
-from trainbus_lightning._session import Predictions, Session
+from trainbus_lightning._session import Optimizers, Predictions, Session
+from trainbus_lightning._slurm import Requeue
+from trainbus_lightning._source import PREFIXES, Source
 from trainbus_lightning._strategy import Strategy
-from trainbus_lightning._training import Training
 
-_Path = str | os.PathLike[str]
+_Path = str | Path
 _PICKLED = (
     "current_epoch", "global_step", "max_epochs", "max_steps", "accumulate_grad_batches", "state",
     "training", "sanity_checking", "validating", "testing", "predicting", "evaluating", "precision",
@@ -34,36 +51,61 @@ _PICKLED = (
     "num_nodes", "default_root_dir",
 )  # fmt: skip
 
+# The other ranks run the command line again from the folder in which this plugin was imported.
+# That has to be before the script changes folders, as Hydra does.
+with contextlib.suppress(tb.ConfigurationError):
+    plugin_named("ddp")
+
+
+def _stand_in(path: str) -> Any:
+    def read(self: "Trainer") -> PrivateObject:
+        return self._stand_ins.setdefault(path, PrivateObject(self._session, path))
+
+    def write(self: "Trainer", _value: object) -> None:
+        self._refuse(f"{path} = ...")
+
+    return property(read, write)
+
 
 class Trainer(Attributes):
     """Runs a LightningModule on the trainbus loop. Its arguments have Lightning's meaning.
 
-    `plugins` takes trainbus plugins. Any other flag of Lightning's is an error that names it.
+    `plugins` also takes trainbus plugins. Whatever is not supported is an error that names it.
     """
 
     barebones = False
+    fit_loop: Any = _stand_in("fit_loop")
+    validate_loop: Any = _stand_in("validate_loop")
+    test_loop: Any = _stand_in("test_loop")
+    predict_loop: Any = _stand_in("predict_loop")
+    _accelerator_connector: Any = _stand_in("_accelerator_connector")
+    _checkpoint_connector: Any = _stand_in("_checkpoint_connector")
+    _data_connector: Any = _stand_in("_data_connector")
+    _logger_connector: Any = _stand_in("_logger_connector")
 
+    @_flags.with_environment
     def __init__(
         self,
         *,
-        accelerator: str = "auto",
-        strategy: Any = "auto",
-        devices: Sequence[int] | str | int = "auto",
+        accelerator: "_flag_types.accelerator" = "auto",
+        strategy: "_flag_types.strategy" = "auto",
+        devices: "_flag_types.devices" = "auto",
         num_nodes: int = 1,
-        precision: str | int | None = None,
-        logger: Any = None,
-        callbacks: Any = None,
+        precision: "_flag_types.precision" = None,
+        logger: "_flag_types.logger" = None,
+        callbacks: "_flag_types.callbacks" = None,
         fast_dev_run: int | bool = False,
         max_epochs: int | None = None,
         min_epochs: int | None = None,
         max_steps: int = -1,
         min_steps: int | None = None,
-        max_time: Any = None,
+        max_time: "_flag_types.max_time" = None,
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         limit_predict_batches: int | float | None = None,
-        val_check_interval: int | float | None = None,
+        overfit_batches: int | float = 0.0,
+        val_check_interval: "_flag_types.val_check_interval" = None,
         check_val_every_n_epoch: int | None = 1,
         num_sanity_val_steps: int | None = None,
         log_every_n_steps: int | None = None,
@@ -74,18 +116,34 @@ class Trainer(Attributes):
         accumulate_grad_batches: int = 1,
         gradient_clip_val: int | float | None = None,
         gradient_clip_algorithm: str | None = None,
-        deterministic: bool | str | None = None,
+        deterministic: "_flag_types.deterministic" = None,
         benchmark: bool | None = None,
         inference_mode: bool = True,
         use_distributed_sampler: bool = True,
+        profiler: "_flag_types.profiler" = None,
         detect_anomaly: bool = False,
-        plugins: Any = None,
+        barebones: bool = False,
+        plugins: "_flag_types.plugins" = None,
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int = 0,
         default_root_dir: _Path | None = None,
+        model_registry: str | None = None,
         **others: Any,
     ) -> None:
-        _flags.refuse_others(others)
+        extend_lightning(Trainer)
+        super(Trainer.__bases__[-1], self).__init__()  # type: ignore[arg-type]  # It is a mixin's.
+        _refuse_own_loop(type(self))
+        _flags.refuse_others(others, model_registry)
+        self.barebones = barebones
+        if barebones:
+            _flags.check_barebones(
+                logger=logger, enable_checkpointing=enable_checkpointing,
+                enable_progress_bar=enable_progress_bar, enable_model_summary=enable_model_summary,
+                log_every_n_steps=log_every_n_steps, num_sanity_val_steps=num_sanity_val_steps,
+                fast_dev_run=fast_dev_run, detect_anomaly=detect_anomaly, profiler=profiler,
+            )  # fmt: skip
+            logger = enable_checkpointing = enable_progress_bar = enable_model_summary = False
+            log_every_n_steps = num_sanity_val_steps = 0
         count, limit = _flags.count, _flags.count_or_fraction
         self.max_epochs = count("max_epochs", max_epochs, -1)
         self.min_epochs = count("min_epochs", min_epochs, 0)
@@ -95,6 +153,7 @@ class Trainer(Attributes):
         self.limit_val_batches = limit("limit_val_batches", limit_val_batches)
         self.limit_test_batches = limit("limit_test_batches", limit_test_batches)
         self.limit_predict_batches = limit("limit_predict_batches", limit_predict_batches)
+        self.overfit_batches = limit("overfit_batches", overfit_batches or 0)
         every = count("check_val_every_n_epoch", check_val_every_n_epoch, 1)
         self.check_val_every_n_epoch = every
         self.val_check_interval = _flags.validation_interval(val_check_interval, every)
@@ -123,13 +182,23 @@ class Trainer(Attributes):
             "utilities.GradClipAlgorithmType"
         )(gradient_clip_algorithm.lower())
         nodes = count("num_nodes", num_nodes, 1, 1)
-        hardware = _hardware.choose(accelerator, devices, strategy, nodes, sync_batchnorm)
+        given = _lightning_plugins.sort(as_list(plugins), strategy)
+        sync_norms = sync_batchnorm or given.sync_batchnorm is not None
+        hardware = _hardware.choose(
+            accelerator, devices, strategy, nodes, sync_norms, given.environment
+        )
+        files = CheckpointFiles(library, given.checkpoint_io)
+        self._stand_ins: dict[str, PrivateObject] = {}
         self._session = session = Session(
             trainer=self,
             library=library,
             hardware=hardware,
-            precision=Precision(precision, hardware.device),
-            plugins=as_list(plugins),
+            precision=Precision(
+                _precision_of(precision, given.precision), hardware.device, library
+            ),
+            plugins=given.trainbus,
+            files=files,
+            requeue=Requeue(given.environment, files),
             progress_bar=enable_progress_bar is not False,
             inference_mode=inference_mode,
             use_distributed_sampler=use_distributed_sampler,
@@ -138,11 +207,9 @@ class Trainer(Attributes):
             metrics=MetricStore(hardware.device),
         )
         session.strategy = Strategy(session)
-        self.profiler = library.get("profilers.PassThroughProfiler")()
-        self.fit_loop: Any = PrivateObject(session, "fit_loop")
-        self.predict_loop: Any = PrivateObject(session, "predict_loop")
-        for name in ("_logger_connector", "_accelerator_connector", "_data_connector"):
-            setattr(self, name, PrivateObject(session, name))
+        self.profiler = _profiling.choose(library, profiler)
+        if hardware.plugin == "deepspeed":
+            _check_deepspeed(session)
 
         check_switch(self.callbacks, "Checkpoint", "enable_checkpointing", enable_checkpointing)
         check_switch(self.callbacks, "ProgressBar", "enable_progress_bar", enable_progress_bar)
@@ -150,7 +217,9 @@ class Trainer(Attributes):
         self.fast_dev_run = fast_dev_run is True or count("fast_dev_run", fast_dev_run or 0, 0)
         if self.fast_dev_run:
             self._limit_to(int(self.fast_dev_run))
-        session.engine = _engine.build(session)
+        if self.overfit_batches:
+            self.limit_train_batches = self.limit_val_batches = self.overfit_batches
+        session.engine = _engine.build(session, None)
         _hardware.set_determinism(deterministic, benchmark)
 
     @property
@@ -159,7 +228,7 @@ class Trainer(Attributes):
         session = self._session
         if self.max_epochs == -1:
             return math.inf if self.max_steps == -1 else self.max_steps
-        if session.module is None or self.max_epochs is None:
+        if session.module is None:
             raise RuntimeError(
                 "`estimated_stepping_batches` depends on the training data. Read it in "
                 "`configure_optimizers` or a later hook."
@@ -170,8 +239,12 @@ class Trainer(Attributes):
             load_training(session)
         if (batches := self.num_training_batches) == math.inf:
             return self.max_steps
+        if self.max_epochs is None:
+            return self.max_steps
         provider, epochs = session.engine.provider("window_size"), range(max(self.max_epochs, 1))
-        if provider is not None and provider.plugin not in ("core", Training.name):
+        if provider is not None and not provider.plugin.startswith(
+            ("core", "lightning-", "deepspeed")
+        ):
             steps = sum(math.ceil(batches / session.engine.hook.window_size(e)) for e in epochs)
         else:
             steps = math.ceil(batches / self.accumulate_grad_batches) * len(epochs)
@@ -190,7 +263,7 @@ class Trainer(Attributes):
         ckpt_path: _Path | None = None,
         weights_only: bool | None = None,
     ) -> None:
-        """Train. `ckpt_path` is a file that either trainer wrote, "best" or "last"."""
+        """Train. `ckpt_path` is a file that either trainer wrote, "best", "last" or "hpc"."""
         loaders = {"train": train_dataloaders, "val": val_dataloaders}
         request = Request("fit", model, loaders, datamodule, ckpt_path, weights_only)
         _runs.fit(self._session, request)
@@ -243,11 +316,10 @@ class Trainer(Attributes):
         self, filepath: _Path, weights_only: bool | None = None, storage_options: Any = None
     ) -> None:
         """Write a file that `load_from_checkpoint` and `ckpt_path` read. Every rank calls it."""
-        if storage_options is not None:
-            raise unsupported("`storage_options`", "Leave it out.")
         if self.lightning_module is None:
-            raise tb.ConfigurationError("There is no model to save yet. Call `fit` first.")
-        _checkpoints.save(self._session, filepath, bool(weights_only))
+            raise refusal("There is no model to save yet. Call `fit` first.", AttributeError)
+        with self.profiler.profile("save_checkpoint"):
+            _checkpoints.save(self._session, filepath, bool(weights_only), storage_options)
 
     def print(self, *values: Any, **options: Any) -> None:
         """Print, on each machine's first rank only."""
@@ -257,14 +329,35 @@ class Trainer(Attributes):
     @contextlib.contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
         """Make new tensors on the trainer's device, and of its precision's type."""
-        if empty_init:
-            raise unsupported("`init_module(empty_init=True)`", "Leave the argument out.")
-        with torch.device(self.strategy.root_device), self.precision_plugin.tensor_init_context():
+        empty = self._session.library.fabric("utilities.init._EmptyInit")(enabled=bool(empty_init))
+        with (
+            empty,
+            torch.device(self.strategy.root_device),
+            self.precision_plugin.tensor_init_context(),
+        ):
             yield
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A data module holds its trainer, and is pickled for workers that are spawned.
-        return types.SimpleNamespace, (), {name: getattr(self, name) for name in _PICKLED}
+        if self.state.status == "running":
+            # A data module holds its trainer, and is pickled for workers that are spawned.
+            return types.SimpleNamespace, (), {name: getattr(self, name) for name in _PICKLED}
+        # A copy needs nothing of the latest run. `__setstate__` makes those parts anew.
+        session = copy.copy(self._session)
+        for name in ("engine", "calls", "strategy"):
+            vars(session).pop(name, None)
+        session.sources, session.deepspeed = {p: Source(p) for p in PREFIXES.values()}, None
+        session.optimizers = Optimizers(self.optimizers, [], self.lr_scheduler_configs)
+        kind = vars(type(self)).get("_stands_for", type(self))
+        return _blank, (kind,), vars(self) | {"_session": session, "_stand_ins": {}}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        session = self._session
+        session.strategy = Strategy(session)
+        session.optimizers.wrapped = _optimizers.wrapped(session, session.optimizers.raw)
+        session.engine = _engine.build(session, None)
+        if session.module is not None:
+            _attaching.make_caller(session)
 
     def _evaluate(self, request: Request, verbose: bool) -> list[dict[str, float]]:
         _runs.evaluate(self._session, request)
@@ -278,14 +371,16 @@ class Trainer(Attributes):
     ) -> None:
         get, defaults = self._session.library.get, self._session.defaults
         if others := [each for each in self.loggers if not hasattr(each, "log_metrics")]:
-            raise tb.ConfigurationError(
+            raise refusal(
                 f"`logger` holds {others[0]!r:.80}, which is no Lightning logger. A trainbus "
                 "log goes in `plugins=`."
             )
         if logger is None or logger is True:
             boards = any(map(importlib.util.find_spec, ("tensorboard", "tensorboardX")))
             kind = "TensorBoardLogger" if boards else "CSVLogger"
-            self.loggers = [get(f"loggers.{kind}")(self.default_root_dir)]
+            # A job that SLURM has requeued goes on writing to the same folder.
+            job = get("plugins.environments.SLURMEnvironment").job_id() if boards else None
+            self.loggers = [get(f"loggers.{kind}")(self.default_root_dir, version=job)]
             defaults += self.loggers
         wanted = (
             ("Checkpoint", "ModelCheckpoint", checkpoints),
@@ -295,11 +390,13 @@ class Trainer(Attributes):
             if switch is not False and not of_kind(self.callbacks, family):
                 defaults.append(get(f"callbacks.{kind}")())
                 self.callbacks.append(defaults[-1])
-        if max_time is not None:
-            if of_kind(self.callbacks, "Timer"):
-                raise tb.ConfigurationError("There is both `max_time` and a Timer. Remove one.")
+        if max_time is not None and of_kind(self.callbacks, "Timer"):
+            warnings.warn("`callbacks` holds a Timer, so `max_time` has no effect.", stacklevel=4)
+        elif max_time is not None:
             self.callbacks.append(get("callbacks.Timer")(max_time))
-        self.callbacks = arranged(self.callbacks)
+        self.callbacks = arranged(
+            self.callbacks + _callbacks.from_entry_points(self._session.library)
+        )
 
     def _limit_to(self, batches: int) -> None:
         self.limit_train_batches = self.limit_val_batches = self.max_steps = batches
@@ -308,6 +405,43 @@ class Trainer(Attributes):
         self.num_sanity_val_steps, self.val_check_interval = 0, 1.0
         dummy = self._session.library.get("loggers.logger.DummyLogger")
         self.loggers = [dummy()] if self.loggers else []
+
+
+def _blank(kind: type) -> object:
+    find_library()  # In a new process, this imports Lightning.
+    extend_lightning(Trainer)
+    return object.__new__(inserted(kind, Trainer))
+
+
+def _refuse_own_loop(kind: type) -> None:
+    """Refuse a subclass that overrides a part of Lightning's loop, which would never be called."""
+    for own in kind.__mro__[: kind.__mro__.index(Trainer)]:
+        for name in vars(own).keys() - dir(object) - vars(Trainer).keys():
+            if name.startswith("_") and callable(getattr(Trainer.__bases__[-1], name, None)):
+                raise unsupported(
+                    f"The method `{name}` of {own.__name__}, which replaces a part of Lightning's "
+                    "own loop,",
+                    "Move its work into a callback.",
+                )
+
+
+def _precision_of(flag: object, plugin: Any) -> object:
+    if plugin is not None and flag is not None and full_name(flag) != plugin.precision:
+        raise refusal(
+            f"precision={flag!r} contradicts the plugin {type(plugin).__name__}. Remove one."
+        )
+    return flag if plugin is None else plugin.precision
+
+
+def _check_deepspeed(session: Session) -> None:
+    faults = {
+        f"precision={session.precision.precision!r}": session.precision.precision
+        not in ("32-true", "bf16-mixed"),
+        'gradient_clip_algorithm="value"': session.trainer.gradient_clip_algorithm == "value",
+        "A CheckpointIO": session.files.given is not None,
+    }
+    for what in (what for what, fault in faults.items() if fault):
+        raise unsupported(f"{what} under DeepSpeed", 'Use strategy="fsdp".')
 
 
 def _folder(given: _Path | None) -> str:

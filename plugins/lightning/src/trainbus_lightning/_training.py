@@ -3,6 +3,8 @@
 import contextlib
 import math
 import operator
+import sys
+import time
 from collections.abc import Generator, Mapping
 from typing import Any
 
@@ -13,8 +15,8 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus_lightning import _optimizers, _samplers
 from trainbus_lightning._callbacks import of_kind
-from trainbus_lightning._counters import COMPLETED, PROCESSED, READY, STARTED, Counters
-from trainbus_lightning._library import unsupported
+from trainbus_lightning._counters import COMPLETED, PROCESSED, READY, STARTED, BatchCounts, Counters
+from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._loading import load_training
 from trainbus_lightning._log import write_to_loggers
 from trainbus_lightning._metric_store import Scope
@@ -26,8 +28,11 @@ from trainbus_lightning._train_modes import modes_of, set_modes
 Wrapper = Generator[None, Any, Any]
 
 # The loop is told these when it starts: how far to go, and whether there is validation at all.
-_LIMITS = ("max_epochs", "max_steps", "limit_val_batches")
-_limits_of = operator.attrgetter(*_LIMITS)
+_limits_of = operator.attrgetter("max_epochs", "max_steps", "limit_val_batches")
+
+
+class OptimizersReplaced(Exception):  # noqa: N818 (a request, not a failure)
+    """Leaves the loop between epochs, to be started again with the optimizers that a hook set."""
 
 
 class Training:
@@ -42,11 +47,19 @@ class Training:
         self._takes_batch_idx = wants_batch_idx(session.module.training_step)
         self._modes: dict[nn.Module, bool] = {}
         self._configured = False
-        self._limits: list[float] = []
+        self._carries_on = False  # This is true from an OptimizersReplaced to the epoch's start.
+        self._limits: tuple[Any, ...] = ()
+        self._stopped = False
+        self._window_size = 1
         self._opened_from: Tensor | None = None
         self._replayed: Any = None  # Lightning's hooks get a repeated closure's last result.
         self._validation_due = False
         self._validated = False  # This is true if validation has run since the last batch.
+
+    def fork(self) -> "Training":
+        scratch = Training(self._session)
+        scratch._configured = True  # It asks for optimizers of its own, unless it is given some.
+        return scratch
 
     def state_dict(self) -> dict[str, Any]:
         """Return what trainbus's own checkpoints need of Lightning's objects."""
@@ -71,11 +84,11 @@ class Training:
         self._modes = modes_of(model)
 
     @tb.provides
-    def configure_optimizers(self, trainer: tb.Trainer) -> object:
+    def configure_optimizers(self) -> object:
         session = self._session
-        if self._configured or trainer.is_fork:
+        if self._configured:
             _optimizers.configure(session)
-        self._configured |= not trainer.is_fork
+        self._configured = True
         # trainbus is given the schedulers so that its checkpoints hold them. It steps none.
         configs = session.optimizers.configs
         schedules = [{"scheduler": c.scheduler, "monitor": c.monitor or ""} for c in configs]
@@ -94,11 +107,14 @@ class Training:
             raise unsupported("A plugin that replaces the optimizers", "Take it out of `plugins=`.")
         if trainer.progress.batch_idx or trainer.progress.step != session.first_step:
             self._reopen(trainer)
-        self._limits = self._read_limits()
+        self._limits = _limits_of(session.trainer)
         # `ddp` would reseed here, but under Lightning ranks that are seeded alike draw alike.
         with trainer.preserve_random() if trainer.world_size > 1 else contextlib.nullcontext():
             result = yield
+        if self._carries_on:
+            return result
         session.metrics.enter(Scope(training=True))
+        session.validated_at = time.monotonic()
         session.calls.emit("on_train_start")
         if session.counters.is_ending and not trainer.progress.batch_idx:
             self.end_of_batches()
@@ -115,7 +131,15 @@ class Training:
                 torch.set_rng_state(self._opened_from.cpu())
                 source.open(self._session.counters.epoch)
 
-    def epoch_start(self) -> None:
+    def epoch_start(self, trainer: tb.Trainer) -> None:
+        if not self._carries_on:
+            self._open_epoch()
+        self._carries_on = list(trainer.optimizers) != self._session.optimizers.raw
+        if self._carries_on:
+            self._configured = False
+            raise OptimizersReplaced
+
+    def _open_epoch(self) -> None:
         session, counters = self._session, self._session.counters
         load_training(session, reopen=True)
         _samplers.set_epoch(session.sources["train"].parts, counters.epoch)
@@ -126,17 +150,21 @@ class Training:
             counters.epoch_phase = READY
             session.calls.emit("on_train_epoch_start")
         counters.epoch_phase = STARTED
-        if session.automatic:
+        session.evaluated["fit"] = BatchCounts(current=session.evaluated["fit"].current)
+        if session.automatic and not session.skips_backward:
             size = session.engine.hook.window_size(counters.epoch)
             session.trainer.accumulate_grad_batches = size
         session.epoch_aborted = session.wants_to_stop()
 
     @tb.provides(default=True)
     def window_size(self, epoch: int) -> int:
-        schedule = self._session.accumulation
-        if schedule is None:
-            return self._session.trainer.accumulate_grad_batches
-        return int(schedule.get_accumulate_grad_batches(epoch))
+        session = self._session
+        if session.accumulation is not None:
+            return int(session.accumulation.get_accumulate_grad_batches(epoch))
+        # Without backward passes the factor is the whole epoch, which would not fit in memory.
+        if not session.skips_backward:
+            self._window_size = session.trainer.accumulate_grad_batches
+        return self._window_size
 
     def batch_start(self, batch: Any, batch_idx: int) -> None:
         session = self._session
@@ -208,8 +236,18 @@ class Training:
         counters, every = session.counters, session.trainer.val_check_batch
         if every == math.inf:
             return counters.is_last_batch
+        if every is None:
+            return session.closes_window() and session.validates_this_epoch() and self._time_is_up()
         across_epochs = session.trainer.check_val_every_n_epoch is None
         return not (counters.batches if across_epochs else counters.batch_idx + 1) % every
+
+    def _time_is_up(self) -> bool:
+        trainer: Any = self._session.trainer
+        waited = time.monotonic() - self._session.validated_at
+        # Each rank has its own clock, and all must validate together.
+        return bool(
+            trainer.strategy.broadcast(waited >= trainer.val_check_interval.total_seconds())
+        )
 
     @tb.provides
     def should_validate(self, epoch_done: bool) -> bool:
@@ -224,22 +262,38 @@ class Training:
         if not session.epoch_aborted:
             if session.optimizers.configs:
                 step_schedulers(session, "step", plateau=True)
-            session.counters.windows += 1
+            if session.requeue.armed:
+                session.save_if_requeued()
+            session.counters.windows += not session.skips_backward or session.counters.is_last_batch
         self._stop_if_due(trainer)
 
     def _stop_if_due(self, trainer: tb.Trainer) -> None:
         session = self._session
         session.sigterm.check()
-        if (limits := self._read_limits()) != self._limits:
-            for name, now, then in zip(_LIMITS, limits, self._limits, strict=True):
-                if now > then and not (name == "limit_val_batches" and then):
-                    raise unsupported(f"Raising `{name}` during a fit", "Call `fit` again.")
-        ended = session.counters.epoch >= limits[0] and not session.sweeping
-        if ended or session.wants_to_stop() or session.out_of_steps():
+        if session.sweeping:
+            if session.wants_to_stop():
+                trainer.stop()
+            return
+        if (limits := _limits_of(session.trainer)) != self._limits:
+            self._change_limits(trainer, limits)
+        if (
+            0 <= limits[0] <= session.counters.epoch
+            or session.wants_to_stop()
+            or session.out_of_steps()
+        ):
+            self._stopped = True
             trainer.stop()
 
-    def _read_limits(self) -> list[float]:
-        return [math.inf if limit == -1 else limit for limit in _limits_of(self._session.trainer)]
+    def _change_limits(self, trainer: tb.Trainer, limits: tuple[Any, ...]) -> None:
+        steps, steps_before = (math.inf if x[1] == -1 else x[1] for x in (limits, self._limits))
+        if self._stopped and steps > steps_before:
+            raise unsupported("Raising `max_steps` once it is reached", "Call `fit` again.")
+        if limits[2] and not self._limits[2]:
+            raise unsupported(
+                "Raising `limit_val_batches` from 0 during a fit", "Call `fit` again."
+            )
+        self._limits = limits
+        set_limits(trainer, self._session)
 
     # Lightning ends an epoch that a stop cuts short like any other.
 
@@ -285,7 +339,15 @@ class Training:
         session.metrics.restart_scope()
         counters.epoch, counters.epoch_phase = counters.epoch + 1, COMPLETED
         counters.first_batch_idx = 0
-        session.epoch_aborted = session.batch_skipped = False
+        session.epoch_aborted = session.batch_skipped = session.restarting = False
+
+
+def set_limits(engine: tb.Trainer, session: Session) -> None:
+    epochs, steps = session.trainer.max_epochs, session.trainer.max_steps
+    # To start at all, the loop must have a limit. EngineTracker takes this one away again.
+    endless = sys.maxsize if engine.stage is None else None
+    engine.max_epochs = endless if epochs == -1 else epochs
+    engine.max_steps = None if steps == -1 else steps
 
 
 def accumulation_schedule(session: Session) -> Any:
@@ -293,8 +355,8 @@ def accumulation_schedule(session: Session) -> Any:
     schedules = of_kind(session.trainer.callbacks, "GradientAccumulationScheduler")
     provider = session.engine.provider("window_size")
     asked = schedules or session.trainer.accumulate_grad_batches != 1
-    if asked and provider is not None and provider.plugin != Training.name:
-        raise tb.ConfigurationError(
+    if asked and provider is not None and not provider.plugin.startswith("lightning-"):
+        raise refusal(
             f"The plugin {provider.plugin!r} accumulates gradients, and so does "
             "`accumulate_grad_batches` or a GradientAccumulationScheduler. Remove one."
         )

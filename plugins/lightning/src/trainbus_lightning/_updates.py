@@ -30,10 +30,8 @@ class _UpdatePlugin:
         self._session = session
 
 
-class Gradients(_UpdatePlugin):
-    """Calls the hooks that observe an update. The plugins below replace a part of the update."""
-
-    name = "lightning-gradients"
+class Losses(_UpdatePlugin):
+    """Calls the hooks that come before there is a gradient."""
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         if not self._session.batch_skipped:
@@ -43,6 +41,12 @@ class Gradients(_UpdatePlugin):
         session = self._session
         factor = session.trainer.accumulate_grad_batches
         session.calls.emit("on_before_backward", loss if factor == 1 else loss / factor)
+
+
+class Gradients(Losses):
+    """Calls the hooks that observe an update. The plugins below replace a part of the update."""
+
+    name = "lightning-gradients"
 
     def after_backward(self, trainer: tb.Trainer, batch_idx: int) -> None:
         if trainer.world_size > 1 and not self._session.automatic:

@@ -1,4 +1,4 @@
-"""Lightning's LearningRateFinder callback, carried out by trainbus's finder."""
+"""The search of Lightning's LearningRateFinder, carried out by trainbus's finder."""
 
 import sys
 import warnings
@@ -8,7 +8,7 @@ import attrs
 
 import trainbus as tb
 from trainbus_lightning import _optimizers
-from trainbus_lightning._callbacks import of_kind
+from trainbus_lightning._errors import refusal
 from trainbus_lightning._library import plugin_named
 from trainbus_lightning._loading import TrainingView, load_training
 from trainbus_lightning._session import Session
@@ -38,33 +38,17 @@ class Curve:
         return self._sweep.plot(suggest=suggest, show=show)
 
 
-def run_finders(session: Session) -> bool:
-    """Sweep for each finder. Return whether to train next, which a Tuner's finder forbids."""
-    trainer, trains_next = session.trainer, True
-    for finder in of_kind(trainer.callbacks, "LearningRateFinder"):
-        settings = vars(finder)
-        # The callback's own `on_fit_start` would sweep again, through Lightning's loops.
-        settings["on_fit_start"] = _swept
-        finder.optimal_lr = _sweep(session, settings)
-        trains_next = trains_next and not settings["_early_exit"]
-        if trains_next and settings["_update_attr"]:
-            _optimizers.configure(session)
-    return trains_next
-
-
-def _swept(_trainer: object, _module: object) -> None:
-    """Do nothing, because the sweep is over."""
-
-
-def _sweep(session: Session, settings: dict[str, Any]) -> Curve | None:
+def search(session: Session, settings: dict[str, Any]) -> Curve | None:
+    """Sweep the rate. Unless `update_attr` is off, training goes on at the suggested one."""
     module, parsing = session.module, "utilities.parsing.lightning_"
     has, put = (session.library.get(parsing + name) for name in ("hasattr", "setattr"))
     names = [settings["_attr_name"]] if settings["_attr_name"] else ["lr", "learning_rate"]
     field = next((name for name in names if has(module, name)), None)
     if settings["_update_attr"] and field is None:
-        raise tb.ConfigurationError(
+        raise refusal(
             f"`lr_find` has nowhere to write the rate: neither the module nor its `hparams` has "
-            f"{' or '.join(map(repr, names))}. Give `attr_name`, or pass update_attr=False."
+            f"{' or '.join(map(repr, names))}. Give `attr_name`, or pass update_attr=False.",
+            AttributeError,
         )
     with session.engine.preserve_random():
         load_training(session, reopen=True)
@@ -74,6 +58,7 @@ def _sweep(session: Session, settings: dict[str, Any]) -> Curve | None:
             session.engine,
             module,
             TrainingView(session, session.sources["train"]),
+            optimizers=session.optimizers.raw,
             min_lr=settings["_min_lr"],
             max_lr=settings["_max_lr"],
             steps=settings["_num_training_steps"],
@@ -85,4 +70,9 @@ def _sweep(session: Session, settings: dict[str, Any]) -> Curve | None:
     curve = Curve(sweep)
     if settings["_update_attr"] and (rate := curve.suggestion()) is not None:
         put(module, field, rate)
+        if session.engine.stage is not None:  # The optimizer has a state to keep by now.
+            for group in session.optimizers.raw[0].param_groups:
+                group["lr"] = rate
+        elif not settings["_early_exit"]:
+            _optimizers.configure(session)
     return curve
