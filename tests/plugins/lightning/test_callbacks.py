@@ -95,9 +95,9 @@ def test_the_two_monitors_log_the_same_names_at_the_same_steps():
 class Limited(Plain):
     """Runs out of memory on a batch of more than `room` samples."""
 
-    def __init__(self, room, rows=200, batch_size=3):
+    def __init__(self, room, rows=200, size=3):
         super().__init__()
-        self.room, self.rows, self.batch_size, self.sizes = room, rows, batch_size, []
+        self.room, self.rows, self.batch_size, self.sizes = room, rows, size, []
 
     def forward(self, x):
         self.sizes.append(len(x))
@@ -106,9 +106,10 @@ class Limited(Plain):
         return super().forward(x)
 
     def train_dataloader(self):
-        return DataLoader(points(self.rows), self.batch_size)
+        return DataLoader(points(self.rows), batch_size=self.batch_size)
 
     test_dataloader = predict_dataloader = train_dataloader
+    validation_step = None
 
 
 @pytest.fixture(autouse=True)
@@ -148,7 +149,7 @@ def test_a_fit_that_searches_first_trains_as_one_that_was_given_the_size():
     models = []
     for finders, size in (([callbacks.BatchSizeFinder()], 3), ([], 16)):
         torch.manual_seed(0)
-        models.append(model := Limited(20, rows=64, batch_size=size))
+        models.append(model := Limited(20, rows=64, size=size))
         trainer(max_epochs=2, callbacks=finders).fit(model)
     assert_same_weights(*models)
 

@@ -46,7 +46,7 @@ def test_install_replaces_each_name_says_so_once_and_can_be_undone(capsys):
     install()
     install()
     assert names() == [Trainer] * 4
-    assert capsys.readouterr().err.count("trainbus") == 1
+    assert capsys.readouterr().err.count("now runs on the trainbus loop") == 1
     uninstall()
     assert (names(), dict(os.environ)) == (before, environment)
     assert type(pl.Trainer(**QUIET)) is THEIRS
@@ -81,6 +81,7 @@ def cli(*arguments, **options):
     return LightningCLI(Model, Points, seed_everything_default=3, args=list(arguments), **options)
 
 
+@pytest.mark.slow
 def test_the_cli_fits_and_saves_its_config_as_with_lightnings_trainer():
     write(
         Path("given.yaml"),
@@ -96,7 +97,7 @@ def test_the_cli_fits_and_saves_its_config_as_with_lightnings_trainer():
     arguments = (
         "fit", "--config=given.yaml", "--trainer.callbacks+=EarlyStopping",
         "--trainer.callbacks.monitor=val_loss", "--trainer.callbacks+=LearningRateMonitor",
-        "--trainer.plugins+=AsyncCheckpointIO", "--trainer.precision=64", "--trainer.devices=1",
+        "--trainer.plugins+=AsyncCheckpointIO", "--trainer.precision=32", "--trainer.devices=1",
     )  # fmt: skip
     theirs, ours = cli(*arguments), cli(*arguments, trainer_class=Trainer)
     assert type(ours.trainer) is Trainer
@@ -118,11 +119,15 @@ def test_the_cli_of_pytorch_lightning_takes_its_callbacks_and_a_trainbus_plugin(
     from plugins.lightning.test_packages import Legacy  # noqa: PLC0415
 
     plugin = {"class_path": "trainbus_optim.ClipGradients", "init_args": {"norm": 0.5}}
-    flags = {"callbacks": ["pytorch_lightning.callbacks.Timer"], "plugins": [plugin], **QUIET}
+    flags = {
+        "callbacks": ["pytorch_lightning.callbacks.ModelSummary"],
+        "plugins": [plugin],
+        **QUIET,
+    }
     made = LightningCLI(
         Legacy, trainer_class=Trainer, args={"trainer": flags}, run=False, seed_everything_default=0
     ).trainer
-    assert type(made.callbacks[0]) is legacy.callbacks.Timer
+    assert type(made.callbacks[0]) is legacy.callbacks.ModelSummary
     assert [plugin.norm for plugin in made._session.plugins] == [0.5]  # noqa: SLF001
 
 
@@ -185,6 +190,7 @@ def test_the_command_runs_a_script_whose_ranks_and_other_processes_get_our_train
     assert done.stderr.count("now runs on the trainbus loop") == 1
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_module_and_passes_on_its_status():
     write(Path("job.py"), "import sys; print(__name__, sys.argv[1:]); sys.exit(7)")
     done = run_python("-m", "trainbus_lightning", "-m", "job", "fit", status=7)

@@ -1,10 +1,7 @@
 """Two processes, beside Lightning's own DDP in the same two."""
 
-import os
 import re
-import tempfile
 from pathlib import Path
-from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -15,27 +12,11 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import trainbus as tb
 from plugins.lightning import twins
+from plugins.lightning.launching import in_ranks
 from plugins.lightning.subjects import GAN, Classifier, Plain, Points, loader, variant
 from support import run_python, write
 
 TWO = {"strategy": "ddp", "devices": 2}
-
-
-def in_ranks(pair, function):
-    """Run `function` in this test's folder, as if torchrun had started the ranks."""
-    folder = Path.cwd()
-
-    def run(rank):
-        ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-        ranks |= {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0}
-        with mock.patch.dict(os.environ, {name: str(value) for name, value in ranks.items()}):
-            os.chdir(folder)
-            try:
-                return function(rank)
-            finally:
-                os.chdir(tempfile.gettempdir())
-
-    return pair(run)
 
 
 def test_a_classifier_goes_as_under_lightnings_ddp(pair):

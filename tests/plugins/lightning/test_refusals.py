@@ -64,7 +64,13 @@ def test_every_flag_of_lightning_is_taken_at_its_default():
         ({"gradient_clip_val": "1"}, "gradient_clip_val"),
         ({"gradient_clip_algorithm": "max"}, "gradient_clip_algorithm"),
         ({"callbacks": [object()]}, "goes in `plugins=`"),
-        ({"callbacks": [pl.callbacks.TQDMProgressBar() for _ in "12"]}, "2 progress bars"),
+        (
+            {
+                "callbacks": [pl.callbacks.TQDMProgressBar() for _ in "12"],
+                "enable_progress_bar": True,
+            },
+            "2 progress bars",
+        ),
         ({"callbacks": [ModelCheckpoint()]}, "enable_checkpointing=False"),
         ({"callbacks": [pl.callbacks.EarlyStopping("a") for _ in "12"]}, "state_key"),
         ({"logger": "csv"}, "no Lightning logger"),

@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import trainbus as tb
 from plugins.lightning import twins
+from plugins.lightning.launching import in_ranks
 from plugins.lightning.subjects import Plain, halving, loader, variant
-from plugins.lightning.test_ranks import in_ranks
 from support import assert_same_weights
 from trainbus_lightning import Trainer
 

@@ -90,13 +90,14 @@ class Profiling:
         self._trainer = trainer
         self._epoch = contextlib.ExitStack()
 
-    def fork(self) -> None:
-        """Stay out of a finder's trials, which run inside an epoch that is being timed."""
+    def fork(self) -> "Profiling":
+        return Profiling(self._trainer)
 
     @tb.hookimpl(wrapper=True)
-    def epoch_start(self) -> Wrapper:
+    def epoch_start(self, trainer: tb.Trainer) -> Wrapper:
         result = yield
-        self._epoch.enter_context(self._trainer.profiler.profile("run_training_epoch"))
+        if not trainer.is_fork:  # A finder's trial may run inside an epoch that is being timed.
+            self._epoch.enter_context(self._trainer.profiler.profile("run_training_epoch"))
         return result
 
     @tb.hookimpl(wrapper=True)
