@@ -12,6 +12,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import trainbus as tb
 from plugins.lightning import twins
@@ -40,8 +41,7 @@ def strategy_of(name):
 @pytest.mark.parametrize(
     "strategy",
     [
-        "fsdp",
-        pytest.param("FSDPStrategy", marks=slow),
+        *(pytest.param(name, marks=slow) for name in ("fsdp", "FSDPStrategy")),
         *(
             pytest.param(name, marks=deepspeed)
             for name in ("deepspeed", "deepspeed_stage_3", "DeepSpeedStrategy")
@@ -110,7 +110,7 @@ def test_a_requeue_signal_to_one_rank_makes_both_save_and_one_requeue(pair):
             mock.patch("subprocess.run") as scontrol,
             twins.quiet(),
         ):
-            slurm = pl.plugins.environments.SLURMEnvironment()
+            slurm = SLURMEnvironment()
             fit = twins.trainer(strategy="ddp", devices=2, max_epochs=1, plugins=[slurm])
             fit.fit(variant(on_after_backward=on_after_backward)(), loader())
         return [call.args[0] for call in scontrol.mock_calls], torch.load("hpc_ckpt_1.ckpt")[

@@ -93,8 +93,8 @@ class Strategy(PartialAPI):
 
     @property
     def zero_stage_3(self) -> bool:
-        config = self._session.hardware.options.get("config", {})
-        return bool(config.get("zero_optimization", {}).get("stage") == 3)
+        """The model summary asks this before DeepSpeed has taken the module over."""
+        return self.handles_gradient_accumulation and _sharding.holds_shards(self._session.module)
 
     @property
     def root_device(self) -> torch.device:
