@@ -32,7 +32,7 @@ def build(epochs):
 
 
 # The two trainers suggest rates by different rules, so the sweep only has to run.
-model, trainer = build(1)
+model, trainer = build(9)
 curve = Tuner(trainer).lr_find(model, train, val, min_lr=1e-4, max_lr=1, num_training=25)
 assert 1e-4 <= model.hparams.learning_rate == curve.suggestion() <= 1
 
