@@ -78,9 +78,10 @@ def save_state(session: Session, path: Any) -> dict[str, Any]:
 
 
 def remove_state(path: Any, *, keep: str | None = None) -> None:
+    """Remove the folder beside the file `path`, or else all of its saves but `keep`."""
     folder = _folder(path)
-    for saved in folder.iterdir() if keep else [folder] * folder.is_dir():
-        if saved.name != keep:
+    for saved in [folder] if keep is None else list(folder.iterdir()):
+        if saved.is_dir() and saved.name != keep:
             shutil.rmtree(saved)
 
 

@@ -19,7 +19,8 @@ def refusal(message: str, *also: type[Exception]) -> tb.ConfigurationError:
 
     Where Lightning raises one of Python's own exceptions, `also` names it.
     """
-    return _kind(also, _lightning_kinds())(message)
+    kinds: tuple[type, ...] = also
+    return _kind(kinds, _lightning_kinds())(message)
 
 
 def unsupported(what: str, advice: str, *also: type[Exception]) -> tb.ConfigurationError:

@@ -27,7 +27,7 @@ def take_over(session: Session, undo: contextlib.ExitStack) -> None:
     """Replace each finder's search until `undo` closes, also where a subclass calls `super()`."""
     for name in _FINDERS:
         for finder in of_kind(session.trainer.callbacks, name):
-            kind = type(finder)
+            kind = finder.__class__
             undo.callback(setattr, finder, "__class__", kind)
             finder.__class__ = inserted(kind, _with_our_search(lightning_base(kind, name)))
 

@@ -96,7 +96,7 @@ def _replace(home: ModuleType) -> None:
     # Code that imported or subclassed Lightning's class earlier still holds that class.
     @functools.wraps(theirs.__init__)
     def become_ours(self: Any, *arguments: Any, **flags: Any) -> None:
-        self.__class__ = inserted(type(self), Trainer)
+        self.__class__ = inserted(self.__class__, Trainer)
         Trainer.__init__(self, *arguments, **flags)
 
     _undo.callback(setattr, theirs, "__init__", theirs.__init__)

@@ -99,8 +99,7 @@ def inserted(kind: type, base: type) -> type:
         "__qualname__": kind.__qualname__,
         "_stands_for": kind,
     }
-    made: type = type(kind)(kind.__name__, (kind, base), members)
-    return made
+    return type(kind.__name__, (kind, base), members)
 
 
 def _is_lightnings(kind: type) -> bool:

@@ -92,7 +92,7 @@ _READ: Mapping[str, _Read] = {
     "fit_loop.setup_data": _method(load_training),
     "fit_loop.state_dict": _method(_loop_state),
     "fit_loop.load_state_dict": _method(_checkpoints.restore_loop),
-    "fit_loop.epoch_progress.reset": _method(lambda session: _set_epoch(session, 0)),
+    "fit_loop.epoch_progress.reset": _method(lambda session: _set_counter("epoch", session, 0)),
     "fit_loop._should_accumulate": lambda session: lambda: not session.closes_window(),
     "fit_loop._skip_backward": _attribute("skips_backward"),
     f"{_EPOCH_LOOP}.batch_idx": _attribute("counters.batch_idx"),
