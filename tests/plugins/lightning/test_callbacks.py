@@ -59,6 +59,7 @@ class Frozen(Plain):
 
 @pytest.mark.parametrize("epoch", [0, 2])
 @pytest.mark.parametrize(("make", "kind"), [(averaging, Normed), (Unfreezing, Frozen)])
+@pytest.mark.slow
 def test_a_callback_that_changes_the_optimizer_resumes_as_under_lightning(make, kind, epoch):
     def script(run):
         for path in (None, run.folder / f"epoch={epoch}.ckpt"):
@@ -132,6 +133,7 @@ def _no_collections(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_scale_batch_size_finds_lightnings_size_and_leaves_the_weights(room, options):
     def script(run):
         model, before = run.model(Limited, room), Plain()
