@@ -118,8 +118,31 @@ def breaks(old, new):
     return found
 
 
+def generations(snapshot):
+    """Return the snapshot's first signatures, its second ones, and so on, each by plain name.
+
+    No line of the snapshot ever changes. A signature that has grown gets a line "NAME #2".
+    """
+    found = {}
+    for key, value in snapshot.items():
+        name, _, number = key.partition(" #")
+        found.setdefault(int(number or 1), {})[name] = value
+    return [found[number] for number in sorted(found)]
+
+
+def extended(snapshot, surface):
+    added, earlier = {}, generations(snapshot)
+    for name, value in surface.items():
+        known = [each[name] for each in earlier if name in each]
+        if value not in known:
+            added[f"{name} #{len(known) + 1}" if known else name] = value
+    return dict(sorted((snapshot | added).items()))
+
+
 if __name__ == "__main__":
-    if SNAPSHOT.exists() and (broken := breaks(json.loads(SNAPSHOT.read_text()), current())):
+    snapshot, surface = json.loads(SNAPSHOT.read_text()), current()
+    if broken := [fault for each in generations(snapshot) for fault in breaks(each, surface)]:
         raise SystemExit("\n".join(broken))
-    lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in current().items())
+    items = extended(snapshot, surface).items()
+    lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in items)
     SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -2,15 +2,18 @@ import json
 
 import pytest
 
-from api.surface import SNAPSHOT, breaks, current
+from api.surface import SNAPSHOT, breaks, current, extended, generations
 
 
 def test_nothing_that_was_released_is_gone_or_changed():
-    assert breaks(json.loads(SNAPSHOT.read_text()), current()) == []
+    surface = current()
+    for released in generations(json.loads(SNAPSHOT.read_text())):
+        assert breaks(released, surface) == []
 
 
 def test_the_snapshot_has_all_that_is_public():
-    assert current() == json.loads(SNAPSHOT.read_text()), "run tests/api/surface.py"
+    snapshot = json.loads(SNAPSHOT.read_text())
+    assert extended(snapshot, current()) == snapshot, "run tests/api/surface.py"
 
 
 @pytest.mark.parametrize(
