@@ -120,3 +120,18 @@ def test_a_unique_plugin_is_refused_when_it_is_listed_twice():
     first = plugin("Once", traits=tb.Traits(unique="Keep one."))
     with pytest.raises(tb.ConfigurationError, match=r"Once is listed twice.*Keep one"):
         tb.Trainer([first, type(first)()], max_epochs=1).fit(Scalar(), [1.0])
+
+
+@pytest.mark.parametrize("slip", ["sanity_check", "SanityCheck"])
+def test_a_misspelt_name_in_an_order_gets_a_warning_and_an_absent_plugin_none(slip):
+    class Early:
+        before = (slip, "absent")
+
+        def batch_end(self):
+            pass
+
+    with pytest.warns(UserWarning, match="Did you mean 'sanity-check'") as caught:
+        tb.Trainer(["sanity-check", Early()])
+    assert len(caught) == 1
+    with pytest.raises(tb.ConfigurationError, match="Did you mean 'sanity-check'"):
+        tb.load_plugin("sanity_check")

@@ -13,12 +13,15 @@ from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FOLLOWED = ("plain-loop", "resuming", "faster", "debugging")  # test_guides.py runs these.
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.filterwarnings("ignore:`training_step` returned None|This fit applied no update")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda page: page.stem
+    "page",
+    [p for p in PAGES if BLOCK.search(p.read_text()) and p.stem not in FOLLOWED],
+    ids=lambda page: page.stem,
 )
 def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
     text, script = page.read_text(), types.ModuleType("manual_page")

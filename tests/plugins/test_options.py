@@ -92,3 +92,12 @@ def test_a_value_of_the_wrong_type_gets_an_error_with_the_option_and_the_fix(plu
 def test_a_value_that_torch_takes_is_kept(plugin, name, value):
     built = plugin(**{name: value})
     assert (vars(built) | built.options)[name] is value
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "early-stopping"])
+def test_minimizing_an_accuracy_gets_a_warning(name):
+    kind = tb.load_plugin(name)
+    with pytest.warns(UserWarning, match="lowest 'val_acc'.*mode=\"max\""):
+        build(kind, monitor="val_acc")
+    build(kind, monitor="val_acc", mode="max")
+    build(kind, monitor="accuracy_loss")

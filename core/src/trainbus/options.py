@@ -10,6 +10,8 @@ With `optional=True` a rule also accepts None.
 
 import math
 import os
+import re
+import warnings
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -18,9 +20,24 @@ import attrs
 
 from trainbus._errors import ConfigurationError
 
-__all__ = ["Rule", "choice", "count", "flag", "number", "path", "text"]
+__all__ = [
+    "Rule",
+    "choice",
+    "count",
+    "flag",
+    "number",
+    "path",
+    "text",
+    "usual_mode",
+    "warn_if_backwards",
+]
 
 T = TypeVar("T")
+
+_MODES_BY_WORD = {
+    "min": {"loss", "error", "perplexity", "ppl", "mse", "mae", "rmse", "nll", "wer", "cer"},
+    "max": {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "dice", "bleu"},
+}
 
 
 @attrs.frozen
@@ -132,6 +149,22 @@ def path(*, optional: bool = False, urls: bool = False) -> Rule:
         "a path on a mounted disk",
         optional,
     )
+
+
+def usual_mode(metric: str) -> str | None:
+    """Return "min" or "max" if the metric's name says which is better, as "val_loss" does."""
+    words = set(re.findall("[a-z0-9]+", metric.lower()))
+    return next((mode for mode, known in _MODES_BY_WORD.items() if words & known), None)
+
+
+def warn_if_backwards(monitor: str | None, mode: str, *, of: str) -> None:
+    """Warn if a metric such as an accuracy is minimized, since `mode="max"` is easily forgotten."""
+    if monitor and mode == "min" and usual_mode(monitor) == "max":
+        warnings.warn(
+            f"{of} takes the lowest {monitor!r} for the best. If higher is better, give "
+            'mode="max".',
+            stacklevel=4,
+        )
 
 
 def _is_number(value: object) -> bool:

@@ -88,7 +88,7 @@ def test_a_longer_schedule_gets_a_warning_that_names_the_option(kind, tmp_path):
 def test_a_changed_option_is_named_and_the_saved_one_used(option, tmp_path):
     fit(tmp_path, Regressor(torch.optim.Adam), 1)
     for epochs in (2, 3):
-        with pytest.warns(UserWarning, match=f"{min(option)} changed .* to 0.5.*saved values"):
+        with pytest.warns(UserWarning, match=f"{min(option)} changed .* to 0.5.*saved rates"):
             model = fit(tmp_path, Regressor(functools.partial(torch.optim.Adam, **option)), epochs)
     net = network()
     assert_same_weights(model, plain_loop(net, torch.optim.Adam(net.parameters()), DATA, 3))

@@ -115,7 +115,7 @@ def test_a_fresh_start_and_a_resume_each_say_so_and_a_finished_run_is_left_alone
     fit(tmp_path, resume=True)
     assert "starts afresh" in capsys.readouterr().err
     trainer = fit(tmp_path, resume=True)
-    assert "at step 6 in epoch 3" in capsys.readouterr().err
+    assert "step-00000006.ckpt, at step 6." in capsys.readouterr().err
     assert (trainer.model.w.item(), trainer.metrics) == (-6, {"score": 0})
 
 

@@ -63,6 +63,8 @@ def test_a_checkpoint_without_arguments_says_what_to_give(tmp_path):
     assert_same_weights(load_model(Regressor, tmp_path), model)
     with pytest.raises(tb.ConfigurationError, match=r"'width'.*save_hyperparameters"):
         load_model(Base, tmp_path)
+    with pytest.raises(tb.ConfigurationError, match="call `load_weights`"):
+        load_model(model, tmp_path)
 
 
 def test_a_dataclass_may_call_it_after_its_constructor_and_copies_keep_the_values():

@@ -72,6 +72,17 @@ def test_an_unseeded_classifiers_new_head_is_kept_so_it_resumes_and_exports(tmp_
     assert torch.equal(logits(loaded, "sequence"), logits(model, "sequence"))
 
 
+def test_an_adapter_without_a_task_type_takes_the_new_head_along(tmp_path):
+    tiny.build("sequence").bert.save_pretrained(tmp_path / "base")
+    base = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+    model = train(
+        tiny.with_lora(base, None, target_modules=["query"]), "sequence", tmp_path / "run"
+    )
+    export(tmp_path / "run", tmp_path / "out", format="huggingface")
+    loaded = peft.AutoPeftModel.from_pretrained(tmp_path / "out", num_labels=3)
+    assert torch.equal(logits(loaded, "sequence"), logits(model, "sequence"))
+
+
 def test_frozen_weights_come_from_the_pretrained_model_if_it_is_unchanged(tmp_path):
     model = pretrained("causal", tmp_path / "base")
     model.transformer.h[0].requires_grad_(False)

@@ -9,6 +9,7 @@ import termios
 import nbclient
 import nbformat
 import pytest
+import torch
 
 import trainbus as tb
 from support import ROOT, Scalar, Unsized
@@ -70,3 +71,14 @@ def test_a_notebook_gets_a_widget(tmp_path):
     nbclient.execute(notebook, cwd=tmp_path)
     kinds = [kind for output in notebook.cells[0].outputs for kind in output.get("data", ())]
     assert kinds.count("application/vnd.jupyter.widget-view+json") >= 1
+
+
+def test_a_step_that_calls_backward_itself_is_told_so_and_a_quick_run_says_that_it_is(capsys):
+    net = torch.nn.Linear(1, 1)
+    trainer = tb.Trainer(max_epochs=100, fast_dev_run=True)
+    trainer.provide("training_step")(
+        lambda batch: [loss := net(batch).square(), loss.backward()][0]
+    )
+    with pytest.raises(RuntimeError, match="the trainer calls `backward`"):
+        trainer.fit(net, [torch.ones(1)], optimizers=torch.optim.SGD(net.parameters()))
+    assert "fast_dev_run is on" in capsys.readouterr().err

@@ -18,7 +18,7 @@ import trainbus as tb
 from plugins.test_options import build, plugin_classes
 from support import Killed, Regressor, Scalar, batches, mse
 from trainbus_accumulate import Accumulate
-from trainbus_checkpoint import Checkpoint
+from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import DDP
 from trainbus_metrics import EarlyStopping
 from trainbus_report import CSVLog, RunRecord
@@ -303,3 +303,11 @@ def test_plot_overlays_runs_and_passes_over_what_is_none(capsys):
     assert [[line.get_color() for line in axes.lines] for axes in drawing.axes] == [
         ["C0", "C1"], ["C1"],
     ]  # fmt: skip
+
+
+def test_running_a_finished_script_again_with_the_other_mode_corrects_the_best():
+    fit("run", Checkpoint("run", monitor="score", keep=None), CSVLog("run"))
+    fit("run", Checkpoint("run", monitor="score", mode="max", keep=None, resume=True))
+    assert load_weights(Scripted(), "run").name == "step-00000004.ckpt"
+    assert Path(read()["outputs"]["best checkpoint"]).name == "step-00000004.ckpt"
+    assert ("score" in read()["best"], "csv-log" in read()["outputs"]) == (False, True)

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from difflib import get_close_matches
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,13 @@ class Catalogue:
     def find(self, name: str) -> metadata.EntryPoint:
         points = [point for point in self._points(AVAILABLE, AUTOLOAD) if point.name == name]
         if not points:
-            installed = ", ".join(self.names(AVAILABLE, AUTOLOAD)) or "none"
+            names = self.names(AVAILABLE, AUTOLOAD)
+            meant = "".join(
+                f" Did you mean {n!r}?" for n in get_close_matches(str(name), names, 1, 0.8)
+            )
             raise ConfigurationError(
-                f"No plugin named {name!r} is installed. Install its package, or use one of the "
-                f"installed plugins: {installed}."
+                f"No plugin named {name!r} is installed.{meant} Install its package, or use one of "
+                f"the installed plugins: {', '.join(names) or 'none'}."
             )
         # A plugin installed beside the bundle is listed by both, and its own files win.
         points.sort(key=lambda point: point.dist is not None and point.dist.name == "trainbus")

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trainbus._bus.declarations import check_declarations
@@ -82,11 +83,30 @@ class _Companions:
 def check_requirements(plugins: Sequence[Plugin]) -> None:
     active = {plugin.name for plugin in plugins}
     for plugin in plugins:
+        _warn_of_misspelt_order(plugin, plugins)
         for needed in plugin.declared("requires"):
             if needed not in active:
                 raise ConfigurationError(
                     f"The plugin {plugin.name!r} requires {needed!r}, which is not active. Install "
                     f"{needed!r} and add it to the list, or remove {plugin.name!r}."
+                )
+
+
+def _warn_of_misspelt_order(plugin: Plugin, plugins: Sequence[Plugin]) -> None:
+    """`before` and `after` may name a plugin that is absent, but a near miss is a slip."""
+
+    def letters(name: str) -> str:
+        return "".join(filter(str.isalnum, name.lower()))
+
+    active = [other.name.partition("#")[0] for other in plugins]
+    for attribute in ("before", "after"):
+        for name in plugin.declared(attribute):
+            alike = [other for other in active if letters(other) == letters(name)]
+            if alike and name not in active:
+                warnings.warn(
+                    f"`{attribute}` of the plugin {plugin.name!r} names {name!r}, which is not "
+                    f"active, so it has no effect. Did you mean {alike[0]!r}?",
+                    stacklevel=5,
                 )
 
 

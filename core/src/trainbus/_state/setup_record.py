@@ -65,7 +65,7 @@ def compare_setup(state: RunState, bus: Bus, saved: Mapping[str, Any], *, renew:
     else:
         functions = any("lr_lambdas" in change for change in changes)
         _warn(
-            f"{listed}. The saved values are used"
+            f"{listed}. The saved rates and schedules are used"
             + (", except inside a schedule's function, which is the script's" if functions else "")
             + ". To go on with the script's rates and schedules, and keep the optimizer's "
             "moments, pass `new_schedule=True` to `Checkpoint`."

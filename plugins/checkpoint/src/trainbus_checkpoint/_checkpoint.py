@@ -62,6 +62,7 @@ class _Fit:
     measured: tuple[int, float] | None = None  # This is the monitor's latest step and value.
     new_score: bool = False
     validated: bool = False
+    mode_changed: bool = False  # The latest file, which `load_weights` asks, has the other mode.
     step: int = 0
     first_place: tuple[int, ...] = ()
     saved_place: tuple[int, ...] = ()  # A save there would add nothing.
@@ -124,6 +125,7 @@ class Checkpoint:
     _finite: FiniteCheck = attrs.field(factory=FiniteCheck, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
+        options.warn_if_backwards(self.monitor, self.mode, of="Checkpoint")
         if self.requeue and self.resume is not True:
             raise tb.ConfigurationError(
                 "With requeue=True the same script runs again, and must carry on. Give resume=True."
@@ -175,7 +177,9 @@ class Checkpoint:
             self._finite = FiniteCheck()
             self._finite.accept(trainer.model)
         if path is not None:
-            self._load(trainer, path, contents or _files.read(path, check_shards=False))
+            contents = contents or _files.read(path, check_shards=False)
+            self._load(trainer, path, contents)
+            fit.mode_changed = contents["monitor"] == self.monitor and contents["mode"] != self.mode
             self._finite.accept(trainer.model)
         if trainer.rank == 0:
             ours = same_run or (
@@ -243,6 +247,8 @@ class Checkpoint:
             progress = trainer.progress
             if is_at_limit(trainer) and not progress.unfinished:
                 self._check_monitor(trainer)
+            if fit.mode_changed:
+                self._save(trainer, fit, final=_finished(trainer))
             if self.load_best:
                 self._choose_best(trainer, fit)
             fit.saver.finish()  # If the last write fails, `teardown` should hear of a failure.
@@ -281,8 +287,7 @@ class Checkpoint:
             )
         except tb.ConfigurationError as error:
             raise tb.ConfigurationError(f"{path} cannot be resumed. {error}") from error
-        progress = trainer.progress
-        trainer.notify(f"Resuming from {path}, at step {progress.step} in epoch {progress.epoch}.")
+        trainer.notify(f"Resuming from {path}, at step {trainer.progress.step}.")
 
     def _scan_folder(self, trainer: tb.Trainer, fit: _Fit, ours: bool) -> None:
         if not ours:
@@ -336,6 +341,7 @@ class Checkpoint:
             fit.saver.save(path, contents, obsolete + fit.replaced)
         fit.scores, fit.replaced = {s: scores[s] for s in kept}, []
         self._progress, fit.saved_place = trainer.progress, _place(trainer)
+        fit.mode_changed = False
         if fit.timer:
             fit.timer.restart()
 

@@ -59,7 +59,11 @@ def load_model(
         best: With False, a folder gives its latest checkpoint.
         arguments: These replace the saved arguments, or supply those that could not be saved.
     """
-    options.Rule(callable, "the model's class").check(kind, "kind", of="load_model")
+    if isinstance(kind, nn.Module) or not callable(kind):
+        raise tb.ConfigurationError(
+            f"`load_model` got a {type(kind).__name__} object. Give the model's class, or call "
+            "`load_weights` with a model that is built already."
+        )
     options.flag().check(best, "best", of="load_model")
     path, contents = find(locate(source, "source", of="load_model"), best=best)
     packed = contents.get("hyperparameters") or {"values": {}, "left_out": []}

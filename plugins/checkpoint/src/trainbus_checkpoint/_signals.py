@@ -44,7 +44,7 @@ class Signals:
                 trainer.interrupt()
                 text = f"\n{signal.Signals(number).name}: saving after this step. "
                 with contextlib.suppress(OSError):  # `print` is not safe in a handler.
-                    os.write(2, f"{text}Ctrl-C stops at once.\n".encode())
+                    os.write(2, f"{text}To stop at once, press Ctrl-C now.\n".encode())
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():

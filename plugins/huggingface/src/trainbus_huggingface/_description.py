@@ -13,7 +13,8 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus.inspection import uncompiled
 from trainbus.weights import plain_name
-from trainbus_huggingface._models import base_of, is_peft, library_class
+from trainbus_huggingface._models import base_of, head_of, is_peft, library_class
+from trainbus_huggingface._tasks import task_of
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -56,6 +57,9 @@ def _describe_adapter(model: Any) -> dict[str, Any]:
     names = {plain_name(saved): keys[id(value)] for saved, value in picked.items()}
     # A weight of the base model that the script has unfrozen belongs to the result too.
     trained = [plain_name(name) for name, p in model.named_parameters() if p.requires_grad]
+    # So does a classifier's head. Without a `task_type` peft would leave it out, though it is new.
+    if config.task_type is None and (task := task_of(model)) is not None and not task.language:
+        trained += head_of(model)
     covered = set(names.values())
     names |= {name: name for name in trained if name not in covered}
     config.inference_mode = True

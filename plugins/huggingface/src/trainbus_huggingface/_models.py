@@ -7,6 +7,7 @@ from torch import nn
 
 import trainbus as tb
 from trainbus.inspection import uncompiled
+from trainbus.weights import plain_name
 
 
 def is_peft(model: nn.Module) -> bool:
@@ -22,6 +23,12 @@ def base_of(model: nn.Module) -> Any:
             "Pass the model itself, and not a module that holds it, or remove the plugin."
         )
     return base
+
+
+def head_of(model: nn.Module) -> list[str]:
+    """Name the parameters outside the pretrained body, which `from_pretrained` may draw anew."""
+    body = set(base_of(model).base_model.parameters())
+    return [plain_name(name) for name, p in model.named_parameters() if p not in body]
 
 
 def library_class(base: nn.Module) -> Any:

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus import options
 from trainbus.inspection import uncompiled
-from trainbus.weights import plain_name
 from trainbus_huggingface import _description, _recipe
-from trainbus_huggingface._models import base_of
+from trainbus_huggingface._models import base_of, head_of
 from trainbus_huggingface._tasks import CAUSAL, Task, task_of
 
 Batch = Mapping[str, Any]
@@ -221,8 +220,7 @@ class HuggingFace:
         """Name the adapter, and a classifier's head, which `from_pretrained` draws at random."""
         names = list(_description.describe(model).get("adapter", {}).values())
         if self._run.task is not None and not self._run.task.language:
-            body = set(base_of(model).base_model.parameters())
-            names += [plain_name(name) for name, p in model.named_parameters() if p not in body]
+            names += head_of(model)
         return names
 
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
@@ -243,8 +241,8 @@ class HuggingFace:
         if output.get("loss") is None:
             raise tb.ConfigurationError(
                 f"The model returned no loss for a batch with the keys {list(batch)}. Add "
-                '"labels", as `DataCollatorForLanguageModeling(tokenizer, mlm=False)` does for a '
-                "causal model."
+                '"labels". For a classifier, name the data\'s column "label". For a causal model, '
+                "use `DataCollatorForLanguageModeling(tokenizer, mlm=False)`."
             )
         if self.loss_weight is not None:
             return {"loss": output["loss"], "loss_weight": self.loss_weight(batch)}

@@ -41,6 +41,9 @@ class EarlyStopping:
     _on_step: float | None = attrs.field(default=None, init=False, repr=False)
     _fitting: bool = attrs.field(default=False, init=False, repr=False)
 
+    def __attrs_post_init__(self) -> None:
+        options.warn_if_backwards(self.monitor, self.mode, of="EarlyStopping")
+
     def fork(self) -> None:
         """Take no part in trial runs."""
 

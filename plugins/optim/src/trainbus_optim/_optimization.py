@@ -185,6 +185,10 @@ class Optimization:
         switched, self._switched, self._closures = self._switched, [], []
         for optimizer in switched:
             optimizer.eval()
+        if isinstance(error, RuntimeError) and "through the graph a second time" in str(error):
+            error.add_note(
+                "trainbus: the trainer calls `backward`. If your step does, remove that."
+            )
         losses, self._losses, self._weights = self._losses, LossCheck(), None
         if isinstance(error, Exception) and not isinstance(error, FloatingPointError):
             losses.check(trainer)  # A bad loss is the likely cause, and the core notes it.

@@ -67,7 +67,10 @@ def overlay(runs: Mapping[str, Curves], names: Sequence[str]) -> Any:
     """Return a panel for each metric, with a line for each run in the same style throughout."""
     drawing, lines = _panels(names), {}
     for number, (run, curves) in enumerate(runs.items()):
-        style = {"color": f"C{number % 10}", "linestyle": _DASHES[number // 10 % len(_DASHES)]}
+        style = {
+            "color": f"C{number % 10}",
+            "linestyle": _DASHES[(number + number // 10 * 3) % len(_DASHES)],
+        }
         for axes, name in zip(drawing.axes, names, strict=True):
             if name in curves:
                 lines[printable(run)] = _line(axes, curves[name], **style)

@@ -1,5 +1,7 @@
 """The `progress` plugin."""
 
+import os
+import re
 import time
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
@@ -48,12 +50,14 @@ class Progress:
 
     def notice(self, trainer: tb.Trainer, message: str) -> None:
         if trainer.rank == 0:
-            say(message)
+            say(_shortened(message))
 
     def fit_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
         if trainer.rank == 0:
             if not trainer.is_fork:
                 say(_summary(trainer, model))
+            if trainer.fast_dev_run and not trainer.is_fork:
+                say("fast_dev_run is on, so this is one short epoch, and nothing is saved.")
             self._began["train"] = time.monotonic()
             step, total = trainer.progress.step, trainer.total_steps
             self._training = Bar(total, step, "step", keep=not trainer.is_fork)
@@ -96,11 +100,11 @@ class Progress:
         try:
             return (yield)
         finally:
-            self._close_bars(trainer)
             if trainer.rank == 0 and not trainer.is_fork:
                 self._show_results(trainer, self._reported if error is None else {})
 
-    def _close_bars(self, trainer: tb.Trainer) -> None:
+    @tb.hookimpl(specname="teardown")
+    def close_bars(self, trainer: tb.Trainer) -> None:
         self.evaluation_end()
         if self._training is not None:
             try:
@@ -127,7 +131,9 @@ class Progress:
             # Reading the metrics would wait for an accelerator. They are reported once a second.
             latest = trainer.metrics if over or trainer.device.type == "cpu" else {}
             epoch = progress.epoch + (not over or progress.batch_idx > 0)
-            label = f"epoch {epoch}" + (f"/{trainer.max_epochs}" if trainer.max_epochs else "")
+            label = f"epoch {epoch}" + (
+                f"/{trainer.max_epochs}" if trainer.max_epochs and not trainer.fast_dev_run else ""
+            )
             label = "trial run" if trainer.is_fork else label
             values = {name: latest.get(name, old) for name, old in self._shown.items()}
             elapsed = time.monotonic() - self._began["train"]
@@ -143,9 +149,9 @@ def _format_values(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name}={value:.4g}" for name, value in values.items())
 
 
-def _shortened(place: object) -> str:
-    inside = isinstance(place, Path) and place.is_relative_to(Path.cwd())
-    return str(place.relative_to(Path.cwd()) if isinstance(place, Path) and inside else place)
+def _shortened(text: object) -> str:
+    """Leave the working directory out of the paths in `text`."""
+    return re.sub(rf"(?<!\S){re.escape(f'{Path.cwd()}{os.sep}')}", "", str(text))
 
 
 def _summary(trainer: tb.Trainer, model: nn.Module) -> str:

@@ -95,6 +95,10 @@ class RunRecord:
             earlier = None
         if earlier is None and self._record is None:
             self._id = None
+        # A best value says nothing once the script has changed which way is better.
+        self._best = {
+            k: v for k, v in self._best.items() if self._modes.get(k, v["mode"]) == v["mode"]
+        }
         self._begin(trainer, "fit", earlier)
 
     def metrics_ready(self, trainer: tb.Trainer, rows: Sequence[Row]) -> None:
@@ -161,7 +165,8 @@ class RunRecord:
         if earlier is None or stage == "fit":
             record |= {"status": "running", **now}
             record |= {name: start[name] for name in ("command", "git", "device", "ranks")}
-            record |= {"step": 0, "epoch": 0, "final": {}, "best": {}, "outputs": {}}
+            record |= {"step": 0, "epoch": 0, "final": {}, "best": {}}
+            record.setdefault("outputs", {})
             record["versions"] = _origin.versions()
         if stage == "fit":
             start["metrics"] = dict(trainer.metrics)
