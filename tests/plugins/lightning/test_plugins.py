@@ -27,7 +27,7 @@ from trainbus_lightning import Tuner
 from trainbus_lrfind import AutoLR
 from trainbus_metrics import EarlyStopping
 from trainbus_optim import ClipGradients, WeightAverage
-from trainbus_report import JSONLog
+from trainbus_report import JSONLog, RunRecord
 from trainbus_speed import Compile
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss was still falling")
@@ -232,3 +232,35 @@ def test_a_fit_that_sweeps_first_trains_at_the_suggestion(way):
     model = fitted(**{way: [finder]})
     assert model.trainer.optimizers[0].param_groups[0]["lr"] == model.hparams.lr != 0.1
     assert model.global_step == 12
+
+
+def test_a_run_record_has_lightnings_flags_and_an_unbuilt_plugin_is_refused(tmp_path):
+    class Module(pl.LightningModule):
+        def __init__(self, width=3):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = torch.nn.Linear(1, width)
+
+        def training_step(self, batch):
+            return self.net(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    class Data(pl.LightningDataModule):
+        def __init__(self, rows=4):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.ones(self.hparams.rows, 1))
+
+    flags = {"logger": False, "enable_checkpointing": False, "accumulate_grad_batches": 2}
+    Trainer(max_epochs=1, plugins=[RunRecord(tmp_path)], **flags).fit(Module(), Data())
+    recorded = json.loads((tmp_path / "run.json").read_text())["hyperparameters"]
+    assert (
+        recorded.items()
+        >= {"width": 3, "data.rows": 4, "trainer.accumulate_grad_batches": 2}.items()
+    )
+    with pytest.raises(tb.ConfigurationError, match="whole path"):
+        Trainer(plugins=[{"class_path": "RunRecord"}])

@@ -22,6 +22,10 @@ from trainbus_lightning._without_backward import WithoutBackward
 
 # Only through `strategy=` does a `.ckpt` file get what these spread over the ranks.
 _SHARDING = frozenset({"zero", "fsdp", "deepspeed"})
+_RECORDED_FLAGS = (
+    "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "precision",
+    "val_check_interval", "check_val_every_n_epoch",
+)  # fmt: skip
 
 
 class EngineTracker:
@@ -58,6 +62,14 @@ class EngineTracker:
 
     def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
         self._session.metrics.add_epoch_values(rows, self._session.engine)
+
+    @tb.hookimpl(optionalhook=True)
+    def extra_hyperparameters(self) -> dict[str, Any]:
+        """Tell a run's record what only Lightning's objects know."""
+        trainer = self._session.trainer
+        data = getattr(trainer.datamodule, "hparams", {})
+        flags = {f"trainer.{name}": getattr(trainer, name) for name in _RECORDED_FLAGS}
+        return flags | {f"data.{name}": value for name, value in data.items() if name[:1] != "_"}
 
     @tb.hookimpl(wrapper=True)
     def teardown(self) -> Any:

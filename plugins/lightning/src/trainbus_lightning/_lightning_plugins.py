@@ -27,6 +27,12 @@ def sort(given: Sequence[Any], strategy: Any) -> Plugins:
     parts = [getattr(strategy, name, None) for name in _STRATEGY_PARTS]
     found = Plugins()
     for plugin in (*given, *(part for part in parts if part is not None)):
+        if isinstance(plugin, dict) or type(plugin).__module__.startswith("jsonargparse"):
+            raise refusal(
+                f"`plugins` holds {plugin!r:.100}, which was not built. In a config, write "
+                "{class_path: trainbus_report.RunRecord, init_args: {directory: runs/a}}, with "
+                "the class's whole path."
+            )
         if not (is_from_lightning(plugin) or hasattr(plugin, "save_checkpoint")):
             found.trainbus.append(plugin)
         elif getattr(found, role := _role(plugin)) is None:

@@ -314,6 +314,10 @@ def _start_without_checkpoint(session: Session) -> None:
 
 def _resume(session: Session, checkpoint: _checkpoints.Checkpoint) -> None:
     _checkpoints.restore_training(session, checkpoint)
+    if session.engine.rank == 0:
+        logging.getLogger(session.library.package).info(
+            "Resuming from %s.", session.trainer.ckpt_path
+        )
     source, counters = session.sources["train"], session.counters
     # Until training starts, `current_epoch` is the one that the checkpoint was saved in.
     coming, counters.epoch = counters.epoch, checkpoint["epoch"]

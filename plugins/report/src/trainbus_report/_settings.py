@@ -31,7 +31,9 @@ def settings_of(trainer: tb.Trainer) -> dict[str, Any]:
         given |= extra
     described: dict[str, Any] = settings.without_credentials(
         {
-            "hyperparameters": {str(name): plain(value) for name, value in given.items()},
+            "hyperparameters": {
+                str(name): plain(value) for name, value in given.items() if str(name)[:1] != "_"
+            },
             "limits": {name: plain(getattr(trainer, name)) for name in _LIMITS},
             "plugins": {name: _options_of(plugin) for name, plugin in trainer.plugins.items()},
             "seed": torch.initial_seed(),
@@ -113,7 +115,8 @@ def _options_of(plugin: object) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = {}
     for name, parameter in list(inspect.signature(type(plugin).__init__).parameters.items())[1:]:
-        value = getattr(plugin, name, getattr(plugin, f"_{name}", _ABSENT))
+        private = getattr(plugin, f"_{name}", None)
+        value = getattr(plugin, name, private if isinstance(private, (str, Real)) else _ABSENT)
         if parameter.kind is parameter.VAR_KEYWORD and isinstance(value, Mapping):
             found |= plain(value)
         elif value is not _ABSENT and name not in ("name", "hyperparameters"):
