@@ -23,7 +23,7 @@ from plugins.lightning.twins import Notebook, compare, trainer
 from support import Killed, assert_same_weights
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
-from trainbus_lightning import Tuner
+from trainbus_lightning import Trainer, Tuner
 from trainbus_lrfind import AutoLR
 from trainbus_metrics import EarlyStopping
 from trainbus_optim import ClipGradients, WeightAverage
