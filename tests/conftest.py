@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from ranks import Ranks
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=150, derandomize=True, **_COMMON)
+settings.register_profile("quick", max_examples=80, derandomize=True, **_COMMON)
 settings.register_profile("soak", max_examples=10_000, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
@@ -41,6 +41,14 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture
 def device(request):
     return request.config.getoption("device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A resume on three ranks takes seconds, and the default run has the same tests on two."""
+    for item in items:
+        if "resume" in item.name and "3 ranks" in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

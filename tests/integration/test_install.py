@@ -137,6 +137,7 @@ def test_the_bundle_is_found_where_no_pth_file_is_read(env, source):
     assert_whole(env.probe(PYTHONPATH=str(env.folder / "target")), env.folder / "target")
 
 
+@pytest.mark.slow
 def test_the_core_alone_then_with_one_plugin_then_without_it(env, source):
     env.install(source / "core")
     alone = env.probe()

@@ -1,5 +1,6 @@
 """Accumulation on a real language model. Downloads distilgpt2 on first use."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,6 +20,7 @@ TEXTS = [
 ]
 
 
+@pytest.mark.slow
 def test_four_batches_of_two_give_the_gradient_of_one_batch_of_eight():
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     tokenizer.pad_token = tokenizer.eos_token

@@ -71,6 +71,7 @@ LATER = {
     "tensorboard",
     "time-limit",
 }
+LATER |= {"fsdp", "zero"}
 """Most pairs with one of these run only among the slow tests."""
 DATA = rows(24, torch.float32)
 

@@ -59,6 +59,7 @@ def test_a_hook_on_the_weight_is_given_dense_gradients():
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo reads it at a graph break
+@pytest.mark.slow
 def test_a_compiled_step_stays_dense():
     model = Large()
     assert not any(fit(model, MicroBatch(3), Compile(backend="aot_eager")))
