@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 import trainbus as tb
 from plugins.batching.text import PAD, TASKS, Counting, Text, Watch, batch_of, data, plain, sgd
@@ -229,3 +230,27 @@ def test_a_compiled_step_is_regrouped_and_so_is_its_evaluation():
     assert_same_weights(model, expected, 1e-9)
     assert metrics["val_loss"] == pytest.approx(expected.loss(batches[0])[0].item())
     assert (watch.shapes, watch.notices) == ([(2, 9), (2, 3)], [])
+
+
+@pytest.mark.parametrize("on_epoch", [False, True])
+def test_a_value_logged_before_the_cut_does_not_fix_the_weight_of_the_passes(on_epoch):
+    trainer, model = tb.Trainer(max_epochs=1), nn.Linear(1, 1)
+    trainer.on("batch_start")(lambda: trainer.log("early", 0.0, on_epoch=on_epoch))
+    trainer.provide("cut_window")(
+        lambda batches: (
+            (
+                batches[0][0, 0].item() == 1
+                and [tb.Pass(part, {0: len(part) / 4}) for part in batches[0].split([1, 3])]
+            )
+            or None
+        )
+    )
+
+    @trainer.provide("training_step")
+    def step(batch):
+        trainer.log("mean", batch.mean(), on_step=True, on_epoch=on_epoch)
+        return model(batch).mean()
+
+    batches = [torch.zeros(4, 1)] * 2 + [torch.tensor([[1.0], [5.0], [5.0], [5.0]])]
+    metrics = trainer.fit(model, batches, optimizers=torch.optim.SGD(model.parameters()))
+    assert metrics["mean_step" if on_epoch else "mean"] == 4

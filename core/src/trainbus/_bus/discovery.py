@@ -42,7 +42,7 @@ class Catalogue:
                 f"the installed plugins: {', '.join(names) or 'none'}."
             )
         # A plugin installed beside the bundle is listed by both, and its own files win.
-        points.sort(key=lambda point: point.dist is not None and point.dist.name == "trainbus")
+        points.sort(key=lambda point: _package(point.dist).startswith("trainbus "))
         for other in points[1:]:
             if (other.module, other.attr) != (points[0].module, points[0].attr):
                 raise ConfigurationError(
@@ -76,8 +76,16 @@ class Catalogue:
 
 
 def describe(point: metadata.EntryPoint) -> str:
-    package = f"{point.dist.name} {point.dist.version}" if point.dist else "an unknown package"
-    return f"{point.value} from {package}"
+    return f"{point.value} from {_package(point.dist)}"
+
+
+@functools.lru_cache(maxsize=32)
+def _package(distribution: metadata.Distribution | None) -> str:
+    """Return its name and version. Each look at them parses the package's whole description."""
+    if distribution is None:
+        return "an unknown package"
+    fields = distribution.metadata
+    return f"{fields['Name']} {fields['Version']}"
 
 
 def load_plugin(name: str) -> Any:

@@ -46,6 +46,7 @@ class Metrics:
         self._batch: Any = None  # This is set only during an evaluation's batch.
         self._sized: tuple[Any, set[int]] | None = None  # This is the last batch, with its sizes.
         self._size: float | None = None  # This is set if that batch is alone in its step.
+        self._step_weight: int | None = None  # It is 1 while a window of one batch runs.
         self._outside_batches: dict[Series, None] = {}  # These have values still to report.
         self._due = 0.0
 
@@ -85,7 +86,11 @@ class Metrics:
             self._log_uncached(trainer, call, value, batch_size)
             return
         # The weight comes first: nothing may raise between filling a slot and listing it.
-        if entry[1] != self._size or batch_size is not None:
+        if batch_size is None:
+            stale = entry[1] != (self._size if entry[0].on_epoch else self._step_weight)
+        else:
+            stale = type(batch_size) is not int or entry[1] != batch_size
+        if stale:
             weight = self._weight(trainer, entry[0], batch_size)
             if weight != entry[1]:
                 entry = entry[0], weight
@@ -142,12 +147,15 @@ class Metrics:
             return checked_size(series.name, batch_size)
         window, batch = trainer.window, self._batch
         needed = series.needs_size and series.on_epoch
+        # A window that may yet be cut into passes has `fetched`.
+        alone = window is None or (len(window.batches) == 1 and not window.fetched)
         if window is not None:
             if len(window.batches) < (1 if needed else 2):
+                self._step_weight = 1 if alone else None
                 return 1
             batch = window.batches[window.evaluating]
             # This is a fast path for the usual step: one batch of inputs and targets.
-            if len(window.batches) == 1 and type(batch) in (list, tuple) and len(batch) == 2:
+            if alone and type(batch) in (list, tuple) and len(batch) == 2:
                 x, y = batch
                 tensors = type(x) is type(y) is Tensor and x.ndim and y.ndim
                 if tensors and (rows := x.shape[0]) == y.shape[0]:
@@ -163,12 +171,12 @@ class Metrics:
                 raise unknown_size(series.name, sizes)
             return 1
         (size,) = sizes
-        if window is None or len(window.batches) == 1:
+        if alone:
             self._size = size
         return size
 
     def step_done(self, trainer: tb.Trainer) -> None:
-        self._sized = self._size = None
+        self._sized = self._size = self._step_weight = None
         if (store := self._store).entries or store.step_values:
             at = trainer.progress
             store.steps.append((store.entries, (trainer.stage, at.epoch, at.step)))
