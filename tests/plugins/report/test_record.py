@@ -165,6 +165,14 @@ def test_a_test_adds_to_the_record_and_a_validation_replaces_nothing():
     assert record["starts"][2]["metrics"]["val_loss"] == 50
 
 
+def test_a_validation_before_the_fit_belongs_to_the_same_record():
+    trainer, model = tb.Trainer([RunRecord("run")], max_epochs=1), Scripted()
+    trainer.validate(model, DATA)
+    trainer.fit(model, DATA)
+    assert [start["stage"] for start in read()["starts"]] == ["validate", "fit"]
+    assert not Path("run/run.1.json").exists()
+
+
 def test_no_credential_and_no_variable_is_written(monkeypatch):
     class Client:
         def __repr__(self):

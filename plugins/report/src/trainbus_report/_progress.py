@@ -151,7 +151,11 @@ def _format_values(values: Mapping[str, float]) -> str:
 
 def _shortened(text: object) -> str:
     """Leave the working directory out of the paths in `text`."""
-    return re.sub(rf"(?<!\S){re.escape(f'{Path.cwd()}{os.sep}')}", "", str(text))
+    try:
+        folder = f"{Path.cwd()}{os.sep}"
+    except OSError:  # It has been removed.
+        return str(text)
+    return re.sub(rf"(?<!\S){re.escape(folder)}", "", str(text))
 
 
 def _summary(trainer: tb.Trainer, model: nn.Module) -> str:

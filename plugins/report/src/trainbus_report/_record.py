@@ -90,7 +90,9 @@ class RunRecord:
             return
         earlier = None if self._record is not None else self._read(trainer)
         resumed = trainer.progress.step or trainer.progress.epoch
-        if earlier is not None and not (resumed and earlier["id"] == self._id):
+        if earlier is not None and (
+            earlier["id"] != self._id or (_has_fit(earlier) and not resumed)
+        ):
             self._set_aside(trainer, "Another run's record")
             earlier = None
         if earlier is None and self._record is None:
@@ -191,7 +193,7 @@ class RunRecord:
         assert self._lock is not None
         start = record["starts"][-1]
         start["metrics"] = {name: plain(value) for name, value in start["metrics"].items()}
-        fitted = any(other["stage"] == "fit" for other in record["starts"])
+        fitted = _has_fit(record)
         if start["stage"] == "fit":
             record |= {"step": trainer.progress.step, "epoch": trainer.progress.epoch}
             record["best"], start["last_step"] = self._best, trainer.progress.step
@@ -218,6 +220,10 @@ class RunRecord:
         target: Any = unused_name(self._file)
         self._file.rename(target)
         trainer.notify(f"{what} is now {target}.")
+
+
+def _has_fit(record: Mapping[str, Any]) -> bool:
+    return any(start["stage"] == "fit" for start in record["starts"])
 
 
 def _now() -> str:
