@@ -26,7 +26,7 @@ class LossWeight:
     name: ClassVar[str] = "loss-weight"
     requires = ("optim",)
     # A strategy's wrapper of the step must see the weight, so this plugin's is inside it.
-    after = ("ddp", "zero", "fsdp", "deepspeed ranks", "lockstep")
+    after = ("ddp", "zero", "fsdp", "deepspeed ranks", "lockstep", "precision")
     traits = tb.Traits(unique="A batch has one weight. Keep one.")
 
     count: Callable[[Any], Any] = attrs.field(
