@@ -297,7 +297,12 @@ class _Checker:
             strategy = [Catalogue().load("ddp")(timeout=_RANK_TIMEOUT)]
         if any(_provides(p, hook) for p in plugins for hook in ("window_size", "window_full")):
             run = dataclasses.replace(run, accumulate={})
-        return run.trainer([*strategy, *plugins])
+        trainer = run.trainer([*strategy, *plugins])
+        if self._subject.ranks > 1:
+            # DDP rounds a window of a new weight differently if anyone listens here, and the
+            # auditor, which only some of the runs have, does.
+            trainer.on("after_backward")(lambda: None)
+        return trainer
 
     @contextlib.contextmanager
     def _new_folder(self) -> Iterator[None]:
