@@ -6,11 +6,9 @@ import inspect
 import itertools
 import json
 import re
-import sys
 import tomllib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from write_hooks import ROOT, hookspec_modules, markdown, packages
 
@@ -173,6 +171,4 @@ def _entry_points(target: str, group: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    # `trainbus.testing` imports this extra, and nothing on the page depends on it.
-    sys.modules.setdefault("hypothesis", mock.MagicMock())
     PAGE.write_text(reference())
