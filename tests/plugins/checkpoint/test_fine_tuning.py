@@ -118,6 +118,14 @@ def test_safetensors_holds_every_name_of_a_tied_weight(tmp_path):
     assert_equal(loaded, model)
 
 
+@pytest.mark.parametrize("kind", ["torch", "safetensors"])
+def test_others_may_read_an_export_as_they_may_any_new_file(kind, tmp_path):
+    fit(Tuned(), Checkpoint(tmp_path / "run"))
+    export(tmp_path / "run", tmp_path / "out", format=kind)
+    (tmp_path / "ordinary").touch()
+    assert (tmp_path / "out").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+
+
 def test_the_export_of_a_small_checkpoint_says_what_it_lacks_unless_given_the_base(tmp_path):
     model = fit(Tuned(), small(tmp_path))
     with pytest.warns(UserWarning, match="lacks the 4 frozen parameters"):

@@ -51,6 +51,8 @@ def test_a_peft_run_gives_the_adapter_that_peft_would_save(tmp_path):
         load_file(tmp_path / f / "adapter_model.safetensors") for f in ("out", "theirs")
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    (tmp_path / "out/ordinary").touch()
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
     assert torch.equal(logits(loaded, "lora"), logits(model, "lora"))
 

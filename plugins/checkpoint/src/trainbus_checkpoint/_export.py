@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -120,6 +121,10 @@ def _completed(path: Location, weights: Any, missing: Mapping[str, str], base: n
 
 def _publish(built: Path, target: Location) -> None:
     if isinstance(target, Path):
+        # safetensors makes files that only their owner can read, whatever the umask says.
+        (ordinary := built.with_name(f"{built.name}.mode")).touch()
+        for file in filter(Path.is_file, [built, *built.rglob("*")]):
+            shutil.copymode(ordinary, file)
         built.rename(target)
     elif built.is_file():
         target.upload(built)
