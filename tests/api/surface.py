@@ -40,8 +40,8 @@ def members(path, kind, hooks, instance=None):
     for base in ours:
         names |= set(re.findall(r"self\.(\w+)(?::[^=\n]+)? = ", inspect.getsource(base)))
     for name in sorted(names - hooks):
-        if not name.startswith("_"):
-            found = inspect.getattr_static(kind, name, None)
+        found = inspect.getattr_static(kind, name, None)
+        if not name.startswith("_") and not hasattr(found, "trainbus_impl"):
             yield f"{path}.{name}", parameters(found) if inspect.isfunction(found) else []
 
 

@@ -504,7 +504,8 @@ def replay_closure(closure: Callable[[], Any]) -> Any:
 def stand_in(closure: Callable[[], Any]) -> Any:
     """Call a step that only keeps this rank in line with others. Wrap it to undo side effects.
 
-    Nothing is logged meanwhile, and the random streams and the model's buffers are put back.
+    Nothing is logged meanwhile, and the random streams and the model's buffers are put back. A
+    buffer with `persistent=False` that the step replaces is taken for a cache, and stays.
     """
 
 

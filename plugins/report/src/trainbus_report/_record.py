@@ -53,6 +53,7 @@ class RunRecord:
         self._modes: dict[str, str] = {}
         self._record: dict[str, Any] | None = None  # It is set while this run writes the file.
         self._lock: Lock | None = None
+        self._git: dict[str, Any] | None = None
         self._written = self._write_seconds = 0.0
 
     def fork(self) -> None:
@@ -80,7 +81,7 @@ class RunRecord:
         if isinstance(self.directory, Path):
             self.directory.mkdir(parents=True, exist_ok=True)
         self._lock = Lock(self.directory / f".{FILE}.lock", f"writing {self._file}")
-        self._modes = monitored_modes(trainer)
+        self._modes, self._git = monitored_modes(trainer), _origin.git()
         # A fit leaves a record that is there alone until it knows whether it resumes that run.
         if stage != "fit" or not self._file.exists():
             self._begin(trainer, stage, self._read(trainer))
@@ -148,7 +149,7 @@ class RunRecord:
             "started": _now(),
             "first_step": trainer.progress.step,
             "command": _origin.command(),
-            "git": _origin.git(),
+            "git": self._git,
             "device": _describe(trainer.device),
             "ranks": trainer.world_size,
             "metrics": {},
