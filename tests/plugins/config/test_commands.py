@@ -65,6 +65,11 @@ JOB = '''
         return Net(hidden)
 
 
+    def untyped(version, labels=None, code: str = "08", act=nn.LeakyReLU(0.3), **others):
+        BUILT.append((version, labels, code, act.negative_slope, others))
+        return Net()
+
+
     class Data:
         def __init__(self, batch_size: int = 4):
             BUILT.append("data")
@@ -135,6 +140,33 @@ def test_files_merge_in_order_and_options_win(trainbus, job, tmp_path):
     trainbus("fit", "--model.hidden=53", "config.yaml", "more.yaml", "--model.label=007")
     assert_same_weights(load_model(job().Net, "runs/a"), plain(job(), 5, 53, 0.03)[0])
     assert record()["hyperparameters"]["label"] == "007"
+
+
+def test_a_section_with_nothing_under_it_erases_nothing(trainbus, tmp_path):
+    write(tmp_path / "more.yaml", "model: {init_args: }\ndata:\ntrainer:\nplugins: {checkpoint: }")
+    alone = trainbus("fit", "config.yaml", "--print_config").out
+    more = "more.yaml", "--plugins.run-record=true"
+    assert trainbus("fit", "config.yaml", *more, "--print_config").out == alone
+
+
+def test_text_stays_text_and_an_object_stays_the_default_in_the_saved_config(trainbus, job):
+    given = "{version: '1.10', labels: {0: '1.0'}, tag: '1e3'}"
+    Path("more.yaml").write_text(f"model: {{class_path: job.untyped, init_args: {given}}}")
+    trainbus("fit", "config.yaml", "more.yaml", "--model.count=5")
+    trainbus("fit", "runs/a/config.yaml", *ELSEWHERE)
+    expected = "1.10", {0: "1.0"}, "08", 0.3, {"tag": "1e3", "count": 5}
+    built = job().BUILT
+    assert built == [expected, "model", "data"] * 2
+
+
+def test_a_test_of_other_weights_goes_only_to_a_record_without_a_fit(trainbus):
+    trainbus("fit", "config.yaml")
+    trainbus("fit", "config.yaml", *ELSEWHERE, "--seed=4")
+    before = record()
+    assert "run-record will not be used" in trainbus("test", "config.yaml", "--weights=runs/b").err
+    assert record() == before
+    trainbus("test", "config.yaml", "--weights=runs/b", "--plugins.run-record.directory=scores")
+    assert "test_loss" in record("scores")["final"]
 
 
 def test_another_class_drops_the_earlier_arguments_and_may_be_a_function(trainbus):

@@ -2,19 +2,24 @@
 
 import argparse
 import contextlib
+import copy
 import difflib
+import functools
 import inspect
+import operator
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_dumper
 from ruamel.yaml import YAML
 from torch import nn
 
 import trainbus as tb
-from trainbus_config._merging import Config
+from trainbus_config._merging import Config, OptionText, unmarked
+from trainbus_config._saving import as_yaml
 
 _PARTS = ("model", "data")
 _WRONG_TYPE = (
@@ -22,6 +27,10 @@ _WRONG_TYPE = (
     r"Does not validate .*? Subtypes: \[(?P<types>[\w, ]*)\] .* Given value: (?P<value>.*)",
 )
 _MODULE_INIT = nn.Module.__init__  # It has `**kwargs`, only to refuse them.
+_NO_TEXT_FORM = "Unable to serialize instance"
+
+# jsonargparse's own dumper writes YAML 1.1, in which the text "08" needs no quotes.
+set_dumper("yaml-1.2", as_yaml)
 
 
 class Job:
@@ -30,6 +39,7 @@ class Job:
     def __init__(self, config: Config, parser: ArgumentParser) -> None:
         self._parser = parser
         self._factories: dict[str, Any] = {}  # The keys are those of their arguments.
+        self._untyped: dict[str, Config] = {}  # jsonargparse would turn their "1.10" into 1.1.
         self._keys = ["seed", "trainer", "plugins", *_PARTS]
         plugins = _section(config, "plugins")
         self._disabled = [name for name, options in plugins.items() if options is False]
@@ -45,7 +55,7 @@ class Job:
             self._add_part(part)
         self._add("trainer", tb.Trainer, _section(config, "trainer"), skip={"plugins", "disable"})
         for name, key in self._plugins.items():
-            options = {} if plugins[name] is True else _section(plugins, name, "plugins.")
+            options = _section(plugins, name, "plugins.")
             self._add(f"plugins.{key}", tb.load_plugin(str(name)), options)
         self._values: Any = None
         self._built: Any = None
@@ -58,11 +68,17 @@ class Job:
                 f"{{class_path: job.{missing[0].title()}}}`, for a class in job.py."
             )
         with self._reported():
-            self._values = self._parser.parse_object(self._config)
+            self._values = self._parser.parse_object(unmarked(self._config))
 
     def resolved(self) -> Config:
         """Return the config with every default filled in, as plain data."""
-        dumped = YAML(typ="safe", pure=True).load(self._parser.dump(self._values, skip_unset=True))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", rf"\s*{_NO_TEXT_FORM}")
+            text = self._parser.dump(self._values, format="yaml-1.2", skip_unset=True)
+        dumped = _without_objects(YAML(typ="safe", pure=True).load(text))
+        for key, values in self._untyped.items():
+            if values:
+                functools.reduce(operator.getitem, key.split("."), dumped).update(values)
         listed = {n: dumped.get("plugins", {}).get(key, {}) for n, key in self._plugins.items()}
         return {**dumped, "plugins": listed | dict.fromkeys(self._disabled, False)}
 
@@ -95,11 +111,13 @@ class Job:
     def _options(self) -> list[argparse.Action]:
         return self._parser._actions  # noqa: SLF001 (argparse has no public list of them)
 
-    def build_trainer(self, *own_plugins: object) -> tb.Trainer:
+    def build_trainer(self, *own_plugins: object, without: Collection[str]) -> tb.Trainer:
         tb.seed_everything(self._values.seed)
         with self._reported():
             self._built = self._parser.instantiate(self._values)
-        plugins = [self.build(f"plugins.{key}") for key in self._plugins.values()]
+        plugins = [
+            self.build(f"plugins.{key}") for n, key in self._plugins.items() if n not in without
+        ]
         options = self.arguments("trainer")
         return tb.Trainer([*plugins, *own_plugins], disable=self._disabled, **options)
 
@@ -109,7 +127,8 @@ class Job:
 
     def arguments(self, key: str) -> dict[str, Any]:
         found = self._built.get(key, {})
-        return dict(found.as_dict() if isinstance(found, Namespace) else found)
+        parsed = found.as_dict() if isinstance(found, Namespace) else found
+        return {**parsed, **copy.deepcopy(self._untyped.get(key, {}))}
 
     def _add_part(self, part: str) -> None:
         given = _section(self._config, part)
@@ -150,6 +169,12 @@ class Job:
                 if f"{key}.{name}" not in added:
                     self._parser.add_argument(f"--{key}.{name}", type=Any)
                     self._keys.append(f"{key}.{name}")
+        self._untyped[key] = {
+            name: value
+            for name, value in given.items()
+            if f"{key}.{name}" not in added or _is_untyped(factory, name)
+            if not isinstance(value, OptionText) and "'class_path'" not in repr(value)
+        }
 
     def _refuse_unknown_keys(self, section: Mapping[Any, Any], prefix: str) -> None:
         """jsonargparse does this too, but it passes over an empty mapping, and suggests nothing."""
@@ -208,6 +233,25 @@ def _takes_any_keyword(factory: Any, found: set[str]) -> bool:
     parameters = inspect.signature(factory).parameters
     is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return is_open and found <= parameters.keys() and factory.__init__ is not _MODULE_INIT
+
+
+def _is_untyped(factory: Any, name: str) -> bool:
+    """Return whether neither an annotation nor a default says what the argument is."""
+    found = inspect.signature(factory).parameters.get(name)
+    if found is None or found.annotation not in (found.empty, Any):
+        return False
+    return found.default is None or found.default is found.empty
+
+
+def _without_objects(value: Any) -> Any:
+    """Leave out each default that is an object. A later run gets it from the signature again."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_objects(item)
+        for key, item in value.items()
+        if isinstance(item, dict) or _NO_TEXT_FORM not in repr(item)
+    }
 
 
 def _plainer(message: str) -> str:

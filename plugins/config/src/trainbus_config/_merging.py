@@ -1,6 +1,7 @@
 """From a command's files and overrides to one nested dict. Nothing is imported or checked yet."""
 
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,20 @@ from trainbus.storage import locate
 Config = dict[str, Any]
 
 _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
-_SECTIONS = ("model", "data", "trainer", "plugins")
+_SECTION = re.compile(r"(model|data)(\.init_args)?|trainer|plugins(\.[^.]+)?")
+
+
+class OptionText(str):
+    """A value from the command line. Unlike a file's string, it may stand for a number."""
+
+    __slots__ = ()
+
+
+def unmarked(value: Any) -> Any:
+    """Return a config with an ordinary string in place of each `OptionText`."""
+    if isinstance(value, dict):
+        return {key: unmarked(item) for key, item in value.items()}
+    return str(value) if isinstance(value, OptionText) else value
 
 
 def merged(files: Sequence[str], overrides: Sequence[tuple[str, str]]) -> Config:
@@ -35,7 +49,23 @@ def _read(file: str) -> Config:
         raise tb.ConfigurationError(
             f"{place} holds a {type(content).__name__}. Give a mapping, with keys such as `model`."
         )
-    return {key: _with_class_path(key, value) for key, value in (content or {}).items()}
+    return {
+        key: _filled(str(key), _with_class_path(key, value))
+        for key, value in (content or {}).items()
+    }
+
+
+def _filled(key: str, value: Any) -> Any:
+    """Read a section with nothing under it as an empty mapping, so that it erases nothing."""
+    if not _is_section(key):
+        return value
+    if isinstance(value, dict):
+        return {name: _filled(f"{key}.{name}", item) for name, item in value.items()}
+    return {} if value is None or (value is True and key.startswith("plugins.")) else value
+
+
+def _is_section(key: str) -> bool:
+    return _SECTION.fullmatch(key) is not None
 
 
 def _parsed(text: bytes | str, source: str) -> Any:
@@ -55,11 +85,10 @@ def _parsed(text: bytes | str, source: str) -> Any:
 
 def _value_of(key: str, text: str) -> Any:
     """Leave a single value as text, since only its option's type can say what "007" means."""
-    parts = key.split(".")
-    is_section = parts[0] in _SECTIONS and len(parts) <= 1 + (parts[0] == "plugins")
-    if is_section or text.lstrip().startswith("{"):
-        return _with_class_path(key, _parsed(text, f"--{key}"))
-    return text
+    if _is_section(key) or text.lstrip().startswith("{"):
+        value = _with_class_path(key, _parsed(text, f"--{key}"))
+        return value if value is None else _filled(key, value)
+    return OptionText(text)
 
 
 def _with_class_path(key: str, value: Any) -> Any:

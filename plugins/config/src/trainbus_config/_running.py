@@ -20,6 +20,7 @@ from trainbus_config._saving import (
     refuse_removed_credentials,
     run_directory,
     write_new,
+    writers_of_another_run,
 )
 
 _SWITCHES = ("-h", "--help", "--print_config")
@@ -63,7 +64,10 @@ def _run(stage: str, description: str, arguments: Sequence[str]) -> None:
     if switches:
         print(as_yaml(resolved, job.help_texts()), end="")
         return
-    trainer = job.build_trainer(SavedConfig(resolved))
+    others = writers_of_another_run(resolved, own["weights"]) if "weights" in own else []
+    trainer = job.build_trainer(SavedConfig(resolved), without=others)
+    if others:
+        trainer.notify(f"These weights are another run's, so {', '.join(others)} will not be used.")
     model, data = job.build("model.init_args"), job.build("data.init_args")
     if not isinstance(model, torch.nn.Module):
         raise tb.ConfigurationError(

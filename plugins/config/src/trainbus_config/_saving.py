@@ -66,6 +66,25 @@ def run_directory(trainer: tb.Trainer) -> Location | None:
     return None
 
 
+def writers_of_another_run(config: Config, weights: str) -> list[str]:
+    """Return the record and the logs that belong to a fit which did not make these weights."""
+    folders = {
+        name: locate(directory, "directory").resolve()
+        for name in _WITH_RUN_DIRECTORY
+        if (directory := (config["plugins"].get(name) or {}).get("directory"))
+    }
+    source = locate(weights, "weights").resolve()
+    if any(f"{source}/".startswith(f"{folder}/") for folder in folders.values()):
+        return []
+    fitted = [(folder / _FILE).is_file() for folder in folders.values()]
+    # A fit saves its config only in the first of the folders.
+    return [
+        name
+        for name, own in zip(folders, fitted, strict=True)
+        if name != "checkpoint" and (own or fitted[0])
+    ]
+
+
 def write_new(trainer: tb.Trainer, file: Location, data: bytes) -> None:
     """Write a file. Another one of that name is moved aside."""
     if file.exists():
