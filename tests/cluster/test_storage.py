@@ -17,7 +17,8 @@ from plugins.checkpoint.job import Model, build
 from s3_server import BUCKET, s3_server
 from support import Killed, Scalar, batches
 from trainbus import locks
-from trainbus.storage import locate
+from trainbus.settings import without_credentials
+from trainbus.storage import URL, locate
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP
 from trainbus_report import CSVLog, JSONLog, TensorBoard
@@ -153,6 +154,14 @@ def test_a_password_in_a_url_is_never_shown_or_saved(capsys, monkeypatch):
         fit([Checkpoint(url, resume=True)], 3)
     shown = f"{capsys.readouterr()} {plugins} {caught.getrepr(style='native')} {stored}"
     assert ("Resuming from guarded://" in shown, "hunter2" in shown) == (True, False)
+
+
+@pytest.mark.parametrize("scheme", ["abfs", "abfss", "az", "wasb", "wasbs"])
+def test_an_azure_container_is_part_of_the_place(scheme):
+    first, second = (f"{scheme}://{name}@account.dfs.core.windows.net/run" for name in "ab")
+    assert str(URL(first)) == without_credentials(f"{first}?sig=hunter2") == first
+    assert URL(first).resolve() != URL(second).resolve()
+    assert str(URL(f"{scheme}://me:hunter2@box/run")) == f"{scheme}://box/run"
 
 
 def test_shards_are_uploaded_from_each_ranks_own_disk(pair, tmp_path):

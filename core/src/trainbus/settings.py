@@ -17,11 +17,15 @@ __all__ = [
 _ARGUMENTS = "_constructor_arguments"
 _HIDDEN = "***"
 _SECRET_NAME = re.compile(
-    r"(^|[^a-z])(pass(word|wd|phrase)|secret|credentials?|auth(orization)?)($|[^a-z])"
+    r"(pass(word|wd|phrase)|secret|credentials?|(^|[^a-z])auth(orization)?)($|[^a-z])"
     r"|(api|access|private|secret|account)[_-]?key"
     r"|(?<!(pad|eos|bos|unk|sep|cls|ask|end|art|top)[_-])token$"  # A tokenizer's are no secret.
 )
-_URL = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+(?:/|\s|$))\S*@|[^/\s]*@)?([^?\s]*)(?:\?\S*)?")
+# In Azure's URLs, such as abfss://container@account, the name before the "@" is part of the place.
+_NOT_AZURE = "".join(f"(?<!{scheme}://)" for scheme in ("abfs", "abfss", "az", "wasb", "wasbs"))
+_URL = re.compile(
+    rf"(?<=://)(?:[^/:\s]*:(?!\d+(?:/|\s|$))\S*@|{_NOT_AZURE}[^/\s]*@)?([^?\s]*)(?:\?\S*)?"
+)
 _NO_SECRET = re.compile(r"|<.*>|\[[A-Z]+\]")  # That is how a tokenizer's special tokens look.
 _LEAST_SECRET_LENGTH = 8  # A shorter value of a variable, such as "1", would match ordinary text.
 
