@@ -41,6 +41,16 @@ def test_a_trial_gets_each_epochs_value_and_a_record(tmp_path, limit, status, ep
     assert max(tmp_path.glob("*.ckpt")).name == f"step-{2 * epochs:08}.ckpt"
 
 
+def test_a_rate_that_is_suggested_with_the_optimizer_is_recorded(tmp_path):
+    trial, model = study_that_prunes_above(9).ask(), Rising()
+    model.configure_optimizers = lambda: torch.optim.SGD(
+        model.parameters(), trial.suggest_float("lr", 0.25, 0.25)
+    )
+    plugins = [RunRecord(tmp_path), Optuna(trial, "val_loss")]
+    tb.Trainer(plugins, max_epochs=1).fit(model, DATA, DATA)
+    assert json.loads((tmp_path / "run.json").read_text())["hyperparameters"] == {"lr": 0.25}
+
+
 def test_all_ranks_are_pruned_at_one_step_and_can_go_on_to_the_next_trial(pair):
     def search(rank):
         study, steps = study_that_prunes_above(0.5), []

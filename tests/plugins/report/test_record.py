@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 import trainbus as tb
@@ -22,7 +23,7 @@ from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import DDP
 from trainbus_metrics import EarlyStopping
 from trainbus_report import CSVLog, RunRecord
-from trainbus_report._plot import overlay
+from trainbus_report._plot import _curves_of, overlay
 from trainbus_report._settings import _options_of
 from trainbus_tools.command import main
 
@@ -165,6 +166,14 @@ def test_a_test_adds_to_the_record_and_a_validation_replaces_nothing():
     assert record["starts"][2]["metrics"]["val_loss"] == 50
 
 
+def test_a_tests_results_stay_in_the_record_until_the_weights_change():
+    fit("run", Checkpoint("run"), epochs=2).test(Scripted(), DATA)
+    fit("run", Checkpoint("run", resume=True), epochs=2)
+    assert read()["final"] == {"val_loss": 1, "score": 1, "test_loss": 7}
+    fit("run", Checkpoint("run", resume=True), epochs=3)
+    assert read()["final"] == {"val_loss": 2, "score": 2}
+
+
 def test_a_validation_before_the_fit_belongs_to_the_same_record():
     trainer, model = tb.Trainer([RunRecord("run")], max_epochs=1), Scripted()
     trainer.validate(model, DATA)
@@ -181,6 +190,9 @@ def test_no_credential_and_no_variable_is_written(monkeypatch):
     monkeypatch.setenv("SOME_SERVICE_KEY_TOKEN", "hunter2-from-the-environment")
     monkeypatch.setenv("HARMLESS", "a-harmless-value")
     words = ["--api-key", "hunter2", "--hf_token=hunter2", "-x", "hunter2-from-the-environment"]
+    words += ["--data={user: me, password: hunter2}", '--db={"a": {"clientSecret": "a,hunter2"}}']
+    monkeypatch.setenv("PGPASSWORD", "hunter2-for-the-database")
+    words += ["-y", "hunter2-for-the-database"]
     monkeypatch.setattr(sys, "orig_argv", ["python", *words, "--pad_token=<pad>"])
     model = Scripted(
         client=Client(), url="s3://me:hunter2@bucket/a?key=hunter2", nested={"password": "hunter2"}
@@ -192,6 +204,12 @@ def test_no_credential_and_no_variable_is_written(monkeypatch):
     assert "a-harmless-value" not in text
     assert read()["hyperparameters"]["url"] == "s3://bucket/a"
     assert read()["command"][-1] == "--pad_token=<pad>"
+    assert "--data={user: me, password: ***}" in read()["command"]
+
+
+def test_the_lists_of_a_hydra_config_are_recorded():
+    fit(hyperparameters=OmegaConf.create({"sizes": [8, 16], "head": {"betas": [0.9]}}))
+    assert read()["hyperparameters"] == {"width": 4, "sizes": [8, 16], "head": {"betas": [0.9]}}
 
 
 def test_any_value_gives_valid_json():
@@ -279,6 +297,27 @@ def test_compare_shows_what_differs_best_first_and_names_what_is_no_run(capsys):
     assert "None of these" in compare(capsys, "none", "broken", status=1).err
 
 
+def test_compare_takes_a_tests_accuracy_to_be_better_when_higher(capsys):
+    class Scored(Scripted):
+        def test_step(self, batch):
+            self.log("test_accuracy", self.accuracy)
+
+    for folder, accuracy in (("a", 0.2), ("b", 0.9)):
+        model = Scored()
+        model.accuracy = accuracy
+        fit(folder, model=model).test(model, DATA)
+    runs = json.loads(compare(capsys, "a", "b", "--sort=test_accuracy", "--format=json").out)
+    assert [run["run"] for run in runs] == ["b", "a"]
+
+
+def test_compare_shows_both_values_of_a_setting_that_a_resume_changed(capsys):
+    fit("a", Checkpoint("a"), epochs=2, hyperparameters={"lr": 0.01})
+    for folder in "ab":
+        fit(folder, Checkpoint(folder, resume=True), hyperparameters={"lr": 0.5})
+    runs = json.loads(compare(capsys, "a", "b", "--format=json").out)
+    assert [run["hyperparameters"] for run in runs] == [{"lr": "0.01 -> 0.5"}, {"lr": 0.5}]
+
+
 def test_compare_keeps_text_as_text(capsys):
     fit("a", hyperparameters={"=name": "=1+1", "n": -1})
     fit("b", hyperparameters={"=name": "\x1b[2J\nforged", "n": 2})
@@ -311,6 +350,12 @@ def test_plot_overlays_runs_and_passes_over_what_is_none(capsys):
     assert [[line.get_color() for line in axes.lines] for axes in drawing.axes] == [
         ["C0", "C1"], ["C1"],
     ]  # fmt: skip
+
+
+def test_a_later_validation_does_not_draw_the_curve_back_to_the_start():
+    fit("run", CSVLog("run"))
+    tb.Trainer([CSVLog("run")]).validate(Scripted([50.0]), DATA)
+    assert _curves_of(Path("run"))["val_loss"] == [(4, 3), (8, 1), (12, 2)]
 
 
 def test_running_a_finished_script_again_with_the_other_mode_corrects_the_best():

@@ -166,6 +166,15 @@ def test_after_a_real_kill_mlflow_has_every_point_once(uri, tmp_path, when):
     assert run.data.tags["changed.trainer.max_epochs"] == "4"
 
 
+def test_a_test_after_a_failed_fit_leaves_the_run_failed(uri):
+    trainer, model = tb.Trainer([MLflow(uri, "e")], max_epochs=1), Counting()
+    trainer.on("epoch_end")(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model, DATA)
+    trainer.test(model, DATA)
+    assert (Stored(uri).info.status, Stored(uri).history("test_loss")) == ("FAILED", [(4, 7)])
+
+
 def test_only_rank_zero_logs_and_a_failure_is_the_status(pair, uri, tmp_path):
     def train(rank):
         with contextlib.chdir(tmp_path), pytest.raises(ZeroDivisionError):

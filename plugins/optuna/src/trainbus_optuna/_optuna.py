@@ -57,14 +57,15 @@ class Optuna:
     def setup(self, trainer: tb.Trainer) -> None:
         if trainer.broadcast(self.trial is None):
             raise tb.ConfigurationError("'optuna' has no trial on rank 0. Give it one there.")
-        # Every rank reads them here, because for a `TorchDistributedTrial` that is a collective.
-        self._parameters = dict(getattr(self.trial, "params", {}))
+        self._read_parameters()
 
     @tb.hookimpl(optionalhook=True)
     def extra_hyperparameters(self) -> dict[str, Any]:
         return self._parameters
 
+    @tb.hookimpl(tryfirst=True)
     def fit_start(self) -> None:
+        self._read_parameters()  # `configure_optimizers` may have suggested more.
         self._fitting, self._validated, self._verdict = True, False, None
 
     def teardown(self) -> None:
@@ -93,6 +94,10 @@ class Optuna:
             raise self._never_logged(trainer)
         if self._verdict is not None:
             raise importlib.import_module("optuna").TrialPruned(self._verdict)
+
+    def _read_parameters(self) -> None:
+        """Every rank does this, because for a `TorchDistributedTrial` it is a collective."""
+        self._parameters = dict(getattr(self.trial, "params", {}))
 
     def _never_logged(self, trainer: tb.Trainer) -> tb.ConfigurationError:
         return tb.ConfigurationError(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import trainbus as tb
+from trainbus.options import usual_mode
 from trainbus.storage import Location
 from trainbus_report._csv import text_cell
 from trainbus_report._reading import read_each
@@ -27,7 +28,9 @@ def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("trainbus compare", description=main.__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a folder that holds a run.json")
     parser.add_argument("--sort", metavar="METRIC", help="by its best value, or else its final one")
-    parser.add_argument("--mode", choices=("min", "max"), help="default: as recorded, or else min")
+    parser.add_argument(
+        "--mode", choices=("min", "max"), help="default: as recorded, or by its name"
+    )
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the metrics to show")
     parser.add_argument("--format", choices=("table", "csv", "json"), default="table")
     options = parser.parse_args(arguments)
@@ -64,7 +67,7 @@ def _record_in(run: Location) -> Run:
 
 
 def _summaries(records: dict[str, Run]) -> list[Run]:
-    settings = [flat_settings(record) for record in records.values()]
+    settings = [_settings_through_resumes(record) for record in records.values()]
     differing = [
         name
         for name in dict.fromkeys(name for each in settings for name in each)
@@ -84,11 +87,24 @@ def _summaries(records: dict[str, Run]) -> list[Run]:
     ]
 
 
+def _settings_through_resumes(record: Run) -> dict[str, Any]:
+    """Show a setting that a resume changed as "0.01 -> 0.5", since neither value made the run.
+
+    A limit is the exception, because a run that was extended has simply reached the later one.
+    """
+    values: dict[str, list[Any]] = {}
+    for start in record["starts"]:
+        for name, (before, after) in start.get("changed", {}).items():
+            if start["first_step"] and not name.startswith("trainer.max_"):
+                values.setdefault(name, [before]).append(after)
+    return flat_settings(record) | {k: " -> ".join(map(str, v)) for k, v in values.items()}
+
+
 def _recorded_mode(records: dict[str, Run], metric: str) -> str:
     modes = {r["best"][metric]["mode"] for r in records.values() if metric in r["best"]}
     if len(modes) > 1:
         raise tb.ConfigurationError(f"The runs disagree on which {metric} is better. Give --mode.")
-    return str(next(iter(modes), "min"))
+    return str(next(iter(modes), usual_mode(metric) or "min"))
 
 
 def _sorted(runs: list[Run], metric: str, mode: str) -> list[Run]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import platform
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -10,6 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from trainbus.settings import is_credential, without_credentials
+
+# An option's value may be a mapping in YAML or JSON, as in `--data={password: x}`.
+_ENTRY = re.compile(
+    r"""(?P<start>[{,]\s*["']?(?P<name>[\w.-]+)["']?\s*:\s*)(?P<value>"[^"]*"|'[^']*'|[^\s,{}][^,{}]*)"""
+)
 
 
 def command() -> list[str]:
@@ -21,8 +27,12 @@ def command() -> list[str]:
         elif "=" in word and is_credential(name := word.partition("=")[0]):
             words.append(f"{name}={without_credentials(word.partition('=')[2], name)}")
         else:
-            words.append(without_credentials(word))
+            words.append(_ENTRY.sub(_hidden_entry, without_credentials(word)))
     return words
+
+
+def _hidden_entry(entry: re.Match[str]) -> str:
+    return entry["start"] + str(without_credentials(entry["value"], entry["name"]))
 
 
 @functools.cache

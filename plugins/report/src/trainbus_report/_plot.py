@@ -47,7 +47,13 @@ def main(arguments: Sequence[str]) -> None:
 def _curves_of(run: Location) -> Curves:
     if not (curves := read_curves(run)):
         raise tb.ConfigurationError(f"{run} has no values yet.")
-    return curves
+    return {name: _in_order(points) for name, points in curves.items()}
+
+
+def _in_order(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Leave out what a new trainer evaluated after the fit, which it logged as step 0."""
+    trained = next((at for at, (step, _) in enumerate(points) if step), len(points))
+    return points[:trained] + sorted((p for p in points[trained:] if p[0]), key=lambda p: p[0])
 
 
 def figure(curves: Curves) -> Any:

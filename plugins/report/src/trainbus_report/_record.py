@@ -168,8 +168,14 @@ class RunRecord:
         if earlier is None or stage == "fit":
             record |= {"status": "running", **now}
             record |= {name: start[name] for name in ("command", "git", "device", "ranks")}
-            record |= {"step": 0, "epoch": 0, "final": {}, "best": {}}
-            record.setdefault("outputs", {})
+            for name, empty in {
+                "step": 0,
+                "epoch": 0,
+                "final": {},
+                "best": {},
+                "outputs": {},
+            }.items():
+                record.setdefault(name, empty)
             record["versions"] = _origin.versions()
         if stage == "fit":
             start["metrics"] = dict(trainer.metrics)
@@ -196,6 +202,8 @@ class RunRecord:
         start["metrics"] = {name: plain(value) for name, value in start["metrics"].items()}
         fitted = _has_fit(record)
         if start["stage"] == "fit":
+            if record["step"] != trainer.progress.step:  # A test's results are of earlier weights.
+                record["final"] = {}
             record |= {"step": trainer.progress.step, "epoch": trainer.progress.epoch}
             record["best"], start["last_step"] = self._best, trainer.progress.step
         if start["stage"] == "fit" or not fitted:

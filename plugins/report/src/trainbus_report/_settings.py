@@ -7,7 +7,7 @@ import enum
 import inspect
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any
@@ -99,7 +99,9 @@ def _parts_of(value: Any) -> Any:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, (set, frozenset)):
         return sorted(value, key=str)
-    return value if isinstance(value, (Mapping, list, tuple)) and value is not os.environ else None
+    if isinstance(value, (bytes, bytearray)) or value is os.environ:
+        return None
+    return value if isinstance(value, (Mapping, Sequence)) else None
 
 
 def _name_of(named: Any) -> str:

@@ -37,11 +37,13 @@ class Tracker(RowWriter):
         self._unsent: list[Point] = []
         self._outbox: Outbox | None = None
         self._stage = "fit"
+        self._fit_status: str | None = None  # A later evaluation leaves the run with this status.
         self._address: str | None = None
         self._warned = False
 
     def start_over(self) -> None:
         self._id, self._unsent, self._carried, self._address = None, [], {}, None
+        self._fit_status = None
 
     def state_dict(self) -> dict[str, Any]:
         """A save does not wait for the service. It takes along the points that are unsent."""
@@ -93,7 +95,10 @@ class Tracker(RowWriter):
             if self._outbox is not None and self.checkpoints and self._stage == "fit":
                 for label, path in _checkpoints(trainer).items():
                     self._outbox.add_call("log_checkpoint", label, path)
-            self._close(status_of(trainer, self._stage, error))
+            status = status_of(trainer, self._stage, error)
+            if self._stage == "fit":
+                self._fit_status = status
+            self._close(status)
 
     def _names(self) -> list[Any]:
         return [self._target.get(key) for key in ("experiment", "project", "run_name")]
@@ -122,7 +127,7 @@ class Tracker(RowWriter):
         self._flush()
         outbox, self._outbox = self._outbox, None
         if outbox is not None:
-            outbox.close(status)
+            outbox.close(self._fit_status or status)
             self._unsent = outbox.unsent()
             self._address = without_credentials(outbox.address) or self._address
             self._warn_once(outbox.failure, "Some of the run may be missing there")
