@@ -194,7 +194,7 @@ def test_a_window_has_one_reduction_during_backward_and_two_messages(pair, wrap)
         trainer = trainer_of(Accumulate(4), ClipGradients(norm=1.0), ddp={"comm_hook": counting})
         trainer.on("step_end")(lambda: calls.append("end"))
         with contextlib.ExitStack() as stack:
-            for name in ("all_gather", "broadcast", "barrier"):
+            for name in ("all_gather", "all_to_all_single", "broadcast", "barrier"):
                 real = getattr(dist, name)
                 spy = stack.enter_context(mock.patch.object(dist, name))
                 spy.side_effect = lambda *a, real=real, **k: (

@@ -45,9 +45,9 @@ class Channel:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._seconds = seconds
         self.group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=seconds))
-        self._out, self._in = bytearray(_SLOT_BYTES), bytearray(_SLOT_BYTES * self.size)
+        self._out, self._in = (bytearray(_SLOT_BYTES * self.size) for _ in range(2))
         self._sent = torch.frombuffer(self._out, dtype=torch.uint8)
-        self._received = list(torch.frombuffer(self._in, dtype=torch.uint8).split(_SLOT_BYTES))
+        self._received = torch.frombuffer(self._in, dtype=torch.uint8)
 
     def close(self) -> None:
         with contextlib.suppress(ValueError, AssertionError):  # The group may be gone already.
@@ -64,9 +64,10 @@ class Channel:
         _Pickler(buffer).dump((purpose, value))
         payload = buffer.getvalue()
         start = len(payload).to_bytes(_HEADER_BYTES) + payload[: _SLOT_BYTES - _HEADER_BYTES]
-        self._out[: len(start)] = start
+        self._out[:] = start.ljust(_SLOT_BYTES) * self.size
         began = time.monotonic()
-        work = dist.all_gather(self._received, self._sent, self.group, async_op=True)
+        # This reaches every rank in one hop. gloo's `all_gather` goes round a ring, and is slower.
+        work = dist.all_to_all_single(self._received, self._sent, group=self.group, async_op=True)
 
         def collect() -> Messages:
             try:
