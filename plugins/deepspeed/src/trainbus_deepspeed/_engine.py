@@ -185,8 +185,12 @@ class Engine:
 
     def _watched_weights(self) -> list[Tensor]:
         zero = self.inner.optimizer
-        if self.sharded:  # A part that is on NVMe is None, and cannot be watched.
-            return [part for part in zero.fp16_partitioned_groups_flat if part is not None]
+        if self.sharded:
+            # A part on NVMe is None, and cannot be watched. One in float32 may be its own master.
+            parts = zero.fp16_partitioned_groups_flat, zero.fp32_partitioned_groups_flat
+            return [
+                p for p, master in zip(*parts, strict=True) if p is not None and p is not master
+            ]
         if self._half:  # Every rank must find the change, since it is an error.
             return list(self._trainable)
         # Each rank has a master copy of only its own part.
