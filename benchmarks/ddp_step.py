@@ -1,7 +1,8 @@
 """A step's time under each strategy, as a ratio to that of a hand-written loop on the same engine.
 
 Run it with `torchrun --nproc-per-node=2`. The two loops take turns every few steps within one job,
-so that a change in the machine's load reaches both.
+so that a change in the machine's load reaches both. One pair of models can be a few percent off for
+all its rounds, so each row is repeated with new ones.
 """
 
 import argparse
@@ -147,7 +148,10 @@ def batches(size: int, device: torch.device, *, uneven: bool) -> list[Batch]:
     return data
 
 
-def compare(row: str, options: argparse.Namespace, device: torch.device) -> None:
+def measure(
+    row: str, options: argparse.Namespace, device: torch.device
+) -> list[tuple[float, float]]:
+    """Return the seconds of each round: the hand-written loop's, and the trainer's."""
     by_hand, strategy = ROWS[row]
     weighted = row == "ddp-tokens"
     distinct = itertools.cycle(batches(options.batch_size, device, uneven=weighted))
@@ -167,13 +171,19 @@ def compare(row: str, options: argparse.Namespace, device: torch.device) -> None
     with torch.no_grad():
         expected = theirs(data[0][0]).cpu()
     torch.testing.assert_close(trainer.predict(ours, data[:1])[dist.get_rank()], expected)
-    timed = turns.seconds[WARM_UP:]
-    low, middle, high = statistics.quantiles([bus / plain for plain, bus in timed], n=4)
-    milliseconds = statistics.median(plain for plain, _ in timed) / TURN * 1000
+    return turns.seconds[WARM_UP:]
+
+
+def compare(row: str, options: argparse.Namespace, device: torch.device) -> None:
+    repeats = [measure(row, options, device) for _ in range(options.repeats)]
+    ratios = [[bus / plain for plain, bus in rounds] for rounds in repeats]
+    middle = statistics.median(itertools.chain(*ratios))
+    low, high = (end(map(statistics.median, ratios)) for end in (min, max))
+    milliseconds = statistics.median(plain for plain, _ in itertools.chain(*repeats)) / TURN * 1000
     if dist.get_rank() == 0:
         print(
             f"{row}, {dist.get_world_size()} ranks on {device.type}: {milliseconds:.1f} ms a step "
-            f"by hand; trainbus takes {middle:.3f} times that (quartiles {low:.3f} and {high:.3f})",
+            f"by hand; trainbus takes {middle:.3f} times that (repeats {low:.3f} to {high:.3f})",
             flush=True,
         )
 
@@ -181,7 +191,8 @@ def compare(row: str, options: argparse.Namespace, device: torch.device) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--device", default="cpu", help='a type of device, such as "cuda"')
     options = parser.parse_args()
