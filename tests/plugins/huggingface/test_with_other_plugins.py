@@ -7,11 +7,13 @@ import trainbus as tb
 from integration.test_pairs import PLUGINS
 from plugins.huggingface import tiny
 from trainbus_accumulate import Accumulate
+from trainbus_optim import LossWeight
 from trainbus_speed import Compile
 
 pytestmark = pytest.mark.slow
 FACTORIES = PLUGINS | {"regroup": lambda kind, folder: kind()}
 del FACTORIES["compile"]  # Tracing a peft model takes minutes.
+del FACTORIES["loss-weight"]  # That pair is refused, and has its own test below.
 
 
 def train(name, folder, *, by_hand):
@@ -43,6 +45,24 @@ def test_it_gives_the_result_of_steps_written_by_hand(name, tmp_path):
     found = train(name, tmp_path / "ours", by_hand=False)
     expected = train(name, tmp_path / "theirs", by_hand=True)
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_loss_weight_is_refused_before_the_first_batch_unless_the_step_is_the_users(order):
+    def build():
+        weight = LossWeight(lambda batch: batch["attention_mask"][:, 1:].sum())
+        return tb.Trainer(["huggingface", weight, Accumulate(3)][::order], max_epochs=1)
+
+    model, data, trainer = tiny.build("causal"), tiny.batches("causal", 2), build()
+    start = tiny.flat(model)
+    with pytest.raises(tb.ConfigurationError, match=r"Remove LossWeight.*HuggingFace\(loss_weight"):
+        trainer.fit(model, data, optimizers=tiny.sgd(model))
+    assert trainer.progress.batches.ready == 0
+
+    trainer = build()
+    trainer.provide("training_step")(lambda batch: model(**batch).loss)
+    trainer.fit(model, data, optimizers=tiny.sgd(model))
+    assert tiny.distance(tiny.flat(model), tiny.flat(tiny.plain_loop("causal", 6)[0]), start) < 1e-5
 
 
 def test_the_steps_compile_whole_and_train_as_the_plain_loop():

@@ -122,6 +122,11 @@ class HuggingFace:
                 "HuggingFace(metrics=...) would do nothing, since you provide the evaluation "
                 "steps. Update and log the metrics there."
             )
+        if stage == "fit" and stage in own and "loss-weight" in trainer.plugins:
+            raise tb.ConfigurationError(
+                "'huggingface' and 'loss-weight' would both weigh each batch. Remove LossWeight. "
+                "To count in your own way, give its function as `HuggingFace(loss_weight=...)`."
+            )
         if stage == "fit" and not trainer.is_fork:
             self._check_recipe_is_used(trainer, optimizers)
         if task is CAUSAL and base.loss_type is None:
