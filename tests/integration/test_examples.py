@@ -107,7 +107,7 @@ def test_lora_is_killed_resumes_exports_and_generates(tmp_path, capsys):
         job.kill()
     example.main([*options, "cut"])
     resumed = capsys.readouterr()
-    assert re.search("Resuming from .* at step [123] ", resumed.err)
+    assert re.search(r"Resuming from .*, at step [123]\.", resumed.err)
     assert resumed.out == printed
     files = [tmp_path / run / "adapter-4/adapter_model.safetensors" for run in ("whole", "cut")]
     assert files[0].read_bytes() == files[1].read_bytes()
