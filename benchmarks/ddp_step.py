@@ -178,7 +178,8 @@ def compare(row: str, options: argparse.Namespace, device: torch.device) -> None
     repeats = [measure(row, options, device) for _ in range(options.repeats)]
     ratios = [[bus / plain for plain, bus in rounds] for rounds in repeats]
     middle = statistics.median(itertools.chain(*ratios))
-    low, high = (end(map(statistics.median, ratios)) for end in (min, max))
+    medians = [statistics.median(repeat) for repeat in ratios]
+    low, high = min(medians), max(medians)
     milliseconds = statistics.median(plain for plain, _ in itertools.chain(*repeats)) / TURN * 1000
     if dist.get_rank() == 0:
         print(

@@ -42,7 +42,8 @@ def stages(device):
     rows = ["ddp", "ddp-tokens", "fsdp"]
     rows += ["deepspeed-2"] if importlib.util.find_spec("deepspeed") and not simulated else []
     strategies = ["benchmarks/ddp_step.py", "--device", device, "--rows", *rows]
-    strategies += ["--rounds", 2, "--repeats", 1, "--batch-size", 8] * simulated
+    strategies += ["--rounds", 2, "--repeats", 1] if simulated else ["--rounds", 13, "--repeats", 3]
+    strategies += ["--batch-size", 8] * simulated
     batching = ["benchmarks/batching.py", "--device", device, "--engines", "trainbus", "regroup"]
     batching += ["--rows", "synthetic-tiny" if simulated else "synthetic"]
     batching += ["--turns", 2] if simulated else ["--turns", 12, "--batch-size", 32]
