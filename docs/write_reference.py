@@ -15,7 +15,7 @@ from write_hooks import ROOT, hookspec_modules, markdown, packages
 import trainbus as tb
 
 PAGE = ROOT / "docs/reference.md"
-HELPERS = ("testing", "inspection", "options", "settings", "storage", "locks", "weights")
+HELPERS = ("testing", "inspection", "options", "settings", "storage", "files", "locks", "weights")
 TOP = """\
 # Reference
 

@@ -29,7 +29,7 @@ from trainbus_checkpoint._frozen import BaseWeights
 from trainbus_checkpoint._saver import Saver
 from trainbus_checkpoint._signals import Signals, exit_error
 from trainbus_checkpoint._timer import Timer
-from trainbus_checkpoint._weights import load_weights
+from trainbus_checkpoint._weights import find, load_weights
 
 _RESUME = options.Rule(
     lambda given: isinstance(given, (str, os.PathLike, URL)), "True, False, a path or a URL"
@@ -141,6 +141,13 @@ class Checkpoint:
     def load_weights(self, model: nn.Module) -> Location:
         """Give `model` the weights of the directory's best checkpoint, and return its path."""
         return load_weights(model, self.directory)
+
+    def model_arguments(self) -> dict[str, Any]:
+        """Return the model's arguments that the best checkpoint records, as `load_model` would use.
+
+        Objects and credentials are not among them.
+        """
+        return _rebuilding.saved_arguments(find(self.directory, best=True)[1])
 
     @tb.hookimpl(optionalhook=True)
     def output_locations(self) -> dict[str, Location]:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +39,12 @@ def _differs(cleaned: Any, original: Any) -> bool:
     if type(original) in (list, tuple):
         return any(map(_differs, cleaned, original))
     return type(original) is str and cleaned != original
+
+
+def saved_arguments(contents: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the constructor's arguments that a checkpoint holds."""
+    values = (contents.get("hyperparameters") or {}).get("values", {})
+    return dict(decode(values, lambda _key, shape, dtype: torch.empty(shape, dtype=dtype)))
 
 
 def load_model(
