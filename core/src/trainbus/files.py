@@ -89,7 +89,9 @@ def write_error(place: Location, error: BaseException) -> OSError:
     else:
         reason += ". Check the folder and its permissions"
     text = f"{place} could not be written: {reason}."
-    return OSError(text) if number is None else OSError(number, text)
+    if number is not None:
+        return OSError(number, text)
+    return PermissionError(text) if isinstance(error, PermissionError) else OSError(text)
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:

@@ -626,7 +626,8 @@ def metrics_ready(rows: Sequence[Mapping[str, Any]]) -> None:
 
     - `rows`: one mapping for each step or epoch, with the keys "stage", "scope", "epoch", "step",
       "values" (names to floats) and "prog_bar" (the names meant for a progress bar). The scope is
-      "step", "epoch" (also for a whole evaluation), or "partial" for an unfinished epoch.
+      "step", "epoch" (also for a whole evaluation), or "partial" for an unfinished epoch. If
+      torchmetrics objects say which way is better, "higher_is_better" has that by name.
     """
 
 

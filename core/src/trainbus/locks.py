@@ -1,7 +1,8 @@
 """Keeping a second writer away from a file or a folder.
 
 On a disk that takes a lock of the operating system, which ends with its process. An object store
-has no locks, so there it takes a lease: a small file that names its holder, who renews it.
+has no locks, and neither have some mounts, so there it takes a lease: a small file that names its
+holder, who renews it.
 """
 
 import contextlib
@@ -17,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from trainbus._errors import ConfigurationError
-from trainbus.storage import URL, Location
+from trainbus.files import parse_json, replacing
+from trainbus.storage import Location
 
 __all__ = ["Lock"]
 
@@ -33,19 +35,24 @@ class Lock:
     If another trainer or process holds the lock, building it raises `ConfigurationError`.
 
     Args:
-        file: The lock's own file, as `storage.locate` returns it. On a disk its folder must exist.
+        file: The lock's own file, as `storage.locate` returns it. A missing folder is made.
         doing: What the holder does, such as "writing the log". The error reads "Another process is"
             and then these words.
     """
 
     def __init__(self, file: Location, doing: str) -> None:
         self._key = os.getpid(), str(file.resolve())
-        self._kind = _FileLock(file) if isinstance(file, Path) else _Lease(file)
+        self._kind: _FileLock | _Lease = _FileLock(file) if isinstance(file, Path) else _Lease(file)
         self._doing = doing
         if _held.setdefault(self._key, self) is not self:
             raise self._refusal("trainer")
         try:
-            if not self._kind.take():
+            try:
+                taken = self._kind.take()
+            except NotImplementedError:
+                self._kind = _Lease(file)
+                taken = self._kind.take()
+            if not taken:
                 raise self._refusal("process")
         except BaseException:
             del _held[self._key]
@@ -76,16 +83,18 @@ class _FileLock:
         self._path = path
 
     def take(self) -> bool:
+        if sys.platform == "win32":
+            raise NotImplementedError
         while True:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("ab")
             try:
-                if sys.platform != "win32":
-                    os.lockf(self._file.fileno(), os.F_TLOCK, 0)
+                os.lockf(self._file.fileno(), os.F_TLOCK, 0)
             except OSError as error:
+                self._file.close()
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    self._file.close()
                     return False
-                return True  # Any other error means that the file system has no locks.
+                raise NotImplementedError from error  # The file system has no locks.
             if self._is_in_place():
                 return True
             self._file.close()  # Its last holder has just removed it.
@@ -111,11 +120,11 @@ class _FileLock:
 
 
 class _Lease:
-    def __init__(self, url: URL) -> None:
-        self._url = url
+    def __init__(self, file: Location) -> None:
+        self._file = file
         self._own = {"token": secrets.token_hex(8), "host": _host(), "pid": os.getpid()}
         self._released = threading.Event()
-        self._renewing = threading.Lock()
+        self._renewing, self._writing = threading.Lock(), threading.Lock()
 
     def take(self) -> bool:
         first = holder = self._read()
@@ -125,8 +134,7 @@ class _Lease:
             time.sleep(_RENEW_SECONDS / 10)
             if (holder := self._read()) and holder != first:
                 return False
-        with contextlib.suppress(FileExistsError):
-            self._write(exclusive=not holder)
+        self._write(new=not holder)
         if not self.is_held():
             return False
         threading.Thread(target=self._renew, name="trainbus-lease", daemon=True).start()
@@ -135,8 +143,7 @@ class _Lease:
     def is_held(self) -> bool:
         """If someone has removed the file, take it again."""
         if not (holder := self._read()):
-            with contextlib.suppress(FileExistsError):
-                self._write(exclusive=True)
+            self._write(new=True)
             holder = self._read()
         return holder.get("token") == self._own["token"]
 
@@ -144,7 +151,7 @@ class _Lease:
         self._released.set()
         with self._renewing:
             if self._read().get("token") == self._own["token"]:
-                self._url.unlink()
+                self._file.unlink()
 
     def _renew(self) -> None:
         while not self._released.wait(_RENEW_SECONDS):
@@ -152,19 +159,36 @@ class _Lease:
             with self._renewing, contextlib.suppress(OSError):
                 if self._released.is_set() or not self.is_held():
                     return
-                self._write(exclusive=False)
+                self._write(new=False)
 
     def _read(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self._url.read_bytes()))
+            return dict(parse_json(self._file.read_bytes()))
         except FileNotFoundError:
             return {}
         except (TypeError, ValueError):
             return {"time": 0}  # A damaged lease has expired.
 
-    def _write(self, *, exclusive: bool) -> None:
-        lease = json.dumps(self._own | {"time": time.time()})
-        self._url.write_bytes(lease.encode(), exclusive=exclusive)
+    def _write(self, *, new: bool) -> None:
+        """Write the lease. Whoever then reads their own token from it holds it.
+
+        Where a store cannot create a file conditionally, two that start together may both seem to.
+        The check before each write then refuses the one whose lease was replaced.
+        """
+        lease = json.dumps(self._own | {"time": time.time()}).encode()
+        if isinstance(self._file, Path):
+            with self._writing, replacing(self._file, durable=False) as file:
+                file.write(lease)
+            return
+        try:
+            self._file.write_bytes(lease, exclusive=new)
+        except FileExistsError:
+            pass
+        except OSError:
+            if not new:
+                raise
+            if not self._read():
+                self._file.write_bytes(lease)
 
 
 def _host() -> str:

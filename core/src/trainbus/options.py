@@ -27,6 +27,7 @@ __all__ = [
     "flag",
     "number",
     "path",
+    "required_mode",
     "text",
     "usual_mode",
     "warn_if_backwards",
@@ -35,9 +36,20 @@ __all__ = [
 T = TypeVar("T")
 
 _MODES_BY_WORD = {
-    "min": {"loss", "error", "perplexity", "ppl", "mse", "mae", "rmse", "nll", "wer", "cer"},
-    "max": {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "dice", "bleu"},
+    word: mode
+    for mode, words in {
+        "min": "bce bpb bpc cer err error fid loss lpips mae mape mse nll perplexity ppl rmse wer",
+        "max": "acc accuracy auc auprc auroc bleu dice f1 iou map mcc miou mrr ndcg precision psnr "
+        "r2 recall reward rouge rouge1 rouge2 rougel ssim",
+    }.items()
+    for word in words.split()
 }
+# Any other word after "loss" or "accuracy" may turn it round, as in "accuracy_drop".
+_NEUTRAL = re.compile(
+    r"(top|k|at)?\d*|val|valid|validation|dev|eval|test|train|epoch|step|mean|avg|total|ema|score|"
+    r"rate|macro|micro|weighted|dataloader|idx"
+)
+_NEGATED = re.compile(r"(?<![a-z])(neg(at\w+)?|minus|inv(erse|erted)?)(?![a-z])|(^|\b1 ?)-")
 
 
 @attrs.frozen
@@ -151,14 +163,32 @@ def path(*, optional: bool = False, urls: bool = False) -> Rule:
     )
 
 
-def usual_mode(metric: str) -> str | None:
-    """Return "min" or "max" if the metric's name says which is better, as "val_loss" does."""
-    words = set(re.findall("[a-z0-9]+", metric.lower()))
-    return next((mode for mode, known in _MODES_BY_WORD.items() if words & known), None)
+def usual_mode(metric: str, higher_is_better: bool | None = None) -> str | None:
+    """Return "min" or "max" for the better direction of a metric, or None if that is in doubt.
+
+    Args:
+        metric: The metric's name. It decides if it ends in a known word, as "val_loss" does.
+        higher_is_better: What the metric's torchmetrics object says. That comes before the name.
+    """
+    if higher_is_better is not None:
+        return "max" if higher_is_better else "min"
+    name = re.sub(r"((?<=[a-z]{2})|(?<=\d))(?=[A-Z][a-z\d])", "_", metric).lower()
+    words = [word for word in re.findall(r"[^\W_]+", name) if not _NEUTRAL.fullmatch(word)]
+    return _MODES_BY_WORD.get(words[-1]) if words and not _NEGATED.search(name) else None
 
 
-def warn_if_backwards(monitor: str | None, mode: str, *, of: str) -> None:
-    """Warn if a metric such as an accuracy is minimized, since `mode="max"` is easily forgotten."""
+def required_mode(metric: str, higher_is_better: bool | None = None, *, of: str) -> str:
+    """Return `usual_mode`'s answer, or raise a `ConfigurationError` that asks `of` for `mode`."""
+    if (mode := usual_mode(metric, higher_is_better)) is None:
+        raise ConfigurationError(
+            f"{of} cannot tell whether a higher or a lower {metric!r} is better. Give it "
+            'mode="max" or mode="min".'
+        )
+    return mode
+
+
+def warn_if_backwards(monitor: str | None, mode: str | None, *, of: str) -> None:
+    """Warn if a metric such as an accuracy is minimized, which is seldom meant."""
     if monitor and mode == "min" and usual_mode(monitor) == "max":
         warnings.warn(
             f"{of} takes the lowest {monitor!r} for the best. If higher is better, give "

@@ -16,12 +16,12 @@ from typing import IO, Any, TypeVar
 import attrs
 
 from trainbus import options
+from trainbus._credentials import NOT_AZURE
 from trainbus._errors import ConfigurationError
-from trainbus.settings import _NOT_AZURE
 
 __all__ = ["URL", "local_copy", "locate", "unused_name"]
 
-_PASSWORD = re.compile(rf"(?<=://)([^/:]*:(?!\d+(?:/|$)).*|{_NOT_AZURE}[^/]*)@")
+_PASSWORD = re.compile(rf"(?<=://)([^/:]*:(?!\d+(?:/|$)).*|{NOT_AZURE}[^/]*)@")
 _COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|memory|s?ftp|https?):/")
 
 

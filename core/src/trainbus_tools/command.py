@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ConfigurationError, OSError) as error:
-        print(printable(f"trainbus {name}: {error}"), file=sys.stderr)
+        notes = (n for n in getattr(error, "__notes__", ()) if "failed too" in n)
+        print(printable(" ".join([f"trainbus {name}: {error}", *notes])), file=sys.stderr)
         return 1
     return status
 

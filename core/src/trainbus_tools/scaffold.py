@@ -14,6 +14,7 @@ from string import Template
 from trainbus._bus.discovery import AUTOLOAD, AVAILABLE, Catalogue
 from trainbus._bus.ordering import free_name
 from trainbus._errors import ConfigurationError
+from trainbus.inspection import printable
 
 _LONGEST = 40  # so that the package's lines fit its own lint rules
 _FILES = {
@@ -59,8 +60,9 @@ def new_plugin(arguments: Sequence[str]) -> None:
     except BaseException:
         shutil.rmtree(folder)  # it is ours, and half a package would block the next try
         raise
-    print(f"The plugin is {folder / 'src' / package / '_plugin.py'}. Install and test it:\n")
-    print(f'  cd {shlex.quote(str(folder))}\n  pip install -e ".[test]"\n  pytest')
+    plugin = folder / "src" / package / "_plugin.py"
+    print(f"The plugin is {printable(plugin)}. Install and test it:\n")
+    print(f'  cd {printable(shlex.quote(str(folder)))}\n  pip install -e ".[test]"\n  pytest')
 
 
 def _check_name(name: str, package: str) -> None:

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainbus as tb
+from plugins.checkpoint.test_finite import refused
 from support import (
     Regressor,
     Scalar,
@@ -44,7 +45,7 @@ class Scored(Scalar):
         self.scores = scores
 
     def validation_step(self):
-        self.log("score", self.scores[self.trainer.progress.step // 2 - 1])
+        self.log("error", self.scores[self.trainer.progress.step // 2 - 1])
 
 
 def fit(folder, model=None, epochs=3, plugins=(), limits=None, **options):
@@ -66,10 +67,10 @@ def steps_in(folder):
         ({"keep": None}, [2, 4, 6, 8, 10]),
         ({"keep": None, "every_steps": 3}, [3, 6, 9, 10]),
         ({"every_seconds": 1000}, [10]),
-        ({"monitor": "score", "keep": 1}, [4, 10]),
-        ({"monitor": "score"}, [4, 8, 10]),
-        ({"monitor": "score", "mode": "max", "keep": 1}, [10]),
-        ({"monitor": "score", "keep": 1, "every_steps": 5}, [4, 10]),
+        ({"monitor": "error", "keep": 1}, [4, 10]),
+        ({"monitor": "error"}, [4, 8, 10]),
+        ({"monitor": "error", "mode": "max", "keep": 1}, [10]),
+        ({"monitor": "error", "keep": 1, "every_steps": 5}, [4, 10]),
     ],
 )
 @pytest.mark.parametrize("background", [False, True])
@@ -79,7 +80,7 @@ def test_which_checkpoints_are_kept(options, steps, background, tmp_path):
 
 
 def test_the_latest_is_the_last_epochs_though_the_score_never_improves(tmp_path):
-    fit(tmp_path, Scored([1, 2, 3, 4, 5]), 5, monitor="score", keep=1)
+    fit(tmp_path, Scored([1, 2, 3, 4, 5]), 5, monitor="error", keep=1)
     best, latest = Scalar(), Scalar()
     assert load_weights(best, tmp_path).name == "step-00000002.ckpt"
     load_weights(latest, tmp_path, best=False)
@@ -88,7 +89,7 @@ def test_the_latest_is_the_last_epochs_though_the_score_never_improves(tmp_path)
 
 def test_the_ranking_survives_a_resume(tmp_path):
     for epochs in (2, 3, 5):
-        fit(tmp_path, Scored([2, 1, 3, 1.5, 4]), epochs, monitor="score", resume=True)
+        fit(tmp_path, Scored([2, 1, 3, 1.5, 4]), epochs, monitor="error", resume=True)
     assert steps_in(tmp_path) == [4, 8, 10]
 
 
@@ -100,13 +101,13 @@ def test_saves_follow_the_clock(tmp_path, monkeypatch):
 
 
 def test_the_best_weights_are_the_ones_that_were_validated(tmp_path):
-    fit(tmp_path, epochs=1, plugins=[WeightAverage(0.5)], monitor="score")
+    fit(tmp_path, epochs=1, plugins=[WeightAverage(0.5)], monitor="error")
     load_weights(model := Scalar(), tmp_path)
     assert model.w.item() == -1.5
 
 
 def test_a_monitor_that_is_never_logged_is_an_error_after_a_save(tmp_path):
-    with pytest.raises(tb.ConfigurationError, match=r"'scor'.*\['score'\]"):
+    with pytest.raises(tb.ConfigurationError, match=r"'scor'.*\['error'\]"):
         fit(tmp_path, monitor="scor")
     assert steps_in(tmp_path) == [2]
 
@@ -116,7 +117,7 @@ def test_a_fresh_start_and_a_resume_each_say_so_and_a_finished_run_is_left_alone
     assert "starts afresh" in capsys.readouterr().err
     trainer = fit(tmp_path, resume=True)
     assert "step-00000006.ckpt, at step 6." in capsys.readouterr().err
-    assert (trainer.model.w.item(), trainer.metrics) == (-6, {"score": 0})
+    assert (trainer.model.w.item(), trainer.metrics) == (-6, {"error": 0})
 
 
 def test_another_runs_files_are_replaced_only_when_asked_and_only_after_a_save(tmp_path):
@@ -205,7 +206,7 @@ def test_weights_that_turned_non_finite_replace_nothing(tmp_path):
         [Checkpoint(tmp_path, every_steps=1, keep=1), Optimization(check_finite=False)],
         max_epochs=1,
     )
-    with pytest.warns(UserWarning, match="w is not finite"):
+    with refused("w is not finite"):
         trainer.fit(model, [[1.0], [math.nan], [1.0]])
     assert steps_in(tmp_path) == [1]
 
@@ -411,7 +412,7 @@ class Released(Regressor):
         return super().training_step(batch)
 
     def fit(self, checkpoint, steps, data=None):
-        plugins = [checkpoint, WeightAverage(0.5), EarlyStopping("rows", patience=9)]
+        plugins = [checkpoint, WeightAverage(0.5), EarlyStopping("rows", "min", patience=9)]
         return tb.Trainer(plugins, max_steps=steps).fit(self, data or loader(shuffle=True))
 
 
@@ -474,13 +475,13 @@ def test_a_second_fit_does_not_take_spoilt_buffers_for_masks(tmp_path):
     trainer.on("step_end", every=3)(lambda: model.mean.fill_(math.nan))
     for epochs in (2, 3):
         trainer.max_epochs = epochs
-        with pytest.warns(UserWarning, match="mean is not finite"):
+        with refused("mean is not finite"):
             trainer.fit(model, ONES)
     assert steps_in(tmp_path) == [2]
 
 
 def test_load_weights_says_when_the_best_may_be_unreadable(tmp_path):
-    fit(tmp_path, Scored([1, 2, 3]), monitor="score")
+    fit(tmp_path, Scored([1, 2, 3]), monitor="error")
     DAMAGE["cut"](tmp_path / "step-00000002.ckpt")
     with pytest.warns(UserWarning, match="may have been the best"):
         assert load_weights(Scalar(), tmp_path).name == "step-00000004.ckpt"

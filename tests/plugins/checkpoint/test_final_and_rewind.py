@@ -111,7 +111,9 @@ class GoesBack:
 
 @pytest.mark.parametrize("background", [False, True])
 def test_the_abandoned_steps_are_neither_the_latest_nor_the_best(background, tmp_path):
-    saving = Checkpoint(tmp_path, every_steps=1, monitor="w", keep=2, background=background)
+    saving = Checkpoint(
+        tmp_path, every_steps=1, monitor="w", mode="min", keep=2, background=background
+    )
     trainer = tb.Trainer([GoesBack("step_end", False), saving], max_epochs=1, validate_every=1)
     trainer.fit(Scored(), [*DATA[:5], 0.5], [0.0])
     assert (files(tmp_path), files(tmp_path / "set-aside-1")) == ([2, 3], [3, 4])

@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import pytest
@@ -10,6 +11,13 @@ from trainbus_checkpoint import Checkpoint
 
 INF, NAN = math.inf, math.nan
 causal = nn.Transformer.generate_square_subsequent_mask
+
+
+@contextlib.contextmanager
+def refused(reason):
+    """Each save that is refused warns, and the fit raises because its last one was."""
+    with pytest.warns(UserWarning, match=reason), pytest.raises(FloatingPointError, match=reason):
+        yield
 
 
 def saved_steps(folder, first, later, persistent=True):
@@ -53,8 +61,9 @@ def test_a_mask_does_not_block_a_save(first, later, persistent, tmp_path):
     ],
 )
 def test_a_nan_or_an_overflow_blocks_it(first, later, tmp_path):
-    with pytest.warns(UserWarning, match="held is not finite"):
-        assert saved_steps(tmp_path, first, later) == [1]
+    with refused("held is not finite"):
+        saved_steps(tmp_path, first, later)
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["step-00000001.ckpt"]
 
 
 @pytest.mark.parametrize(

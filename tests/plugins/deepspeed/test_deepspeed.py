@@ -1,9 +1,11 @@
 """What is DeepSpeed's own. The table in the manual is tested with the other strategies'."""
 
+import argparse
 import functools
 import json
 import math
 import warnings
+import zlib
 from unittest import mock
 
 import pytest
@@ -186,6 +188,21 @@ def test_states_that_the_engine_cannot_take_are_refused(groups, tmp_path):
 
 
 @pytest.mark.deepspeed
+def test_a_resume_refuses_shards_that_hold_an_object(pair, tmp_path):
+    pair(lambda rank: fit(model32(), rank, SECOND(), Checkpoint(tmp_path)) and None)
+    (file,) = tmp_path.glob("*.ckpt")
+    annex = (contents := torch.load(file))["annex"]
+    name = next(name for name in annex["files"] if "optim_states" in name)
+    torch.save({"object": argparse.Namespace()}, shard := tmp_path / annex["folder"] / name)
+    annex["files"][name] = zlib.crc32(shard.read_bytes())
+    torch.save(contents, file)
+
+    def resume(rank):
+        return refusal(fit, model32(), rank, SECOND(), Checkpoint(tmp_path, resume=True))
+
+    assert all("loading it could run code" in text for text in pair(resume))
+
+
 def test_what_would_differ_silently_is_said(pair):
     def train(rank):
         model = model32()

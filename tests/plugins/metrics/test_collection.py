@@ -387,14 +387,16 @@ def test_early_stopping(scores, options, epochs, where):
         self.log("score", scores[self.trainer.progress.epoch], on_step=where == "step")
 
     model = Logs(None, log) if where == "validation" else Logs(log, lambda m, b: None)
-    trainer = tb.Trainer([EarlyStopping("score", **options)], max_epochs=6)
+    trainer = tb.Trainer([EarlyStopping("score", **{"mode": "min"} | options)], max_epochs=6)
     trainer.fit(model, [0, 0], [0])
     assert (trainer.progress.epoch, trainer.progress.step) == (epochs, 2 * epochs)
 
 
 def test_early_stopping_counts_validations_in_mid_epoch_and_stays_stopped_on_a_resume():
     def trainer():
-        return tb.Trainer([EarlyStopping("score", patience=2)], max_epochs=1, validate_every=3)
+        return tb.Trainer(
+            [EarlyStopping("score", "min", patience=2)], max_epochs=1, validate_every=3
+        )
 
     first, second = trainer(), trainer()
     first.fit(Logs(val=lambda m, b: m.log("score", 1)), range(100), [0])
@@ -459,7 +461,9 @@ def test_a_list_of_images_is_not_taken_for_a_batch_of_channels():
 
 def test_early_stopping_ignores_a_validation_from_before_the_fit():
     model = Logs(val=lambda m, b: m.log("score", -m.trainer.progress.step))
-    trainer = tb.Trainer([EarlyStopping("score", patience=1)], max_steps=20, validate_every=10)
+    trainer = tb.Trainer(
+        [EarlyStopping("score", "min", patience=1)], max_steps=20, validate_every=10
+    )
     trainer.validate(model, [0])
     trainer.fit(model, [0, 0], [0])
     assert trainer.progress.step == 20

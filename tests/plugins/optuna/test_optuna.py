@@ -1,5 +1,6 @@
 """Real Optuna studies."""
 
+import contextlib
 import json
 
 import optuna
@@ -74,3 +75,24 @@ def test_a_metric_that_never_comes_or_a_missing_trial_is_an_error():
         tb.Trainer([Optuna(study_that_prunes_above(1).ask(), "a")], max_steps=1).fit(Rising(), DATA)
     with pytest.raises(tb.ConfigurationError, match="no trial on rank 0"):
         tb.Trainer([Optuna(None, "val_loss")], max_epochs=1).fit(Rising(), DATA, DATA)
+
+
+@pytest.mark.parametrize(
+    ("direction", "monitor", "mode", "refused"),
+    [
+        ("minimize", "val_accuracy", None, True),
+        ("maximize", "val_loss", None, True),
+        ("maximize", "score", "min", True),
+        ("maximize", "val_accuracy", None, False),
+        ("maximize", "score", None, False),
+        ("minimize", "val_accuracy", "min", False),
+    ],
+)
+def test_a_study_that_would_prune_the_best_trials_is_refused(direction, monitor, mode, refused):
+    trial = optuna.create_study(direction=direction).ask()
+    trainer = tb.Trainer([Optuna(trial, monitor, mode=mode)], max_epochs=1)
+    trainer.on("epoch_end")(lambda trainer: trainer.log(monitor, 0.5))
+    refusal = pytest.raises(tb.ConfigurationError, match="best trials would be pruned")
+    with refusal if refused else contextlib.nullcontext():
+        trainer.fit(Scalar(), [[1.0]])
+    assert trainer.progress.step == (not refused)

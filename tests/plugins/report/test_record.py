@@ -359,7 +359,7 @@ def test_a_later_validation_does_not_draw_the_curve_back_to_the_start():
 
 
 def test_running_a_finished_script_again_with_the_other_mode_corrects_the_best():
-    fit("run", Checkpoint("run", monitor="score", keep=None), CSVLog("run"))
+    fit("run", Checkpoint("run", monitor="score", mode="min", keep=None), CSVLog("run"))
     fit("run", Checkpoint("run", monitor="score", mode="max", keep=None, resume=True))
     assert load_weights(Scripted(), "run").name == "step-00000004.ckpt"
     assert Path(read()["outputs"]["best checkpoint"]).name == "step-00000004.ckpt"

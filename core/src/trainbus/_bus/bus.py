@@ -156,6 +156,8 @@ class Bus:
         self._teardown_errors.clear()
         try:
             self.hook.teardown(error)
+        except Exception as raised:  # It is a wrapper's, since the listeners' are collected.
+            self._teardown_errors.append(raised)
         finally:
             if self._wrapped_steps:
                 self._wrapped_steps.clear()

@@ -64,10 +64,13 @@ class Rescue:
             try:
                 yield
             except Exception as error:
+                if not self._whole and state.failure not in (None, error):
+                    state.failure.add_note(f"trainbus: saving the run failed too: {error!r}")
+                    raise state.failure from state.failure.__cause__
                 if not self._whole:
                     raise
                 if not isinstance(error, _CutShortError):
-                    state.failure = error
+                    state.failure = state.failure or error
                 self._offer_to_save()
             reports = [state.failure and repr(state.failure)]
             if self.wanted:

@@ -5,6 +5,7 @@ import os
 import signal
 import warnings
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import attrs
@@ -26,6 +27,7 @@ from trainbus_checkpoint import (
 )
 from trainbus_checkpoint._finite import FiniteCheck
 from trainbus_checkpoint._frozen import BaseWeights
+from trainbus_checkpoint._keeping import Keeper, new_keeper
 from trainbus_checkpoint._saver import Saver
 from trainbus_checkpoint._signals import Signals, exit_error
 from trainbus_checkpoint._timer import Timer
@@ -35,6 +37,7 @@ _RESUME = options.Rule(
     lambda given: isinstance(given, (str, os.PathLike, URL)), "True, False, a path or a URL"
 )
 _MONITOR = options.Rule(lambda name: isinstance(name, str), "a metric's name", optional=True)
+_MODE = options.choice("min", "max", None)
 _COUNT = options.count(least=1, optional=True)
 _SECONDS = options.number(above=0, optional=True)
 
@@ -54,15 +57,16 @@ class _Fit:
     """What the plugin holds during one fit."""
 
     saver: Saver
+    keeper: Keeper
     held: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
     signals: Signals = attrs.Factory(Signals)
     timer: Timer | None = None
-    scores: dict[int, float | None] = attrs.Factory(dict)  # Only these steps may be removed.
     replaced: list[Location] = attrs.Factory(list)  # The first save removes these old files.
     measured: tuple[int, float] | None = None  # This is the monitor's latest step and value.
     new_score: bool = False
     validated: bool = False
-    mode_changed: bool = False  # The latest file, which `load_weights` asks, has the other mode.
+    outdated: bool = False  # Without one more save, `load_weights` would not find the best.
+    refusal: str | None = None  # This says why the latest save was not made.
     step: int = 0
     first_place: tuple[int, ...] = ()
     saved_place: tuple[int, ...] = ()  # A save there would add nothing.
@@ -82,10 +86,12 @@ class Checkpoint:
         every_steps: Save after every so many updates.
         every_seconds: Save once this long has passed since the last save.
         monitor: The metric that ranks checkpoints. Without it the newest are the best.
-        mode: Whether "min" or "max" is better.
+        mode: Whether "min" or "max" is better. By default the metric's `higher_is_better` or its
+            name says. If neither does, the run is saved and ends with an error.
         keep: How many of the best to keep, besides the latest. None keeps all.
         resume: True continues from the directory's newest whole checkpoint, if there is one. A
-            path or a URL names a checkpoint or a folder to continue from, which must exist.
+            path or a URL names a checkpoint or a folder to continue from, which must exist. A
+            file that is named is never removed.
         overwrite: Whether a new run may replace the checkpoints that the directory holds.
         background: Whether to write in a thread, so that training waits only for a copy.
         replay_workers: False trusts the `state_dict` of a loader with workers. That is quick, but
@@ -106,7 +112,7 @@ class Checkpoint:
     every_steps: int | None = attrs.field(default=None, kw_only=True, validator=_COUNT)
     every_seconds: float | None = attrs.field(default=None, kw_only=True, validator=_SECONDS)
     monitor: str | None = attrs.field(default=None, kw_only=True, validator=_MONITOR)
-    mode: str = attrs.field(default="min", kw_only=True, validator=options.choice("min", "max"))
+    mode: str | None = attrs.field(default=None, kw_only=True, validator=_MODE)
     keep: int | None = attrs.field(default=2, kw_only=True, validator=_COUNT)
     resume: bool | Location = attrs.field(default=False, kw_only=True, converter=_source)
     overwrite: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
@@ -121,6 +127,7 @@ class Checkpoint:
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
     _progress: object = attrs.field(default=None, init=False, repr=False)
+    _keeper: Keeper | None = attrs.field(default=None, init=False, repr=False)  # The last fit's.
     _kept: dict[str, Location] = attrs.field(factory=dict, init=False, repr=False)
     _finite: FiniteCheck = attrs.field(factory=FiniteCheck, init=False, repr=False)
 
@@ -164,8 +171,11 @@ class Checkpoint:
         background = bool(self.background) and not _dtensors.sharded_in(trainer.model)
         if self.background and not background:
             trainer.notify("The ranks write a sharded checkpoint together, so training waits.")
-        fit = self._fit = _Fit(Saver(background=background))
+        keeper = new_keeper(self.directory, self.monitor, self.keep, self.mode)
+        fit = self._fit = _Fit(Saver(background=background), keeper)
         same_run = self._progress is trainer.progress
+        if same_run and (earlier := self._keeper) and earlier.monitor == self.monitor:
+            keeper.mode, keeper.named = self.mode or earlier.mode, earlier.named
         path, contents, failure = None, None, None
         if trainer.rank == 0:
             try:
@@ -186,14 +196,13 @@ class Checkpoint:
         if path is not None:
             contents = contents or _files.read(path, check_shards=False)
             self._load(trainer, path, contents)
-            fit.mode_changed = contents["monitor"] == self.monitor and contents["mode"] != self.mode
             self._finite.accept(trainer.model)
         if trainer.rank == 0:
-            ours = same_run or (
-                path is not None and path.resolve().parent == self.directory.resolve()
-            )
-            self._scan_folder(trainer, fit, ours)
-        fit.scores = trainer.broadcast(fit.scores)
+            self._scan_folder(trainer, fit, path, contents, same_run=same_run)
+        fit.keeper = trainer.broadcast(keeper)
+        if contents is not None:
+            turned = contents["monitor"] == self.monitor and contents["mode"] != fit.keeper.mode
+            fit.outdated = turned or bool(fit.keeper.elsewhere)
         if not fit.replaced:
             self._progress = trainer.progress
 
@@ -206,9 +215,14 @@ class Checkpoint:
 
     def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
-            if self._fit and self.monitor in row["values"] and row["scope"] != "partial":
-                self._fit.measured = row["step"], row["values"][self.monitor]
-                self._fit.new_score |= row["scope"] == "epoch"
+            fit, name = self._fit, self.monitor
+            if fit and name and name in row["values"] and row["scope"] != "partial":
+                fit.measured = row["step"], row["values"][name]
+                fit.new_score |= row["scope"] == "epoch"
+                if not fit.keeper.settled:
+                    declared, fit.keeper.mode = row.get("higher_is_better", {}).get(name), None
+                    fit.keeper.mode = options.required_mode(name, declared, of="Checkpoint")
+                    fit.keeper.settled = True
 
     def evaluation_end(self) -> None:
         if self._fit:
@@ -231,7 +245,7 @@ class Checkpoint:
         results = yield
         if fit := self._fit:
             fit.step, fit.measured, fit.new_score = trainer.progress.step, None, False
-            fit.scores = {step: score for step, score in fit.scores.items() if step <= fit.step}
+            fit.keeper.forget_after(fit.step)
             self._save(trainer, fit)
             fit.saver.finish()
             if trainer.rank == 0 and not fit.replaced:
@@ -254,8 +268,9 @@ class Checkpoint:
             progress = trainer.progress
             if is_at_limit(trainer) and not progress.unfinished:
                 self._check_monitor(trainer)
-            if fit.mode_changed:
+            if fit.outdated:
                 self._save(trainer, fit, final=_finished(trainer))
+            _raise_if_refused(fit)
             if self.load_best:
                 self._choose_best(trainer, fit)
             fit.saver.finish()  # If the last write fails, `teardown` should hear of a failure.
@@ -264,21 +279,22 @@ class Checkpoint:
     def teardown(self, model: Any, error: BaseException | None) -> None:
         fit, self._fit, self._kept = self._fit, None, {}
         if fit is not None:
+            self._keeper = fit.keeper
             with fit.held:
                 fit.saver.close()
                 if not isinstance(error, OSError):  # That may have been the last save's.
-                    self._kept = _run_folder.best_and_latest(self.directory, fit.scores, self.mode)
+                    self._kept = fit.keeper.locations()
                 if fit.best is not None and error is None:
                     load_weights(model, fit.best)
 
     def _choose_best(self, trainer: tb.Trainer, fit: _Fit) -> None:
         fit.saver.finish()
         trainer.barrier()  # The other ranks read the file that rank 0 may still be writing.
-        if ranked := _run_folder.ranked(fit.scores, self.mode):
-            fit.best = _run_folder.path_for(self.directory, ranked[0])
+        if ranked := fit.keeper.ranked():
+            fit.best = fit.keeper.path(ranked[0])
             trainer.notify(
                 f"The model gets the weights of step {ranked[0]}, where {self.monitor} was "
-                f"{fit.scores[ranked[0]]:.6g}."
+                f"{fit.keeper.scores[ranked[0]]:.6g}."
             )
         else:
             warnings.warn(
@@ -296,12 +312,32 @@ class Checkpoint:
             raise tb.ConfigurationError(f"{path} cannot be resumed. {error}") from error
         trainer.notify(f"Resuming from {path}, at step {trainer.progress.step}.")
 
-    def _scan_folder(self, trainer: tb.Trainer, fit: _Fit, ours: bool) -> None:
-        if not ours:
+    def _scan_folder(
+        self,
+        trainer: tb.Trainer,
+        fit: _Fit,
+        path: Location | None,
+        contents: Mapping[str, Any] | None,
+        *,
+        same_run: bool,
+    ) -> None:
+        keeper = fit.keeper
+        ours = same_run or (path is not None and path.resolve().parent == self.directory.resolve())
+        if ours:
+            self._set_later_aside(trainer)
+            keeper.scores = _restoring.scores_in(self.directory, self.monitor)
+        else:
             fit.replaced = list(_run_folder.listing(self.directory).values())
+        if path is None or contents is None:
             return
-        self._set_later_aside(trainer)
-        fit.scores = _restoring.scores_in(self.directory, self.monitor)
+        if ours and path == self.resume:
+            keeper.named.add(trainer.progress.step)
+        source = path.resolve() if isinstance(path, Path) else path  # It may be a link.
+        keeper.carry_on_from(source, contents, ours=ours)
+        if (loss := keeper.lost_best(source, contents)) and self.load_best:
+            warnings.warn(loss, stacklevel=2)
+        elif loss:
+            trainer.notify(loss)
 
     def _set_later_aside(self, trainer: tb.Trainer) -> None:
         files = _run_folder.listing(self.directory)
@@ -318,39 +354,57 @@ class Checkpoint:
         due |= every is not None and stepped and step % every == 0
         due |= fit.timer is not None and fit.timer.is_due(trainer)
         if fit.new_score and fit.measured:
-            fit.new_score, scores = False, fit.scores | {step: fit.measured[1]}
-            due |= step in _run_folder.ranked(scores, self.mode)[: self.keep]
+            fit.new_score = False
+            due |= fit.keeper.is_among_best(step, fit.measured[1])
         return due
 
     def _save(self, trainer: tb.Trainer, fit: _Fit, *, final: bool = False) -> None:
         fit.saver.finish()  # Only one copy is then in memory, and an earlier error comes first.
         step = trainer.progress.step
         ranks = trainer.all_gather(self._finite.spoilt(trainer.model))
+        fit.refusal = None
         if non_finite := max(ranks, key=len):
-            warnings.warn(
+            fit.refusal = (
                 f"No checkpoint was saved at step {step}: {min(non_finite)} is not finite. The "
-                "earlier ones are kept.",
-                stacklevel=2,
+                "earlier ones are kept."
             )
+            warnings.warn(fit.refusal, stacklevel=2)
             return
         path = _run_folder.path_for(self.directory, step)
         contents = _packing.pack(trainer, path, self._base, copy=fit.saver.background, final=final)
-        # A value that was measured at an earlier step says nothing about these weights.
-        score = (
-            fit.measured[1] if fit.measured and fit.measured[0] == step else fit.scores.get(step)
-        )
-        scores = fit.scores | {step: trainer.broadcast(score)}
-        kept = _run_folder.worth_keeping(scores, self.mode, self.keep)
+        keeper = self._ranking(trainer, fit, path)
         if trainer.rank == 0:
-            contents |= {"monitor": self.monitor, "mode": self.mode, "score": score}
+            before, score = fit.keeper, keeper.scores[step]
+            contents |= {"monitor": self.monitor, "mode": keeper.mode, "score": score}
+            contents["kept"] = keeper.record()
             contents["hyperparameters"] = _rebuilding.packed_arguments(trainer.model)
-            obsolete = [_run_folder.path_for(self.directory, s) for s in scores if s not in kept]
-            fit.saver.save(path, contents, obsolete + fit.replaced)
-        fit.scores, fit.replaced = {s: scores[s] for s in kept}, []
+            obsolete = before.scores.keys() - keeper.scores.keys() - before.elsewhere.keys()
+            copied = (before.elsewhere.keys() & keeper.scores.keys()) - {step}
+            copies = {before.path(other): keeper.path(other) for other in copied}
+            fit.saver.save(path, contents, [*map(keeper.path, obsolete), *fit.replaced], copies)
+        fit.keeper, fit.replaced = keeper, []
         self._progress, fit.saved_place = trainer.progress, _place(trainer)
-        fit.mode_changed = False
+        fit.outdated = False
         if fit.timer:
             fit.timer.restart()
+
+    def _ranking(self, trainer: tb.Trainer, fit: _Fit, path: Location) -> Keeper:
+        """Return, on every rank, what rank 0 will keep once it has saved `path`."""
+        keeper, step, kept = fit.keeper, trainer.progress.step, None
+        if trainer.rank == 0:
+            try:
+                gone = keeper.gone()
+            except OSError as error:
+                raise _files.write_error(path, error) from error
+            if gone:
+                trainer.notify(f"Someone has removed the checkpoints of the steps {gone}.")
+                keeper.scores = {k: v for k, v in keeper.scores.items() if k not in gone}
+            # A value that was measured at an earlier step says nothing about these weights.
+            measured = fit.measured and fit.measured[0] == step
+            score = fit.measured[1] if fit.measured and measured else keeper.scores.get(step)
+            kept = keeper.with_saved(step, score)
+        agreed: Keeper = trainer.broadcast(kept)
+        return agreed
 
     def _exit_if_signalled(self, trainer: tb.Trainer, fit: _Fit) -> None:
         if number := max(trainer.all_gather(fit.signals.received)):
@@ -371,6 +425,7 @@ class Checkpoint:
 
     def _exit(self, trainer: tb.Trainer, fit: _Fit, number: int, *, requeue: bool) -> None:
         fit.saver.finish()
+        _raise_if_refused(fit)
         if requeue and self.requeue and trainer.rank == 0 and (job := _slurm.job_id()):
             trainer.notify(f"Requeueing the job {job}.")
             _slurm.requeue(job)
@@ -387,6 +442,14 @@ class Checkpoint:
                 f"Checkpoint monitors {self.monitor!r}, which has not been logged. The metrics "
                 f"are: {sorted(trainer.metrics) or 'none'}. Log it, or monitor one of those."
             )
+
+
+def _raise_if_refused(fit: _Fit) -> None:
+    if fit.refusal:
+        raise FloatingPointError(
+            f"{fit.refusal} The model is of no use as it is. Lower the learning rate or check the "
+            "data, and resume."
+        )
 
 
 def _place(trainer: tb.Trainer) -> tuple[int, ...]:

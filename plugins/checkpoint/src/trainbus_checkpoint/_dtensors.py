@@ -27,15 +27,18 @@ def sharded_in(model: nn.Module) -> list[Any]:
 def write(shards: Mapping[str, Tensor], folder: Path) -> None:
     """On every rank: write its own shards. If any rank fails, all raise."""
     from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.9 uses it.
-            save(dict(shards), checkpoint_id=folder / _SUBFOLDER)
+            # The files are synced later, in a way that suits every mount.
+            writer = FileSystemWriter(folder / _SUBFOLDER, sync_files=False)
+            save(dict(shards), storage_writer=writer)
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        raise OSError(getattr(cause, "errno", None), str(cause)) from error
+        raise OSError(getattr(cause, "errno", None), str(cause)) from cause
 
 
 def read(encoded: Any, folder: Path | None, model: nn.Module | None) -> Any:
@@ -90,14 +93,32 @@ def _shard_like(value: Any, like: Any) -> Any:
 
 
 def _load_into(targets: dict[str, Tensor], folder: Path) -> None:
+    from torch.distributed.checkpoint.api import CheckpointException
     from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import TensorStorageMetadata
     from torch.distributed.checkpoint.state_dict_loader import load
 
+    # torch unpickles the index unchecked, and any entry that the index does not call a tensor.
     with (folder / ".metadata").open("rb") as file:
-        _IndexReader(file).load()  # torch will unpickle the index unchecked, so check it first.
+        entries = _IndexReader(file).load().state_dict_metadata
+    if others := [
+        key for key, entry in entries.items() if type(entry) is not TensorStorageMetadata
+    ]:
+        raise _unsafe(f"The checkpoint's shards hold {others[0]!r}, which is not a tensor")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        load(targets, storage_reader=FileSystemReader(folder), no_dist=True)
+        try:
+            load(targets, storage_reader=FileSystemReader(folder), no_dist=True)
+        except CheckpointException as error:
+            if isinstance(next(iter(error.failures.values()))[0], pickle.UnpicklingError):
+                raise _unsafe("The checkpoint's shards hold a pickled object") from error
+            raise
+
+
+def _unsafe(finding: str) -> tb.ConfigurationError:
+    return tb.ConfigurationError(
+        f"{finding}, and loading it could run code. Use a checkpoint that trainbus wrote."
+    )
 
 
 class _IndexReader(pickle.Unpickler):
@@ -115,8 +136,5 @@ class _IndexReader(pickle.Unpickler):
             or (module.partition(".")[0] == "pathlib" and name in ("PosixPath", "WindowsPath"))
         )
         if not known:
-            raise tb.ConfigurationError(
-                f"The index of the checkpoint's shards names {module}.{name}, and loading it could "
-                "run code. Use a checkpoint that trainbus wrote."
-            )
+            raise _unsafe(f"The index of the checkpoint's shards names {module}.{name}")
         return super().find_class(module, name)

@@ -1,6 +1,7 @@
 """Writing a checkpoint's weights for other programs: `export`, and the command of that name."""
 
 import argparse
+import errno
 import functools
 import os
 import shutil
@@ -15,12 +16,14 @@ import torch
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus import options
+from trainbus import files, options
+from trainbus.inspection import printable
 from trainbus.storage import URL, Location, locate
 from trainbus_checkpoint import _dtensors, _frozen, _shard_folder
 from trainbus_checkpoint._weights import find, weights_in
 
 _GROUP = "trainbus.exporters"
+_WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _BASE = options.Rule(
     lambda given: isinstance(given, nn.Module) and not _dtensors.sharded_in(given),
     "a model that is not sharded",
@@ -61,11 +64,16 @@ def export(
         beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".trainbus-", dir=beside) as scratch:
         built = Path(scratch, target.name)
-        if format in _OWN:
-            _OWN[format](weights, built)
-        else:
-            write = metadata.entry_points(group=_GROUP)[format].load()
-            write(built, weights, _States(path, contents), complete)
+        try:
+            if format in _OWN:
+                _OWN[format](weights, built)
+            else:
+                write = metadata.entry_points(group=_GROUP)[format].load()
+                write(built, weights, _States(path, contents), complete)
+        except Exception as error:  # Each library reports a full disk as an error of its own kind.
+            if (failure := files.write_error(target, error)).errno in _WRITE_FAILURES:
+                raise failure from error
+            raise
         _publish(built, target)
     if complete is not None and format in _OWN:
         warnings.warn(
@@ -86,7 +94,7 @@ def main(arguments: Sequence[str]) -> None:
     given = parser.parse_args(arguments)
     source, output = locate(given.checkpoint, "checkpoint"), locate(given.output, "output")
     path = export(source, output, format=given.format, best=not given.latest)
-    print(f"Wrote the weights of {path} to {output}.")
+    print(printable(f"Wrote the weights of {path} to {output}."))
 
 
 class _States(Mapping[str, Any]):
@@ -125,7 +133,9 @@ def _publish(built: Path, target: Location) -> None:
         (ordinary := built.with_name(f"{built.name}.mode")).touch()
         for file in filter(Path.is_file, [built, *built.rglob("*")]):
             shutil.copymode(ordinary, file)
+            files.sync(file)
         built.rename(target)
+        files.sync(target.parent)
     elif built.is_file():
         target.upload(built)
     else:

@@ -1,9 +1,8 @@
 """One checkpoint file: written whole or not at all, and checked when it is read."""
 
 import contextlib
-import os
 import pickle
-import tempfile
+import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import IO, Any
 import torch
 
 import trainbus as tb
+from trainbus import files
 from trainbus.storage import URL, Location, local_copy
 from trainbus_checkpoint import _shard_folder
 
@@ -23,59 +23,36 @@ class DamagedError(tb.ConfigurationError):
 
 
 def write(path: Location, contents: Mapping[str, Any]) -> None:
-    try:
-        if isinstance(path, URL):
-            _upload(path, contents)
-        else:
-            _write_and_rename(path, contents)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError.
-        raise write_error(path, error) from error
-
-
-def _write_and_rename(path: Path, contents: Mapping[str, Any]) -> None:
-    scratch = path.with_name(f".{path.name}{_shard_folder.SCRATCH_SUFFIX}")
-    try:
-        with scratch.open("wb") as file:
-            _save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-        _shard_folder.sync_folder(path.parent)
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
-
-
-def _upload(url: URL, contents: Mapping[str, Any]) -> None:
-    """An object appears only when its upload is complete, so it needs no temporary name.
-
-    It is built on disk, because a driver's own file would commit its half if torch failed.
-    """
-    with tempfile.TemporaryDirectory(prefix="trainbus-") as folder:
-        with (built := Path(folder, url.name)).open("wb") as file:
-            _save(contents, file)
-        url.upload(built)
-
-
-def _save(contents: Mapping[str, Any], file: IO[bytes]) -> None:
     checksums = torch.serialization.get_crc32_options()
     try:
         torch.serialization.set_crc32_options(True)
-        torch.save({"format": FORMAT, "version": VERSION, **contents}, file)
+        with files.replacing(path, locked=True) as file:
+            torch.save({"format": FORMAT, "version": VERSION, **contents}, file)
     finally:
         torch.serialization.set_crc32_options(checksums)
 
 
+def copy(source: Location, target: Location) -> None:
+    """Copy a checkpoint. Its shards go first, since the file's arrival commits them."""
+    contents = read(source, lazy=True)
+    parts = [_shard_folder.files_of(path, contents) for path in (source, target)]
+    for old, new in [*zip(*parts, strict=True), (source, target)]:
+        with (
+            local_copy(old) as local,
+            local.open("rb") as original,
+            files.replacing(new, locked=True) as file,
+        ):
+            shutil.copyfileobj(original, file)
+    _shard_folder.remove(target, but=_shard_folder.folder_of(target, contents))
+
+
 def write_error(path: Location, error: BaseException) -> OSError:
-    cause = error if isinstance(error, OSError) else error.__context__ or error
-    remedy = "Free some space or mend the folder's permissions"
-    if isinstance(path, URL):
-        remedy = "Check the store, its credentials and the space for temporary files"
-    return OSError(
-        getattr(cause, "errno", None),
-        f"The checkpoint {path} could not be written ({cause}). The older ones are whole. "
-        f"{remedy}, and resume.",
+    """Return the error for a save that has failed, with what that means for the run."""
+    named = (
+        error if f"{path} could not be written" in str(error) else files.write_error(path, error)
     )
+    text = f"The checkpoint {named.args[-1]} The older ones are whole, and can be resumed."
+    return OSError(*named.args[:-1], text)
 
 
 def read(path: Location, *, lazy: bool = False, check_shards: bool = True) -> dict[str, Any]:

@@ -35,8 +35,9 @@ def pack(
         except (TimeoutError, ConnectionError):
             raise
         except OSError as error:
+            failure = _files.write_error(path, error)  # It may look at how full the disk is.
             shutil.rmtree(scratch, ignore_errors=True)
-            raise _files.write_error(path, error) from error
+            raise failure from error
 
 
 def unpack(trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -28,23 +28,21 @@ def packed_arguments(model: nn.Module) -> dict[str, Any] | None:
             encoded = Encoder(copy=True)(value, name)
         except (tb.ConfigurationError, RecursionError):
             continue
-        if not _differs(settings.without_credentials(encoded, name), encoded):
+        if not _holds_credential(name, encoded):
             values[name] = encoded
     return {"values": values, "left_out": [name for name in arguments if name not in values]}
 
 
-def _differs(cleaned: Any, original: Any) -> bool:
-    if type(original) is dict:
-        return any(map(_differs, cleaned.values(), original.values()))
-    if type(original) in (list, tuple):
-        return any(map(_differs, cleaned, original))
-    return type(original) is str and cleaned != original
+def _holds_credential(name: str, encoded: Any) -> bool:
+    # The cleaned copy shares its tensors, and a container compares its items by identity first.
+    return bool([settings.without_credentials(encoded, name)] != [encoded])
 
 
-def saved_arguments(contents: Mapping[str, Any]) -> dict[str, Any]:
+def saved_arguments(contents: Mapping[str, Any], but: Container[str] = ()) -> dict[str, Any]:
     """Return the constructor's arguments that a checkpoint holds."""
     values = (contents.get("hyperparameters") or {}).get("values", {})
-    return dict(decode(values, lambda _key, shape, dtype: torch.empty(shape, dtype=dtype)))
+    wanted = {name: value for name, value in values.items() if name not in but}
+    return dict(decode(wanted, lambda _key, shape, dtype: torch.empty(shape, dtype=dtype)))
 
 
 def load_model(
@@ -78,8 +76,7 @@ def load_model(
             f"{path} does not hold the argument {missing[0]!r}, which was an object or a "
             f"credential. Give it again, as in load_model(..., {missing[0]}=...)."
         )
-    wanted = {name: value for name, value in packed["values"].items() if name not in arguments}
-    given = decode(wanted, lambda _key, shape, dtype: torch.empty(shape, dtype=dtype)) | arguments
+    given = saved_arguments(contents, but=arguments) | arguments
     try:
         inspect.signature(kind).bind(**given)
     except TypeError as error:

@@ -48,7 +48,7 @@ def newest_whole(
         for bad, why in damaged.items():
             warnings.warn(f"{why} Falling back on {path.name}.", stacklevel=2)
             if repair:
-                bad.replace(bad.with_suffix(".damaged"))  # type: ignore[arg-type]
+                mark_damaged(bad)
         return path, contents
     if damaged:
         raise _files.DamagedError(
@@ -56,6 +56,10 @@ def newest_whole(
             "away to start afresh."
         ) from next(iter(damaged.values()))
     return None, None
+
+
+def mark_damaged(path: Location) -> None:
+    path.replace(path.with_suffix(".damaged"))  # type: ignore[arg-type]
 
 
 def scores_in(folder: Location, monitor: str | None) -> dict[int, float | None]:

@@ -28,25 +28,13 @@ def listing(folder: Location) -> dict[int, Location]:
     return {step: folder / name for step, name in sorted((int(m[1]), m[0]) for m in matches)}
 
 
-def ranked(scores: Mapping[int, float | None], mode: str) -> list[int]:
+def ranked(scores: Mapping[int, float | None], mode: str | None) -> list[int]:
     """Return the steps that have a finite score, best first. In a tie the earlier step wins."""
+    if mode is None:
+        return []
     sign = 1 if mode == "min" else -1
     scored = [(sign * v, step) for step, v in scores.items() if v is not None and math.isfinite(v)]
     return [step for _, step in sorted(scored)]
-
-
-def worth_keeping(scores: Mapping[int, float | None], mode: str, keep: int | None) -> set[int]:
-    """Return the latest and the best `keep`. Places that no score fills go to the newest."""
-    best = ranked(scores, mode)
-    others = sorted(set(scores) - set(best), reverse=True)
-    return {*(best + others)[:keep], max(scores)}
-
-
-def best_and_latest(
-    folder: Location, scores: Mapping[int, float | None], mode: str
-) -> dict[str, Location]:
-    steps = {"best": ranked(scores, mode), "latest": sorted(scores, reverse=True)}
-    return {f"{kind} checkpoint": path_for(folder, each[0]) for kind, each in steps.items() if each}
 
 
 def set_aside(folder: Location, paths: Sequence[Location]) -> Location:
@@ -64,8 +52,6 @@ def set_aside(folder: Location, paths: Sequence[Location]) -> Location:
 def locked(folder: Location) -> Iterator[Lock]:
     """Keep others from saving in the folder, and clear away what a killed run has left."""
     try:
-        if isinstance(folder, Path):
-            folder.mkdir(parents=True, exist_ok=True)
         lock = Lock(folder / ".lock", f"saving checkpoints in {folder}")
     except OSError as error:
         raise tb.ConfigurationError(

@@ -19,13 +19,18 @@ class Saver:
         self._writing: Future[None] | None = None
 
     def save(
-        self, path: Location, contents: Mapping[str, Any], obsolete: Sequence[Location]
+        self,
+        path: Location,
+        contents: Mapping[str, Any],
+        obsolete: Sequence[Location],
+        copies: Mapping[Location, Location],
     ) -> None:
+        """Copy each key of `copies` to its value, write `path`, and then remove `obsolete`."""
         self.finish()
         if self._pool is None:
-            self._replace(path, contents, obsolete)
+            self._replace(path, contents, obsolete, copies)
         else:
-            self._writing = self._pool.submit(self._replace, path, contents, obsolete)
+            self._writing = self._pool.submit(self._replace, path, contents, obsolete, copies)
 
     def finish(self, *, wait: bool = True) -> None:
         if self._writing is not None and (wait or self._writing.done()):
@@ -40,16 +45,22 @@ class Saver:
                 self._pool.shutdown()
 
     def _replace(
-        self, path: Location, contents: Mapping[str, Any], obsolete: Sequence[Location]
+        self,
+        path: Location,
+        contents: Mapping[str, Any],
+        obsolete: Sequence[Location],
+        copies: Mapping[Location, Location],
     ) -> None:
         try:
             if self.lock is not None:
                 self.lock.check()
+            for source, target in copies.items():
+                _files.copy(source, target)
+            _files.write(path, contents)
         except OSError as error:
             raise _files.write_error(path, error) from error
-        _files.write(path, contents)
         _shard_folder.remove(path, but=_shard_folder.folder_of(path, contents))
         for old in obsolete:
-            if old != path:
+            if old != path and old not in copies.values():
                 old.unlink(missing_ok=True)
                 _shard_folder.remove(old)

@@ -6,7 +6,6 @@ The file lists the folder and its checksums under the key "annex".
 """
 
 import contextlib
-import os
 import secrets
 import shutil
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
+from trainbus.files import sync
 from trainbus.storage import URL, Location, local_copy
 
 SCRATCH_SUFFIX = ".partial"
@@ -58,13 +58,15 @@ def commit(trainer: tb.Trainer, scratch: Path) -> dict[str, Any] | None:
     if not names:
         return None
     mine = names[trainer.rank :: trainer.world_size]
-    ranks = trainer.all_gather({name: _checksum(scratch / name, sync=True) for name in mine})
+    for name in mine:
+        sync(scratch / name)
+    ranks = trainer.all_gather({name: _checksum(scratch / name) for name in mine})
     folder = scratch.with_name(_final_name(scratch))
     if trainer.rank == 0:
         for inner in {scratch, *(file.parent for file in files)}:
-            sync_folder(inner)
+            sync(inner)
         scratch.rename(folder)
-        sync_folder(folder.parent)
+        sync(folder.parent)
     return {"folder": folder.name, "files": {k: v for rank in ranks for k, v in rank.items()}}
 
 
@@ -77,6 +79,16 @@ def folder_of(path: Location, contents: Mapping[str, Any]) -> Location | None:
     return None if listed is None else path.with_name(listed["folder"])
 
 
+def files_of(path: Location, contents: Mapping[str, Any]) -> list[Location]:
+    if (folder := folder_of(path, contents)) is None:
+        return []
+    names = contents["annex"]["files"]
+    for name in (folder.name, *names):
+        if ".." in Path(name).parts or Path(name).is_absolute():
+            raise tb.ConfigurationError(f"{path} lists {name!r}, which is outside its folder.")
+    return [folder / name for name in names]
+
+
 @contextlib.contextmanager
 def on_disk(path: Location, contents: Mapping[str, Any]) -> Iterator[Path | None]:
     """Yield the checkpoint's folder, or for a URL a download of it."""
@@ -85,23 +97,22 @@ def on_disk(path: Location, contents: Mapping[str, Any]) -> Iterator[Path | None
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="trainbus-") as scratch:
-        for name in contents["annex"]["files"]:
-            if ".." in Path(name).parts or Path(name).is_absolute():
-                raise tb.ConfigurationError(f"{path} lists {name!r}, which is outside its folder.")
-            (folder / name).download(Path(scratch, name))
+        for name, file in zip(contents["annex"]["files"], files_of(path, contents), strict=True):
+            assert isinstance(file, URL)
+            file.download(Path(scratch, name))
         yield Path(scratch)
 
 
 def fault_in(path: Location, contents: Mapping[str, Any]) -> str | None:
-    folder = folder_of(path, contents)
-    if folder is None:
-        return None
-    for name, checksum in contents["annex"]["files"].items():
-        if not (folder / name).is_file():
-            return f"{folder.name}/{name} is missing"
-        with local_copy(folder / name) as file:
+    listed = contents["annex"] or {"files": {}}
+    for part, (name, checksum) in zip(
+        files_of(path, contents), listed["files"].items(), strict=True
+    ):
+        if not part.is_file():
+            return f"{listed['folder']}/{name} is missing"
+        with local_copy(part) as file:
             if _checksum(file) != checksum:
-                return f"{folder.name}/{name} fails its checksum"
+                return f"{listed['folder']}/{name} fails its checksum"
     return None
 
 
@@ -126,21 +137,9 @@ def remove_unfinished(run: URL) -> None:
             entry.remove()
 
 
-def sync_folder(folder: Path) -> None:
-    """Make a rename survive a power cut. Windows cannot open a folder, and needs no such step."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _checksum(path: Path, *, sync: bool = False) -> int:
+def _checksum(path: Path) -> int:
     checksum = 0
-    with path.open("r+b" if sync else "rb") as file:
+    with path.open("rb") as file:
         while block := file.read(1 << 24):
             checksum = zlib.crc32(block, checksum)
-        if sync:
-            os.fsync(file.fileno())
     return checksum

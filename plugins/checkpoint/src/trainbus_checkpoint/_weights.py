@@ -77,8 +77,12 @@ def _best_in(folder: Location) -> Location | None:
     for path in reversed(files.values()):
         with contextlib.suppress(_files.DamagedError):
             latest = _files.read(path, lazy=True)
-            order = _run_folder.ranked(
-                _restoring.scores_in(folder, latest["monitor"]), latest["mode"]
-            )
+            scores = _restoring.scores_in(folder, latest["monitor"])
+            if latest["mode"] is None and any(score is not None for score in scores.values()):
+                raise tb.ConfigurationError(
+                    f"The run in {folder} did not know whether a higher or a lower "
+                    f"{latest['monitor']!r} is better. Resume it with `mode`, or name a file."
+                )
+            order = _run_folder.ranked(scores, latest["mode"])
             return files[order[0]] if order else None
     return None

@@ -1,7 +1,6 @@
 """The DeepSpeed config: the user's, completed from the other plugins and checked against them."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 import trainbus as tb
+from trainbus.files import parse_json
 
 Config = dict[str, Any]
 Given = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -51,7 +51,7 @@ def _from_file(path: Any) -> Config:
     if path is None:
         return {}
     try:
-        config = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_distinct)
+        config = parse_json(Path(path).expanduser().read_bytes(), object_pairs_hook=_distinct)
     except (OSError, TypeError, ValueError) as error:
         raise tb.ConfigurationError(
             f"DeepSpeed(config={path!r:.80}) cannot be read: {error}. Give a mapping, or the path "

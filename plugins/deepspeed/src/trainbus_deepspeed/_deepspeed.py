@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus_deepspeed import _compatibility, _config
 from trainbus_deepspeed._engine import Engine, import_deepspeed
+from trainbus_deepspeed._shards import check_shards
 
 State = Mapping[str, Any]
 
@@ -69,6 +70,11 @@ class DeepSpeed:
         """A run's record shows the options that other objects hold, too."""
         ranks = {name: getattr(self._ranks, name) for name in ("processes", "timeout", "shard")}
         return {"stage": self.config["zero_optimization"]["stage"], **ranks}
+
+    def load_shards(self, folder: Path) -> None:
+        """Have the engine load one of its own saves, unless that holds pickled code."""
+        check_shards(folder)
+        self.engine.load_checkpoint(str(folder.parent), folder.name)
 
     def fork(self) -> NoReturn:
         raise tb.ConfigurationError(
@@ -210,7 +216,7 @@ class DeepSpeed:
             )
         engine = self._ensure_engine(trainer)
         try:
-            engine.inner.load_checkpoint(str(folder), _TAG)
+            self.load_shards(folder / _TAG)
         except (AssertionError, KeyError, RuntimeError) as error:
             raise tb.ConfigurationError(
                 f"DeepSpeed cannot load it ({error!s:.300}). Use the model, optimizer and stage "

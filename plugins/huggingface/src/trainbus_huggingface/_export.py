@@ -2,7 +2,6 @@
 
 # ruff: noqa: PLC0415 (the libraries are extras)
 
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import trainbus as tb
+from trainbus.files import parse_json
 from trainbus_huggingface._description import unpack_files
 
 Weights = Mapping[str, Tensor]
@@ -66,7 +66,7 @@ def _write_model(
             f"transformers {transformers.__version__} has no model {model['class']!r}. Install the "
             "release that trained it."
         )
-    config = kind.config_class.from_dict(json.loads(model["config"]))
+    config = kind.config_class.from_dict(_parsed(model["config"]))
     if complete is not None:
         if not model["origin"]:
             raise tb.ConfigurationError(
@@ -88,9 +88,18 @@ def _write_model(
             f"({error!s:.300}). {_BY_HAND}"
         ) from error
     if model["generation"]:
-        settings = json.loads(model["generation"])
+        settings = _parsed(model["generation"])
         built.generation_config = transformers.GenerationConfig.from_dict(settings)
     built.save_pretrained(output)
+
+
+def _parsed(settings: str) -> Any:
+    try:
+        return parse_json(settings)
+    except ValueError as error:
+        raise tb.ConfigurationError(
+            f"The model's saved settings cannot be read: {error}. {_BY_HAND}"
+        ) from error
 
 
 def _tied_like(model: nn.Module, weights: Weights) -> dict[str, Tensor]:

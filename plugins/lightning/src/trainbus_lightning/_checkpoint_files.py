@@ -1,15 +1,13 @@
 """Writing, reading and removing checkpoint files, through the user's CheckpointIO if any."""
 
 import inspect
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
 from trainbus import storage
+from trainbus.files import replacing
 from trainbus_lightning._errors import refusal
 from trainbus_lightning._library import Library, is_a
 
@@ -38,20 +36,21 @@ class CheckpointFiles:
                 "none. Add one, or leave the argument out.",
                 TypeError,
             )
-        elif isinstance(place := storage.locate(path, "filepath"), Path):
-            _write(checkpoint, place)
         else:
-            with tempfile.TemporaryDirectory(prefix="trainbus-") as folder:
-                torch.save(checkpoint, local := Path(folder, place.name))
-                place.upload(local)
+            with replacing(storage.locate(path, "filepath")) as file:
+                torch.save(checkpoint, file)
 
     def load(self, path: Any, weights_only: bool | None) -> Any:
         load = self.io().load_checkpoint
-        if weights_only is None:
-            try:
-                inspect.signature(load).bind(path, weights_only=None)
-            except TypeError:  # The argument came with Lightning 2.6.
+        try:
+            inspect.signature(load).bind(path, weights_only=None)
+        except TypeError:  # The argument came with Lightning 2.6. Until then it unpickled anything.
+            if self.given is not None:
                 return load(path)
+            with storage.local_copy(storage.locate(path, "ckpt_path")) as file:
+                return torch.load(file, "cpu", weights_only=weights_only is not False)
+        if weights_only is None and str(path).startswith("http"):  # For these it still would.
+            weights_only = True
         return load(path, weights_only=weights_only)
 
     def remove(self, path: Any) -> None:
@@ -87,17 +86,3 @@ class CheckpointFiles:
         except Exception as failure:
             if failure is not error:
                 error.add_note(f"trainbus: writing a checkpoint also failed: {failure!r}")
-
-
-def _write(checkpoint: dict[str, Any], path: Path) -> None:
-    """Replace the file whole, or raise and leave it as it was."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -57,7 +57,7 @@ class DeepSpeedFit(Losses):
         session.deepspeed = trainer.plugins["deepspeed"].engine
         if (saved := session.deepspeed_to_load) is not None:
             session.deepspeed_to_load = None
-            session.deepspeed.load_checkpoint(str(saved.parent), saved.name)
+            trainer.plugins["deepspeed"].load_shards(saved)
 
     @tb.hookimpl(wrapper=True)
     def backward(self) -> Generator[None, Any, Any]:

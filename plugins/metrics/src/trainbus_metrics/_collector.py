@@ -345,6 +345,8 @@ class Metrics:
                 self._due = 0.0  # The next step looks whether the values have arrived.
         if store.rows:
             rows, store.rows = store.rows, []
+            for row in rows if store.higher_is_better else ():
+                row["higher_is_better"] = store.higher_is_better
             trainer.hook.metrics_ready(rows)
 
     def _report_around(self, trainer: tb.Trainer, stage: str, scope: str) -> Wrapper:
@@ -362,7 +364,8 @@ class Metrics:
     def _end_scope(self, trainer: tb.Trainer, scope: str, series: Sequence[Series]) -> None:
         self.step_done(trainer)
         self._store.read_pending()
-        values = epoch_values(series, trainer.all_gather if trainer.world_size > 1 else None)
+        gather = trainer.all_gather if trainer.world_size > 1 else None
+        values = epoch_values(series, gather, self._store.higher_is_better)
         if values:
             wanted = tuple(s.epoch_key for s in series if s.prog_bar)
             shown = [k for k in values if k in wanted or k.rpartition("/")[0] in wanted]

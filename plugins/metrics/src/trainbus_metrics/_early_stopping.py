@@ -20,14 +20,15 @@ class EarlyStopping:
 
     Args:
         monitor: The metric's name.
-        mode: Whether "min" or "max" is better.
+        mode: Whether "min" or "max" is better. By default the metric's `higher_is_better` or its
+            name says, and if neither does, that is an error.
         patience: The number of checks.
         min_delta: How much better than the best a value must be to count.
         name: The name under which the state is saved.
     """
 
     monitor: str = attrs.field(validator=options.text())
-    mode: str = attrs.field(default="min", validator=options.choice("min", "max"))
+    mode: str | None = attrs.field(default=None, validator=options.choice("min", "max", None))
     patience: int = attrs.field(default=3, validator=options.count())
     min_delta: float = attrs.field(default=0.0, validator=options.number(least=0))
     name: str = attrs.field(
@@ -35,6 +36,7 @@ class EarlyStopping:
     )
 
     best: float | None = attrs.field(default=None, init=False)
+    _direction: str | None = attrs.field(default=None, init=False, repr=False)  # It is `best`'s.
     _waited: int = attrs.field(default=0, init=False, repr=False)
     _checked: bool = attrs.field(default=False, init=False, repr=False)
     _validated: bool = attrs.field(default=False, init=False, repr=False)
@@ -49,16 +51,17 @@ class EarlyStopping:
 
     def start_over(self) -> None:
         self.best, self._waited, self._checked, self._validated = None, 0, False, False
-        self._on_step = None
+        self._on_step, self._direction = None, None
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("monitor", "mode", "best", "_waited", "_checked", "_validated", "_on_step")
-        return {name.lstrip("_"): getattr(self, name) for name in names}
+        names = ("monitor", "best", "_waited", "_checked", "_validated", "_on_step")
+        mode = self.mode or self._direction
+        return {name.lstrip("_"): getattr(self, name) for name in names} | {"mode": mode}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.start_over()
-        if (state["monitor"], state["mode"]) == (self.monitor, self.mode):
-            self.best, self._waited = state["best"], state["waited"]
+        if state["monitor"] == self.monitor and self.mode in (None, state["mode"]):
+            self.best, self._waited, self._direction = state["best"], state["waited"], state["mode"]
             self._checked, self._validated = state["checked"], state["validated"]
             self._on_step = state["on_step"]
 
@@ -73,6 +76,10 @@ class EarlyStopping:
         for row in rows:
             if not self._fitting or self.monitor not in row["values"]:
                 continue
+            declared = row.get("higher_is_better", {}).get(self.monitor)
+            mode = self.mode or options.required_mode(self.monitor, declared, of="EarlyStopping")
+            if mode != self._direction:
+                self.best, self._waited, self._direction = None, 0, mode
             if row["scope"] == "epoch":
                 self._checked = True
                 self._check(trainer, row["values"][self.monitor])
@@ -86,10 +93,10 @@ class EarlyStopping:
         """At an epoch's very end, when everything is logged, look for a step value."""
         if not epoch_done or self._checked:
             return
-        value = trainer.broadcast(self._on_step)
+        value, self._direction = trainer.broadcast((self._on_step, self._direction))
         if value is not None:
             self._check(trainer, value)
-        elif self._validated or not trainer.loaders.get("validate"):
+        elif (self._validated or not trainer.loaders.get("validate")) and not trainer.interrupted:
             raise self._never_logged(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
@@ -98,7 +105,7 @@ class EarlyStopping:
             raise self._never_logged(trainer)
 
     def _check(self, trainer: tb.Trainer, value: float) -> None:
-        sign = 1 if self.mode == "min" else -1
+        sign = 1 if self._direction == "min" else -1
         if math.isfinite(value) and (
             self.best is None or sign * (self.best - value) > self.min_delta
         ):

@@ -50,6 +50,8 @@ class SeriesStore:
         """Each series' value and weight in the current step."""
         self.logged_metrics: dict[str, dict[int, Any]] = {}
         """By scope, the torchmetrics objects to reset."""
+        self.higher_is_better: dict[str, bool] = {}
+        """What those objects say of the names that their values are reported under."""
 
     def find(self, wanted: Series) -> Series:
         """Return the series that `wanted` describes, adding it if it is new."""
@@ -103,6 +105,8 @@ class SeriesStore:
                 )
                 part = self.find(part)
             self._enqueue(part, scalar(key, item), weight)
+            if series.metric.higher_is_better is not None:
+                self.higher_is_better[key] = series.metric.higher_is_better
 
     def _enqueue(self, series: Series, value: float | Tensor, weight: float) -> None:
         if slotted := isinstance(value, Tensor) and value.device == self.device:

@@ -12,13 +12,29 @@ from trainbus_metrics._series import Series, combine, leaves, metric_error, scal
 Gather = Callable[[Any], list[Any]]
 
 
-def epoch_values(everything: Sequence[Series], gather: Gather | None = None) -> dict[str, float]:
-    """Reduce the series. With `gather`, they are matched by name with every other rank's."""
+def epoch_values(
+    everything: Sequence[Series],
+    gather: Gather | None = None,
+    higher_is_better: dict[str, bool] | None = None,
+) -> dict[str, float]:
+    """Reduce the series. With `gather`, they are matched by name with every other rank's.
+
+    What torchmetrics objects say of their values is written to `higher_is_better`.
+    """
     mine = {series.epoch_key: series for series in everything if series.on_epoch}
-    if gather is None:
-        return {k: v for series in mine.values() for k, v in _local(series).items()}
-    ranks = gather({key: share for key, series in mine.items() if (share := _share(series))})
     values: dict[str, float] = {}
+    directions = {} if higher_is_better is None else higher_is_better
+
+    def add(series: Series, numbers: Mapping[str, float]) -> None:
+        values.update(numbers)
+        if (higher := getattr(series.metric, "higher_is_better", None)) is not None:
+            directions.update(dict.fromkeys(numbers, higher))
+
+    if gather is None:
+        for series in mine.values():
+            add(series, _local(series))
+        return values
+    ranks = gather({key: share for key, series in mine.items() if (share := _share(series))})
     uneven = False
     for key in dict.fromkeys(key for rank in ranks for key in rank):
         shares = [rank[key] for rank in ranks if key in rank]
@@ -32,9 +48,11 @@ def epoch_values(everything: Sequence[Series], gather: Gather | None = None) -> 
         uneven |= len(shares) < len(ranks)
         if key in mine and mine[key].metric is not None:
             result = _torchmetrics.compute(mine[key].metric, [share[1] for share in shares])
-            values.update(_numbers(key, result))
+            add(mine[key], dict(_numbers(key, result)))
     if uneven:  # A rank that lacks the object cannot compute its value, and gets it from another.
-        return {key: value for rank in gather(values) for key, value in rank.items()}
+        ranks = gather((values, directions))
+        values = {key: value for theirs, _ in ranks for key, value in theirs.items()}
+        directions.update({key: value for _, theirs in ranks for key, value in theirs.items()})
     return values
 
 

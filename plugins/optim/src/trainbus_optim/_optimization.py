@@ -19,7 +19,7 @@ from trainbus_optim._finite import CHECK_AT, LossCheck, failure
 from trainbus_optim._lockstep import LockstepClosure
 from trainbus_optim._modes import evaluating, with_modes
 from trainbus_optim._output import copied
-from trainbus_optim._schedulers import Stepper, check_horizons
+from trainbus_optim._schedulers import Stepper, check_schedules
 from trainbus_optim._weight_check import WeightCheck
 
 _WEIGHT_CHECK_STEPS = 1000
@@ -74,7 +74,7 @@ class Optimization:
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
         if getattr(trainer.provider("step_schedulers"), "plugin", None) == self.name:
-            check_horizons(trainer)
+            check_schedules(trainer)
         self._switched = with_modes(trainer.optimizers)
         for optimizer in self._switched:
             optimizer.train()

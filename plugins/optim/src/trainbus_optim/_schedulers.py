@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import trainbus as tb
+from trainbus import options
 
 
 class Stepper:
@@ -37,13 +38,15 @@ class Stepper:
             _step(trainer, self.waiting.pop(0))
 
 
-def check_horizons(trainer: tb.Trainer) -> None:
-    """Warn of a schedule that is laid out in steps but left at the default interval."""
+def check_schedules(trainer: tb.Trainer) -> None:
+    """Warn of a schedule that was left at a default interval or mode which does not suit it."""
     for schedule in trainer.schedulers:
+        mode, kind = getattr(schedule.scheduler, "mode", None), type(schedule.scheduler).__name__
+        options.warn_if_backwards(schedule.monitor, mode, of=kind)
         if schedule.interval == "epoch" and (steps := _length_in_steps(trainer, schedule)):
             warnings.warn(
-                f"{type(schedule.scheduler).__name__} is laid out for {steps} steps, but steps "
-                'only once an epoch. Add "interval": "step" beside "lr_scheduler".',
+                f"{kind} is laid out for {steps} steps, but steps only once an epoch. Add "
+                '"interval": "step" beside "lr_scheduler".',
                 stacklevel=2,
             )
 

@@ -28,6 +28,8 @@ class Optuna:
         trial: The trial. On ranks other than 0 it is None, or a `TorchDistributedTrial`.
         monitor: The metric's name. Its values are reported as the steps 0, 1, 2 and so on, so that
             trials with different batch sizes are compared after as many epochs.
+        mode: Whether "min" or "max" is better. By default the metric's `higher_is_better` or its
+            name says, or else the study's direction. A study with the other direction is refused.
     """
 
     name: ClassVar[str] = "optuna"
@@ -35,6 +37,9 @@ class Optuna:
 
     trial: Any = attrs.field(validator=_TRIAL)
     monitor: str = attrs.field(validator=options.text())
+    mode: str | None = attrs.field(
+        default=None, kw_only=True, validator=options.choice("min", "max", None)
+    )
 
     _parameters: dict[str, Any] = attrs.field(factory=dict, init=False, repr=False)
     _reports: int = attrs.field(default=0, init=False, repr=False)
@@ -57,6 +62,7 @@ class Optuna:
     def setup(self, trainer: tb.Trainer) -> None:
         if trainer.broadcast(self.trial is None):
             raise tb.ConfigurationError("'optuna' has no trial on rank 0. Give it one there.")
+        self._check_direction(trainer, None)
         self._read_parameters()
 
     @tb.hookimpl(optionalhook=True)
@@ -78,12 +84,13 @@ class Optuna:
         for row in rows if self._fitting and self._verdict is None else ():
             # Every rank gets an epoch's row, and at the same moment.
             if row["scope"] == "epoch" and self.monitor in row["values"]:
+                self._check_direction(trainer, row.get("higher_is_better", {}).get(self.monitor))
                 self._report(trainer, row["values"][self.monitor])
 
     def step_done(self, trainer: tb.Trainer, epoch_done: bool) -> None:
         if (
             epoch_done
-            and not self._reports
+            and not (self._reports or trainer.interrupted)
             and (self._validated or not trainer.loaders["validate"])
         ):
             raise self._never_logged(trainer)
@@ -98,6 +105,19 @@ class Optuna:
     def _read_parameters(self) -> None:
         """Every rank does this, because for a `TorchDistributedTrial` it is a collective."""
         self._parameters = dict(getattr(self.trial, "params", {}))
+
+    def _check_direction(self, trainer: tb.Trainer, higher_is_better: bool | None) -> None:
+        """A study minimizes unless told otherwise, and would then prune the best accuracies."""
+        mode = self.mode or options.usual_mode(self.monitor, higher_is_better)
+        # A `TorchDistributedTrial` keeps rank 0's trial under a private name.
+        study = getattr(getattr(self.trial, "_delegate", self.trial), "study", None)
+        direction = trainer.broadcast(study and study.directions[0].name.lower())
+        if mode and direction and not direction.startswith(mode):
+            raise tb.ConfigurationError(
+                f"The study {direction}s, but a {'higher' if mode == 'max' else 'lower'} "
+                f"{self.monitor!r} is better, so the best trials would be pruned. Create it with "
+                f'direction="{mode}imize", or give Optuna mode="{direction[:3]}" if that is meant.'
+            )
 
     def _never_logged(self, trainer: tb.Trainer) -> tb.ConfigurationError:
         return tb.ConfigurationError(

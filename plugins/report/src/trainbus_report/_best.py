@@ -21,7 +21,7 @@ def monitored_modes(trainer: tb.Trainer) -> dict[str, str]:
 def update_best(best: dict[str, dict[str, Any]], row: Row, modes: Mapping[str, str]) -> None:
     """Take in an epoch's row. A metric whose better direction is unknown has no best."""
     for name, value in row["values"].items():
-        mode = modes.get(name) or usual_mode(name)
+        mode = modes.get(name) or usual_mode(name, row.get("higher_is_better", {}).get(name))
         if mode is None or not math.isfinite(value):
             continue
         old = best.get(name)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import trainbus as tb
+from trainbus.inspection import printable
 from trainbus.options import usual_mode
 from trainbus.storage import Location
 from trainbus_report._csv import text_cell
@@ -44,14 +45,18 @@ def main(arguments: Sequence[str]) -> None:
                 f"No run has the metric {name!r}. The closest are: {close}."
             )
     if options.sort:
-        runs = _sorted(runs, options.sort, options.mode or _recorded_mode(records, options.sort))
+        mode = options.mode or _recorded_mode(records, options.sort)
+        runs.sort(key=lambda run: _rank(records[run["run"]], options.sort, mode))
     for run in runs if options.only else ():
         for part in ("final", "best"):
             run[part] = {name: run[part][name] for name in options.only if name in run[part]}
     if options.format == "json":
         print(json.dumps(runs, indent=1))
     elif options.format == "csv":
-        cells = ([text_cell(c) if isinstance(c, str) else c for c in row] for row in _rows(runs))
+        cells = (
+            [text_cell(printable(cell)) if isinstance(cell, str) else cell for cell in row]
+            for row in _rows(runs)
+        )
         csv.writer(sys.stdout, lineterminator="\n").writerows(cells)
     else:
         print("\n".join(table(_rows(runs))))
@@ -104,19 +109,21 @@ def _recorded_mode(records: dict[str, Run], metric: str) -> str:
     modes = {r["best"][metric]["mode"] for r in records.values() if metric in r["best"]}
     if len(modes) > 1:
         raise tb.ConfigurationError(f"The runs disagree on which {metric} is better. Give --mode.")
-    return str(next(iter(modes), usual_mode(metric) or "min"))
+    if mode := next(iter(modes), None) or usual_mode(metric):
+        return str(mode)
+    raise tb.ConfigurationError(
+        f"Neither the records nor its name say whether a higher or a lower {metric!r} is better. "
+        "Give --mode max or --mode min."
+    )
 
 
-def _sorted(runs: list[Run], metric: str, mode: str) -> list[Run]:
+def _rank(record: Run, metric: str, mode: str) -> tuple[bool, float]:
     """Put the best first, and the runs without a finite value last."""
-
-    def key(run: Run) -> tuple[bool, float]:
-        value = run["best"].get(metric, run["final"].get(metric))
-        if not isinstance(value, (int, float)):
-            return True, 0.0
-        return False, value if mode == "min" else -value
-
-    return sorted(runs, key=key)
+    best = record["best"].get(metric, {})
+    value = best["value"] if best.get("mode") == mode else record["final"].get(metric)
+    if not isinstance(value, (int, float)):
+        return True, 0.0
+    return False, value if mode == "min" else -value
 
 
 def _rows(runs: list[Run]) -> list[list[Any]]:

@@ -1,13 +1,15 @@
 """A log that spreadsheets open."""
 
 import csv
+import io
 import itertools
 import os
 import re
 from collections.abc import Sequence
 
 import trainbus as tb
-from trainbus_report._log import Log, removed_rows_file, sync
+from trainbus.files import replacing, sync
+from trainbus_report._log import Log, removed_rows_file
 from trainbus_report._rows import PLACE, Row, flat
 
 # A spreadsheet would take such a name for a formula, a number, a truth value or a date.
@@ -74,10 +76,11 @@ class CSVLog(Log):
     def _rewrite(self, keep: int | None) -> None:
         """Replace the file, in one step, by one with all columns and its first `keep` rows."""
         self._local.touch()
-        scratch, self._rows = self._local.with_name(f".{self._local.name}.tmp"), 0
+        self._rows = 0
         with (
+            replacing(self._local, locked=True) as scratch,
+            io.TextIOWrapper(scratch, encoding="utf-8", newline="") as new,
             self._local.open(encoding="utf-8-sig", newline="") as old,
-            scratch.open("w", encoding="utf-8", newline="") as new,
         ):
             writer = csv.writer(new)
             header = list(map(text_cell, self._columns))
@@ -91,5 +94,3 @@ class CSVLog(Log):
             if tail := list(rows):
                 with removed_rows_file(self._local).open("a", encoding="utf-8", newline="") as cut:
                     csv.writer(cut).writerows([header, *tail])
-        sync(scratch)
-        scratch.replace(self._local)

@@ -5,7 +5,8 @@ import math
 import os
 from collections.abc import Sequence
 
-from trainbus_report._log import Log, removed_rows_file, sync
+from trainbus.files import sync
+from trainbus_report._log import Log, removed_rows_file
 from trainbus_report._rows import Row, flat
 
 

@@ -5,16 +5,18 @@ import contextlib
 import csv
 import os
 import re
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import trainbus as tb
+from trainbus.files import write_error
 from trainbus.locks import Lock
 from trainbus.storage import Location, locate, unused_name
 from trainbus_report._mirror import Mirror
-from trainbus_report._rows import Row, RowWriter, writes
+from trainbus_report._rows import PLACE, Row, RowWriter, writes
+
+_MOST_UNSAFE_ROWS = 10_000
 
 
 class Log(RowWriter):
@@ -33,11 +35,12 @@ class Log(RowWriter):
         self._mirror: Mirror | None = None
         self._lock: Lock | None = None
         self._held: contextlib.ExitStack = contextlib.ExitStack()
-        self._trainer: Callable[[], tb.Trainer | None] = lambda: None
         self._is_open: bool = False
         self._has_rows: bool = False
         self._is_ours: bool = False  # It is true if this object created the file.
-        self._mark: Any = None  # This much of the file belongs to this run.
+        self._mark: Any = None  # This much of the file belongs to this run, and is safely stored.
+        self._unsafe: list[Row] = []  # These rows follow the mark. A saved state takes them along.
+        self._torn: bool = False  # A write has failed, so what follows the mark is in doubt.
         self._identity: str | None = None
 
     @abc.abstractmethod
@@ -79,27 +82,24 @@ class Log(RowWriter):
 
     def start_over(self) -> None:
         self._mark, self._identity, self._is_ours, self._carried = None, None, False, {}
+        self._unsafe = []
 
     def state_dict(self) -> dict[str, Any]:
         if self._is_open:
-            self._mark = None  # If this fails, a resume keeps whatever rows there are.
             with self._saving_before_failure():
                 self._write([], everything=True)
-                self._check_files()
-                mark, self._identity = self._sync_to_disk(), self._identify()
-                self._upload(wait=True)
-                self._mark = mark
-        return {"mark": self._mark, "identity": self._identity, "carried": dict(self._carried)}
+                self._secure()
+        state = {"mark": self._mark, "identity": self._identity, "carried": dict(self._carried)}
+        return state | ({"rows": list(map(_plain, self._unsafe))} if self._unsafe else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._mark, self._identity = state["mark"], state["identity"]
-        self._carried = dict(state["carried"])
+        self._carried, self._unsafe = dict(state["carried"]), list(state.get("rows", ()))
         if self._is_open:
             self._close()
             self._begin(self._mark)
 
     def setup(self, trainer: tb.Trainer) -> None:
-        self._trainer = weakref.ref(trainer)
         super().setup(trainer)
         self._has_rows &= self._is_open
         for name, other in trainer.plugins.items():
@@ -155,7 +155,7 @@ class Log(RowWriter):
         try:
             if not self._is_open:
                 self._claim()
-                self._begin(None)
+                self._begin(self._mark if self._unsafe else None)
             yield
         finally:
             if trainer.stage is None:
@@ -165,8 +165,6 @@ class Log(RowWriter):
         """Lock the log, and fetch it if it is at a URL."""
         self._held.close()
         folder = self.directory
-        if isinstance(folder, Path):
-            folder.mkdir(parents=True, exist_ok=True)
         name = "events" if self._is_folder else self.path.name
         self._lock = Lock(folder / f".{name}.lock", f"writing the log {self.path}")
         self._held.callback(self._lock.release)
@@ -179,18 +177,45 @@ class Log(RowWriter):
 
     def _begin(self, mark: Any) -> None:
         self._is_ours |= not (self._identify() if self._is_folder else self._local.exists())
+        self._torn = True
         self._open(mark)
-        self._is_open, self._has_rows = True, False
+        self._is_open, self._has_rows = True, bool(self._unsafe)
+        self._mark, self._identity = self._sync_to_disk(), self._identify()
+        if self._unsafe:
+            self._append(self._unsafe)
+        self._torn = False
 
-    def _check_files(self) -> None:
-        """Make sure that the log is still this run's own, and that it is there."""
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[bool]:
+        """Surround a write, after making sure that the log is this run's own, and whole.
+
+        A log that was removed, or torn by a failed write, is opened again with all the rows that
+        follow the mark. The block is told whether that has happened.
+        """
+        torn, self._torn = self._torn, True
         if self._mirror is None and self._lock is not None:
             self._lock.check()
-        if self._is_missing():
-            self._close()
-            self._begin(None)
+        if missing := not torn and self._is_missing():
+            self._mark = None
             if trainer := self._trainer():
                 trainer.notify(f"The log {self.path} was removed, so it starts again.")
+        if missing or torn:
+            with contextlib.suppress(OSError):
+                self._close()
+            self._begin(self._mark)
+        self._torn = True
+        try:
+            yield missing or torn
+        except OSError as error:
+            raise write_error(self.path, error) from error
+        self._torn = False
+
+    def _secure(self) -> None:
+        """Store everything safely, and move the mark to the end."""
+        with self._changing():
+            mark, identity = self._sync_to_disk(), self._identify()
+        self._upload(wait=True)
+        self._mark, self._identity, self._unsafe = mark, identity, []
 
     def _upload(self, *, wait: bool) -> None:
         if self._mirror is not None and self._lock is not None:
@@ -211,17 +236,20 @@ class Log(RowWriter):
 
     def _write(self, rows: Sequence[Row], *, everything: bool = False) -> None:
         if ready := self._ready(rows, everything=everything):
-            self._check_files()
-            self._append(ready)
+            self._unsafe += ready
+            with self._changing() as written:
+                if not written:
+                    self._append(ready)
             self._has_rows = True
             self._upload(wait=False)
+            if len(self._unsafe) > _MOST_UNSAFE_ROWS:
+                self._secure()
+
+
+def _plain(row: Row) -> Row:
+    return {name: row[name] for name in PLACE} | {"values": dict(row["values"])}
 
 
 def removed_rows_file(path: Path) -> Path:
     """Return where the rows go that a resume takes off the log."""
     return path.with_name(f"{path.stem}.cut{path.suffix}")
-
-
-def sync(path: Path) -> None:
-    with path.open("ab") as file:
-        os.fsync(file.fileno())

@@ -1,9 +1,7 @@
 """Where a run comes from: its command, its code and the packages around it."""
 
 import functools
-import itertools
 import platform
-import re
 import subprocess
 import sys
 from importlib import metadata
@@ -12,27 +10,15 @@ from typing import Any
 
 from trainbus.settings import is_credential, without_credentials
 
-# An option's value may be a mapping in YAML or JSON, as in `--data={password: x}`.
-_ENTRY = re.compile(
-    r"""(?P<start>[{,]\s*["']?(?P<name>[\w.-]+)["']?\s*:\s*)(?P<value>"[^"]*"|'[^']*'|[^\s,{}][^,{}]*)"""
-)
 
-
-def command() -> list[str]:
-    """Return this process's command line, without the values of options such as `--api-key`."""
+def command(settings: Any) -> list[str]:
+    """Return this process's command line, without its credentials or copies of `settings`' own."""
     words = []
-    for before, word in itertools.pairwise(["", *sys.orig_argv]):
-        if before.startswith("-") and "=" not in before and is_credential(before):
-            words.append(word if word.startswith("--") else without_credentials(word, before))
-        elif "=" in word and is_credential(name := word.partition("=")[0]):
-            words.append(f"{name}={without_credentials(word.partition('=')[2], name)}")
-        else:
-            words.append(_ENTRY.sub(_hidden_entry, without_credentials(word)))
-    return words
-
-
-def _hidden_entry(entry: re.Match[str]) -> str:
-    return entry["start"] + str(without_credentials(entry["value"], entry["name"]))
+    for word in sys.orig_argv:
+        name, equals, value = word.partition("=")
+        whole = equals and " " not in name and is_credential(name)  # The value may have spaces.
+        words.append(f"{name}={without_credentials(value, name)}" if whole else word)
+    return list(without_credentials(words, beside=settings))
 
 
 @functools.cache

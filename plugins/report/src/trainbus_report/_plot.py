@@ -2,12 +2,12 @@
 
 import argparse
 import importlib
-import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import trainbus as tb
+from trainbus.files import replacing
 from trainbus.inspection import printable
 from trainbus.storage import Location, locate
 from trainbus_report._reading import Curves, read_curves, read_each
@@ -17,13 +17,15 @@ _MOST_IN_LEGEND = 10 * len(_DASHES)  # More runs than this would share styles.
 
 
 def main(arguments: Sequence[str]) -> None:
-    """Draw the curves of a run, or of several over one another, to a PNG."""
+    """Draw the curves of a run, or of several over one another, to a picture."""
     parser = argparse.ArgumentParser("trainbus plot", description=main.__doc__)
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="a log's folder, or its .csv or .jsonl file"
     )
     parser.add_argument(
-        "-o", "--output", help="default: metrics.png beside the log, or for several runs.png"
+        "-o",
+        "--output",
+        help="a .png, .svg or .pdf file; default: metrics.png beside the log, or runs.png",
     )
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the metrics to draw")
     options = parser.parse_args(arguments)
@@ -38,10 +40,15 @@ def main(arguments: Sequence[str]) -> None:
         drawing = figure({name: curves[name] for name in names})
     else:
         usual, drawing = "runs.png", overlay(runs, names)
-    output, png = locate(options.output or usual, "output"), io.BytesIO()
-    drawing.savefig(png, dpi=120, format="png")
-    output.write_bytes(png.getvalue())
-    print(output)
+    output = locate(options.output or usual, "output")
+    kind = output.suffix[1:].lower() or "png"
+    if kind not in (kinds := drawing.canvas.get_supported_filetypes()):
+        raise tb.ConfigurationError(
+            f"There is no picture format {kind!r}. End the name in one of: {', '.join(kinds)}."
+        )
+    with replacing(output) as file:
+        drawing.savefig(file, dpi=120, format=kind)
+    print(printable(output))
 
 
 def _curves_of(run: Location) -> Curves:

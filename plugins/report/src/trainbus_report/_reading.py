@@ -3,7 +3,6 @@
 import csv
 import importlib
 import io
-import json
 import re
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import trainbus as tb
+from trainbus.files import parse_json
 from trainbus.inspection import printable
 from trainbus.storage import Location, locate
 from trainbus_report._rows import PLACE
@@ -95,10 +95,10 @@ def _json_records(text: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                yield number, dict(json.loads(line))
+                yield number, dict(parse_json(line))
         except (ValueError, TypeError) as error:
             if number < len(lines):  # The run may still be writing the last line.
-                raise ValueError(f"line {number} is not a JSON object") from error
+                raise ValueError(f"line {number} is not a JSON object: {error}") from error
 
 
 def _csv_records(text: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
@@ -109,10 +109,12 @@ def _csv_records(text: str) -> Iterator[tuple[int, Mapping[str, Any]]]:
             break
     else:
         raise ValueError("it has no `step` column")
-    names = [
-        c.strip().lower() if c.strip().lower() in PLACE else c.strip().removeprefix("'")
-        for c in header
-    ]
+    names = [cell.strip() for cell in header]
+    for place in PLACE:  # Only one column is the place. Another spelling of it is a metric.
+        spellings = [at for at, name in enumerate(names) if name.lower() == place]
+        if spellings and place not in names:
+            names[spellings[0]] = place
+    names = [name.removeprefix("'") for name in names]
     for row in reader:
         cells = [cell.strip() for cell in row]
         if any(cells[len(names) :]):

@@ -7,22 +7,21 @@ import os
 import secrets
 import time
 from collections.abc import Generator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
 import trainbus as tb
 from trainbus import options
+from trainbus.files import replacing
 from trainbus.locks import Lock
 from trainbus.settings import without_credentials
 from trainbus.storage import Location, locate, unused_name
 from trainbus_report import _origin, hookspecs
 from trainbus_report._best import monitored_modes, update_best
-from trainbus_report._log import sync
 from trainbus_report._record_file import FILE, FORMAT, read_record
 from trainbus_report._rows import Row, writes
-from trainbus_report._settings import flat_settings, plain, settings_of, status_of
+from trainbus_report._settings import flat_settings, plain, raw_settings, settings_of, status_of
 
 _HYPERPARAMETERS = options.Rule(lambda v: isinstance(v, Mapping), "a dict", optional=True)
 _STEP_SECONDS = 10.0  # Inside an epoch the record is brought up to date this often.
@@ -78,8 +77,6 @@ class RunRecord:
         self._record = None
         if not writes(trainer):
             return
-        if isinstance(self.directory, Path):
-            self.directory.mkdir(parents=True, exist_ok=True)
         self._lock = Lock(self.directory / f".{FILE}.lock", f"writing {self._file}")
         self._modes, self._git = monitored_modes(trainer), _origin.git()
         # A fit leaves a record that is there alone until it knows whether it resumes that run.
@@ -134,7 +131,7 @@ class RunRecord:
 
     def _read(self, trainer: tb.Trainer) -> dict[str, Any] | None:
         try:
-            return read_record(self._file) if self._file.exists() else None
+            return _cleaned(read_record(self._file)) if self._file.exists() else None
         except tb.ConfigurationError:  # That must not stop the run from resuming.
             self._set_aside(trainer, "A record that cannot be read")
             return None
@@ -148,7 +145,7 @@ class RunRecord:
             "status": "running",
             "started": _now(),
             "first_step": trainer.progress.step,
-            "command": _origin.command(),
+            "command": _origin.command(raw_settings(trainer)),
             "git": self._git,
             "device": _describe(trainer.device),
             "ranks": trainer.world_size,
@@ -189,7 +186,8 @@ class RunRecord:
         start = record["starts"][-1]
         start |= {"status": status_of(trainer, start["stage"], error), "ended": _now()}
         if start["status"] == "failed":
-            start["error"] = without_credentials(f"{type(error).__name__}: {error}")
+            text = f"{type(error).__name__}: {error}"
+            start["error"] = without_credentials(text, beside=raw_settings(trainer))
         for locations in trainer.hook.output_locations():
             record["outputs"] |= without_credentials(plain(locations))
         self._write(trainer, durable=True)
@@ -211,16 +209,9 @@ class RunRecord:
         if start["stage"] != "validate" or not fitted:  # It must not replace the fit's own values.
             record["final"] |= start["metrics"]
         data = (json.dumps(record, indent=1, allow_nan=False) + "\n").encode()
-        if isinstance(self._file, Path):
-            self._file.parent.mkdir(parents=True, exist_ok=True)  # Someone may have removed it.
-            self._lock.check()
-            (scratch := self._file.with_name(f".{FILE}.tmp")).write_bytes(data)
-            if durable:
-                sync(scratch)
-            scratch.replace(self._file)
-        else:
-            self._lock.check()
-            self._file.write_bytes(data)
+        self._lock.check()
+        with replacing(self._file, durable=durable, locked=True) as file:
+            file.write(data)
         self._written = time.monotonic()
         if not durable:
             self._write_seconds = self._written - began
@@ -229,6 +220,15 @@ class RunRecord:
         target: Any = unused_name(self._file)
         self._file.rename(target)
         trainer.notify(f"{what} is now {target}.")
+
+
+def _cleaned(record: dict[str, Any]) -> dict[str, Any]:
+    """Take out the credentials that an earlier release has let through."""
+    given = {name: record[name] for name in ("hyperparameters", "plugins")}
+    for part in (record, *record["starts"]):
+        for name in part.keys() & {*given, "command", "changed", "error"}:
+            part[name] = without_credentials(part[name], beside=given)
+    return record
 
 
 def _has_fit(record: Mapping[str, Any]) -> bool:

@@ -2,7 +2,8 @@
 
 import abc
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -36,16 +37,24 @@ class RowWriter(abc.ABC):
         self._rates: dict[str, float] = {}
         self._last: tuple[int, float] = (0, 0.0)  # The last such row had this step and time.
         self._due: float = 0.0
+        self._validation: list[Row] = []  # These wait until their validation has ended well.
+        self._fitting: bool = False
+        self._trainer: Callable[[], tb.Trainer | None] = lambda: None
 
     @abc.abstractmethod
     def _flush(self) -> None:
         """Write what `_ready([], everything=True)` returns."""
 
+    @abc.abstractmethod
+    def metrics_ready(self, trainer: tb.Trainer, rows: Sequence[Row]) -> None:
+        """Write what `_ready(rows)` returns."""
+
     def fork(self) -> None:  # noqa: B027
         """Take no part in trial runs."""
 
     def setup(self, trainer: tb.Trainer) -> None:
-        self._writing = writes(trainer)
+        self._writing, self._fitting = writes(trainer), trainer.stage == "train"
+        self._trainer = weakref.ref(trainer)
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         self._last = trainer.progress.step, time.monotonic()
@@ -78,10 +87,25 @@ class RowWriter(abc.ABC):
         self._own[progress.step] = {**place, "values": {**self._rates, "steps_per_second": speed}}
         self._rates, self._last = {}, (progress.step, now)
 
+    def step_done(self, trainer: tb.Trainer) -> None:
+        if self._validation:
+            self.metrics_ready(trainer, [])
+
+    def _settled(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Hold back a running validation's rows, and drop those of one that will run again."""
+        if (trainer := self._trainer()) is None or not self._fitting:
+            return rows
+        rows, self._validation = [*self._validation, *rows], []
+        if trainer.stage == "validate":
+            self._validation = [row for row in rows if row["stage"] == "validate"]
+        elif trainer.progress.unfinished in (None, "epoch_start"):
+            return rows
+        return [row for row in rows if row["stage"] != "validate"]
+
     def _ready(self, rows: Sequence[Row], *, everything: bool = False) -> list[Row]:
         """Return the rows to write now. `everything` adds those that still wait for metrics."""
         ready: list[Row] = []
-        for row in rows:
+        for row in self._settled(rows):
             per_step = row["stage"] == "train" and row["scope"] == "step"
             if per_step and row["step"] % self.every:
                 self._carried |= row["values"]

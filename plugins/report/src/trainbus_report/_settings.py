@@ -26,20 +26,22 @@ _ABSENT = object()
 
 
 def settings_of(trainer: tb.Trainer) -> dict[str, Any]:
+    return dict(settings.without_credentials(raw_settings(trainer)))
+
+
+def raw_settings(trainer: tb.Trainer) -> dict[str, Any]:
+    """Return the settings with their credentials, so that copies of those can be recognized."""
     given = settings.hyperparameters_of(trainer.model)
     for extra in trainer.hook.extra_hyperparameters():
         given |= extra
-    described: dict[str, Any] = settings.without_credentials(
-        {
-            "hyperparameters": {
-                str(name): plain(value) for name, value in given.items() if str(name)[:1] != "_"
-            },
-            "limits": {name: plain(getattr(trainer, name)) for name in _LIMITS},
-            "plugins": {name: _options_of(plugin) for name, plugin in trainer.plugins.items()},
-            "seed": torch.initial_seed(),
-        }
-    )
-    return described
+    return {
+        "hyperparameters": {
+            str(name): plain(value) for name, value in given.items() if str(name)[:1] != "_"
+        },
+        "limits": {name: plain(getattr(trainer, name)) for name in _LIMITS},
+        "plugins": {name: _options_of(plugin) for name, plugin in trainer.plugins.items()},
+        "seed": torch.initial_seed(),
+    }
 
 
 def flat_settings(described: Mapping[str, Any]) -> dict[str, Any]:

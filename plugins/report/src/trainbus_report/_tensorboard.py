@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import trainbus as tb
+from trainbus.files import sync
 from trainbus.storage import unused_name
-from trainbus_report._log import Log, sync
+from trainbus_report._log import Log
 from trainbus_report._rows import Row
 
 _SUFFIX = ".trainbus"
