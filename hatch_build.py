@@ -19,7 +19,8 @@ def _members(root: str) -> list[Path]:
 
 
 def _foreign(requirements: list[str]) -> list[str]:
-    return sorted({line for line in requirements if Requirement(line).name != "trainbus"})
+    names = {line: Requirement(line).name for line in requirements}
+    return sorted(line for line, name in names.items() if name.partition("-")[0] != "trainbus")
 
 
 class MergeMembers(MetadataHookInterface):

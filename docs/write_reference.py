@@ -15,7 +15,10 @@ from write_hooks import ROOT, hookspec_modules, markdown, packages
 import trainbus as tb
 
 PAGE = ROOT / "docs/reference.md"
-HELPERS = ("testing", "inspection", "options", "settings", "storage", "files", "locks", "weights")
+HELPERS = (
+    "testing", "inspection", "options", "nested", "settings", "storage", "files", "locks",
+    "weights", "engine",
+)  # fmt: skip
 TOP = """\
 # Reference
 

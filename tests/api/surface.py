@@ -1,4 +1,4 @@
-"""The public API as plain data. Run it to add what is new to the snapshot."""
+"""The public API as plain data. Run it at a release, to write the snapshot."""
 
 import contextlib
 import importlib
@@ -18,6 +18,7 @@ from trainbus_tools.command import main
 HERE = Path(__file__).parent
 SNAPSHOT = HERE / "snapshot.json"
 PACKAGES = ["trainbus", *sorted(p.name for p in HERE.parents[1].glob("plugins/*/src/trainbus_*"))]
+FOR_DEVELOPERS = {"architecture.md", "benchmarks.md", "compatibility.md"}
 LOOP_ONLY = {"applied", "end_window", "skip_window", "logs", "uncounted", "watching_optimizers"}
 
 
@@ -53,16 +54,8 @@ def current():
                 if kind := getattr(spec, "trainbus_kind", None):
                     surface[f"hook {name} ({kind})"] = parameters(spec)
                     hooks.add(name)
-    for package in (
-        *PACKAGES,
-        "trainbus.testing",
-        "trainbus.inspection",
-        "trainbus.locks",
-        "trainbus.options",
-        "trainbus.settings",
-        "trainbus.storage",
-        "trainbus.weights",
-    ):
+    helpers = (p.stem for p in Path(tb.__file__).parent.glob("[a-z]*.py") if p.stem != "hookspecs")
+    for package in (*PACKAGES, *(f"trainbus.{name}" for name in helpers)):
         module = importlib.import_module(package)
         for name in module.__all__:
             item, path = getattr(module, name), f"{package}.{name}"
@@ -118,31 +111,32 @@ def breaks(old, new):
     return found
 
 
-def generations(snapshot):
-    """Return the snapshot's first signatures, its second ones, and so on, each by plain name.
+def shown_in(root, surface):
+    """Return the part of `surface` that the user docs under `root` show."""
+    pages = [root / "README.md", *root.glob("docs/**/*.md")]
+    texts = {p.name: p.read_text("utf-8") for p in pages if p.name not in FOR_DEVELOPERS}
+    everything = "\n".join(p.read_text("utf-8") for p in pages if p.name in texts)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`|^#+ [^\n]+", everything, re.DOTALL | re.M))
+    sections = {
+        f"{package.split()[0]}.{section.split()[0]}": section
+        for package in texts["reference.md"].split("\n## ")[1:]
+        for section in package.split("\n### ")[1:]
+    }
 
-    No line of the snapshot ever changes. A signature that has grown gets a line "NAME #2".
-    """
-    found = {}
-    for key, value in snapshot.items():
-        name, _, number = key.partition(" #")
-        found.setdefault(int(number or 1), {})[name] = value
-    return [found[number] for number in sorted(found)]
+    def is_shown(name):
+        owner, _, last = name.rpartition(".")
+        last = re.escape(last.split()[1 if name.startswith("hook ") else -1])
+        if owner.startswith("trainbus_") and owner in sections:  # It is an attribute of a plugin.
+            return re.search(rf"`{last}\b", sections[owner]) or re.search(rf"\.{last}\b", code)
+        return re.search(rf"(?<![\w-]){last}(?![\w-])", code)
+
+    return {name: value for name, value in surface.items() if is_shown(name)}
 
 
-def extended(snapshot, surface):
-    added, earlier = {}, generations(snapshot)
-    for name, value in surface.items():
-        known = [each[name] for each in earlier if name in each]
-        if value not in known:
-            added[f"{name} #{len(known) + 1}" if known else name] = value
-    return dict(sorted((snapshot | added).items()))
+def write(surface):
+    lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in surface.items())
+    SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    snapshot, surface = json.loads(SNAPSHOT.read_text()), current()
-    if broken := [fault for each in generations(snapshot) for fault in breaks(each, surface)]:
-        raise SystemExit("\n".join(broken))
-    items = extended(snapshot, surface).items()
-    lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in items)
-    SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write(shown_in(HERE.parents[1], current()))

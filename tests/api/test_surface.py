@@ -2,18 +2,33 @@ import json
 
 import pytest
 
-from api.surface import SNAPSHOT, breaks, current, extended, generations
+from api.surface import SNAPSHOT, breaks, current, shown_in
+from support import ROOT
+
+# Each break since the release, with the words by which the changelog gives its upgrade step.
+ANNOUNCED = {
+    "hook idle_hooks (event) is gone": "`idle_hooks`",
+    "hook ranks_all_gather (action) is gone": "`ranks_all_gather`",
+    "hook ranks_barrier (action) is gone": "`ranks_barrier`",
+    "hook ranks_broadcast (action) is gone": "`ranks_broadcast`",
+    "hook ranks_reduce (action) is gone": "`ranks_reduce`",
+    "hook replay_closure (action) is gone": "`replay_closure`",
+    "hook stand_in (action) is gone": "`stand_in`",
+    "trainbus_checkpoint.Checkpoint has changed the default of *mode": '`mode="min"`',
+    "trainbus_metrics.EarlyStopping has changed the default of mode": '`mode="min"`',
+}
 
 
-def test_nothing_that_was_released_is_gone_or_changed():
-    surface = current()
-    for released in generations(json.loads(SNAPSHOT.read_text())):
-        assert breaks(released, surface) == []
+def test_what_the_released_docs_show_is_unchanged_or_has_an_upgrade_step():
+    assert sorted(breaks(json.loads(SNAPSHOT.read_text()), current())) == sorted(ANNOUNCED)
+    changelog = (ROOT / "CHANGELOG.md").read_text("utf-8")
+    assert [words for words in ANNOUNCED.values() if words not in changelog] == []
 
 
-def test_the_snapshot_has_all_that_is_public():
-    snapshot = json.loads(SNAPSHOT.read_text())
-    assert extended(snapshot, current()) == snapshot, "run tests/api/surface.py"
+def test_a_snapshot_holds_only_what_the_docs_show():
+    names = ["trainbus.Trainer.fit", "hook step_end (event)", "commands compare --sort"]
+    hidden = ["trainbus.Trainer.nowhere", "trainbus_report.CSVLog.traits", "commands plot --nope"]
+    assert list(shown_in(ROOT, dict.fromkeys([*names, *hidden]))) == names
 
 
 @pytest.mark.parametrize(

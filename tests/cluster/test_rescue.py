@@ -127,10 +127,8 @@ def test_a_log_whose_folder_goes_costs_no_step(kind, tmp_path):
     def prepare(trainer):
         trainer.on("step_end")(fault_at(4, lambda: shutil.rmtree(tmp_path / "log")))
 
-    with pytest.raises(FileNotFoundError):
-        fit(tmp_path, prepare, [kind(tmp_path / "log")])
-    assert saved(tmp_path)[0] >= 4
-    assert fit(tmp_path, None, [kind(tmp_path / "log")]) == fit(None)
+    assert fit(tmp_path, prepare, [kind(tmp_path / "log")]) == fit(None)
+    assert any(file.stat().st_size for file in (tmp_path / "log").glob("[me]*"))
 
 
 DAMAGE = {

@@ -16,11 +16,11 @@ import trainbus as tb
 from plugins.checkpoint.job import Model, build
 from s3_server import BUCKET, s3_server
 from support import Killed, Scalar, batches
-from trainbus import locks
 from trainbus.settings import without_credentials
 from trainbus.storage import URL, locate
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP
+from trainbus_helpers import locks
 from trainbus_report import CSVLog, JSONLog, TensorBoard
 from trainbus_report._reading import read_curves
 from trainbus_tools.command import main

@@ -14,7 +14,8 @@ def plugin(name, **declared):
 
 
 def names(plugins, **options):
-    return list(tb.Trainer(plugins, **{"autoload": False, **options}).plugins)
+    active = tb.Trainer(plugins, **{"autoload": False, **options}).plugins
+    return [name for name in active if name != "resume"]
 
 
 @pytest.mark.parametrize("wrap", [lambda one: one, lambda one: [one], lambda one: (one,)])
@@ -52,7 +53,7 @@ def test_a_companion_that_is_active_already_is_not_added_again():
     first = plugin("A", companions=[shared, "accumulate"])
     second = plugin("B", companions=[shared, first])
     shared.companions = second
-    trainer = tb.Trainer([first, second, listed], autoload=False)
+    trainer = tb.Trainer([first, second, listed], autoload=False, disable=["resume"])
     assert list(trainer.plugins) == ["Shared", "A", "B", "accumulate"]
     assert trainer.plugins["accumulate"] is listed
 

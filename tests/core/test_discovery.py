@@ -55,7 +55,7 @@ def test_a_listed_instance_replaces_the_autoloaded_one(install):
 def test_a_plugin_is_switched_off_in_three_ways_without_being_imported(install, monkeypatch):
     install("acme", "autoload", "my-plugin")
     assert "my-plugin" not in tb.Trainer(disable=["my-plugin"]).plugins
-    assert tb.Trainer(autoload=False).plugins == {}
+    assert list(tb.Trainer(autoload=False).plugins) == ["resume"]
     monkeypatch.setenv("TRAINBUS_DISABLE", "not-installed, my-plugin")
     assert "my-plugin" not in tb.Trainer().plugins
     assert "acme" not in sys.modules

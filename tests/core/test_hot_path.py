@@ -160,20 +160,20 @@ def test_a_hook_that_is_attached_in_mid_run_is_heard_from_then_on():
     assert sorted(heard) == sorted(hooks * 3)
 
 
-def test_a_plugin_that_calls_a_hook_idle_is_asked_once_a_fit_and_still_heard():
+@pytest.mark.parametrize(("needed", "calls"), [(False, 0), (True, 6)])
+def test_a_method_that_is_only_for_another_hook_runs_only_if_that_is_used(needed, calls):
     class Resting:
-        asked, calls = 0, 0
+        calls = 0
 
-        def idle_hooks(self):
-            self.asked += 1
-            return ["batch_start"]
-
+        @tb.only_for("after_backward")
         def batch_start(self):
             self.calls += 1
 
-    plugin = Resting()
-    tb.Trainer([plugin], max_epochs=2).fit(Regressor(), batches(3))
-    assert (plugin.asked, plugin.calls) == (1, 6)
+    trainer = tb.Trainer([plugin := Resting()], max_epochs=2)
+    if needed:
+        trainer.on("after_backward")(lambda: None)
+    trainer.fit(Regressor(), batches(3))
+    assert plugin.calls == calls
 
 
 @pytest.mark.parametrize("listened_to", [False, True])

@@ -293,7 +293,9 @@ def test_total_steps_is_none_if_the_window_grows_with_the_step(own_counter):
     trainer = tb.Trainer(max_epochs=2)
     steps = record(trainer, "step_end")
     trainer.provide("window_size")(
-        lambda: 1 + ((len(steps) if own_counter else trainer.progress.step) >= 2)
+        (lambda: 1 + (len(steps) >= 2))
+        if own_counter
+        else (lambda trainer: 1 + (trainer.progress.step >= 2))
     )
     totals = []
     trainer.on("fit_start")(lambda: totals.append(trainer.total_steps))

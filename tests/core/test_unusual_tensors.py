@@ -36,7 +36,7 @@ class Counting(Regressor):
 
     def __init__(self, fails):
         super().__init__()
-        self.fails = fails
+        self.fails = iter([fails])  # A retry would put a plain flag back.
         self.net.cached = 0
         self.register_buffer("rows", torch.zeros(()))
         self.register_buffer("expanded", torch.ones(1).expand(3))
@@ -48,8 +48,7 @@ class Counting(Regressor):
         if count > self.net.cached:
             self.net.cached, self.cache = count, torch.zeros(count)
         assert len(self.cache) == self.net.cached
-        if self.fails:
-            self.fails = False
+        if next(self.fails, False):
             raise torch.OutOfMemoryError
         return mse(self.net, batch)
 

@@ -46,22 +46,6 @@ def test_validation_data_that_is_never_used_is_pointed_out():
         tb.Trainer(max_epochs=1, validate_every=100).fit(Regressor(), batches(), batches(1))
 
 
-def test_validation_that_changes_a_buffer_is_pointed_out_once():
-    class Normalized(Regressor):
-        def __init__(self, leaks):
-            super().__init__()
-            self.norm, self.leaks = nn.BatchNorm1d(4), leaks
-            self.register_buffer("mask", torch.tensor([-torch.inf, torch.nan]))
-
-        def validation_step(self, batch):
-            self.norm.train(self.leaks)(batch[0])
-
-    tb.Trainer(max_epochs=2).fit(Normalized(False), batches(2), batches(1))
-    with pytest.warns(UserWarning, match="norm.running_mean") as said:
-        tb.Trainer(max_epochs=2).fit(Normalized(True), batches(2), batches(1))
-    assert len(said) == 1
-
-
 @pytest.mark.parametrize("change", ["unfreeze", "replace"])
 def test_a_second_fit_points_out_new_parameters_that_no_optimizer_holds(change):
     model = Regressor(lambda p: torch.optim.SGD([one for one in p if one.requires_grad][1:]))

@@ -248,4 +248,6 @@ def test_the_import_rules_cover_every_plugin():
     rules = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
     layers, forbidden, *_ = rules["contracts"]
     packages = [f"trainbus_{name}" for name in PLUGINS]
-    assert layers["layers"][0].split(" | ") == forbidden["source_modules"] == packages
+    top, others, _core = layers["layers"]
+    assert top == "trainbus_lightning"
+    assert sorted([top, *others.split(" | ")]) == forbidden["source_modules"] == packages

@@ -48,6 +48,7 @@ STRATEGIES = dict.fromkeys(
     ("ddp", "zero", "fsdp", "deepspeed"), lambda kind, folder: kind(timeout=60)
 )
 NOT_LISTED = {"lightning", "lockstep"}  # a trainer, and a part of other plugins
+NOT_LISTED |= {"resume"}  # It is in every pair.
 NOT_LISTED |= {"huggingface"}  # It needs a transformers model, and has pairs in its own tests.
 REFUSED = {
     frozenset({"sanity-check", "deepspeed"}),

@@ -40,6 +40,7 @@ FACTORIES = {
     "mlflow": "each run starts a process; its own tests resume it",
     "wandb": "each run starts a process; its own tests resume it",
     "optuna": lambda kind: kind(optuna.create_study().ask(), "val_loss"),
+    "resume": lambda kind: kind(),
     "run-record": lambda kind: kind("run"),
     "optim": lambda kind: kind(),
     "precision": lambda kind: kind("fp16", growth_interval=2),

@@ -98,6 +98,7 @@ def test_a_value_that_torch_takes_is_kept(plugin, name, value):
 def test_minimizing_an_accuracy_gets_a_warning(name):
     kind = tb.load_plugin(name)
     with pytest.warns(UserWarning, match="lowest 'val_acc'.*mode=\"max\""):
-        build(kind, monitor="val_acc")
+        build(kind, monitor="val_acc", mode="min")
+    build(kind, monitor="val_acc")
     build(kind, monitor="val_acc", mode="max")
     build(kind, monitor="accuracy_loss")

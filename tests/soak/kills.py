@@ -76,7 +76,7 @@ def train(folder, setup, seed, lead, rank, group, store, pipe):
     options = {"background": setup.background, "every_steps": 4 if setup.s3 else 2}
     trainer, fit = build(folder, data, EPOCHS, plugins, seed, **options)
     events = itertools.count()
-    for hook in ("idle_hooks", "batch_end", "eval_batch_start"):
+    for hook in ("loop_context", "batch_end", "eval_batch_start"):
         trainer.on(hook)(lambda: pipe.send("running") if next(events) == lead else None)
     try:
         pipe.send(fit())

@@ -11,6 +11,7 @@ PROJECT = "trainbus"
 KIND = "trainbus_kind"
 TIER = "trainbus_tier"
 PROVIDES = "trainbus_provides"
+ONLY_FOR = "trainbus_only_for"
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["event", "action", "chain"]
@@ -19,7 +20,7 @@ TIERS: dict[Tier, str] = {
     "model": "what a model defines",
     "everyday": "what most plugins need",
     "advanced": "for changing how a step, an evaluation or a resume works",
-    "engine": "for distributed strategies, compilers and metric collectors",
+    "engine": "for distributed strategies, compilers and metric collectors. They are provisional",
 }
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
@@ -42,6 +43,19 @@ def provides(function: F | None = None, /, *, default: bool = False) -> F | Call
         return function
 
     return mark if function is None else mark(function)
+
+
+def only_for(*hooks: str) -> Callable[[F], F]:
+    """Mark a plugin's method as needed only while someone implements one of `hooks`.
+
+    At other times the trainer leaves it out, so that it costs nothing.
+    """
+
+    def mark(function: F) -> F:
+        setattr(function, ONLY_FOR, frozenset(hooks))
+        return function
+
+    return mark
 
 
 @overload

@@ -1,8 +1,14 @@
 """What a plugin tells the core and other plugins about itself."""
 
+from typing import Any
+
 import attrs
 
 from trainbus import options
+
+
+def _flag() -> bool:
+    return attrs.field(default=False, validator=options.flag())
 
 
 @attrs.frozen(kw_only=True)
@@ -25,32 +31,63 @@ class Traits:
         accumulates_gradients: It sums the gradients itself, and gets `optimizer_step` for every
             batch.
         needs_fixed_window: It cannot follow an accumulation factor that changes during a run.
+        window_by_epoch: Its `window_size` depends on the epoch alone, though it asks for `trainer`
+            or `model`.
+        essential: It is in every trainer, so a run's summary and its record leave it out.
+        optimizes: It runs automatic optimization.
+        joins_ranks: It is a distributed strategy.
+        holds_weights: It keeps the weights and the gradients in buffers of its own, so that other
+            plugins can neither reach them nor put them back.
+        compiles: It compiles the steps.
+        autocasts: It runs the steps under autocast.
+        scales_loss: It scales the loss, so that gradients in fp16 keep their range.
+        weighs_loss: It gives each batch its "loss_weight".
+        clips: It only clips the gradients, by its attributes `norm`, `norm_type` and `value`. A
+            plugin that `holds_weights` may do that in its place.
+        keeps_validation_writes: What validation writes to the model's buffers is to stay.
+        module_attributes: The attributes that it sets on the model's modules, which no undo may
+            touch.
     """
 
     unique: bool | str = False
-    state_optional: bool = attrs.field(default=False, validator=options.flag())
-    state_per_rank: bool = attrs.field(default=False, validator=options.flag())
-    skips_alike: bool = attrs.field(default=False, validator=options.flag())
-    latest_metrics_only: bool = attrs.field(default=False, validator=options.flag())
-    order_free: bool = attrs.field(default=False, validator=options.flag())
-    standard_updates: bool = attrs.field(default=False, validator=options.flag())
-    accumulates_gradients: bool = attrs.field(default=False, validator=options.flag())
-    needs_fixed_window: bool = attrs.field(default=False, validator=options.flag())
+    state_optional: bool = _flag()
+    state_per_rank: bool = _flag()
+    skips_alike: bool = _flag()
+    latest_metrics_only: bool = _flag()
+    order_free: bool = _flag()
+    standard_updates: bool = _flag()
+    accumulates_gradients: bool = _flag()
+    needs_fixed_window: bool = _flag()
+    window_by_epoch: bool = _flag()
+    essential: bool = _flag()
+    optimizes: bool = _flag()
+    joins_ranks: bool = _flag()
+    holds_weights: bool = _flag()
+    compiles: bool = _flag()
+    autocasts: bool = _flag()
+    scales_loss: bool = _flag()
+    weighs_loss: bool = _flag()
+    clips: bool = _flag()
+    keeps_validation_writes: bool = _flag()
+    module_attributes: tuple[str, ...] = ()
+
+    def has(self, trait: str) -> bool:
+        """Return whether the trait of this name is set. An unknown name is an error."""
+        options.choice(*attrs.fields_dict(Traits)).check(trait, "trait")
+        return bool(getattr(self, trait))
 
     @staticmethod
     def of(plugin: object) -> "Traits":
         """Return a plugin's traits, including any that it declares as plain attributes."""
         declared = getattr(plugin, "traits", None)
-        plain = {name: bool(getattr(plugin, name)) for name in PLAIN if hasattr(plugin, name)}
-        return attrs.evolve(declared if isinstance(declared, Traits) else Traits(), **plain)
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        # Some plugins read each other's traits as plain attributes, so the class gets those too.
-        for trait in PLAIN if name == "traits" else ():
-            if trait not in vars(owner) and (getattr(self, trait) or hasattr(owner, trait)):
-                setattr(owner, trait, getattr(self, trait))
+        own = declared if isinstance(declared, Traits) else _NONE
+        plain: dict[str, Any] = {
+            name: bool(getattr(plugin, name)) for name in PLAIN if hasattr(plugin, name)
+        }
+        return attrs.evolve(own, **plain) if plain else own
 
 
+_NONE = Traits()
 PLAIN = (
     "state_optional", "state_per_rank", "skips_alike", "latest_metrics_only",
     "accumulates_gradients", "needs_fixed_window",

@@ -2,29 +2,29 @@
 
 A fit::
 
-    [join_ranks], setup, [place_model], prepare_model, (prepare_loader),
-    [configure_optimizers], restore, tune, (wrap_step), fit_start, idle_hooks, step_done
+    [join_ranks], setup, [place_model], prepare_model, (prepare_loader), [data_cursor],
+    [configure_optimizers], restore, tune, (wrap_step), fit_start, step_done, loop_context
       epoch_start
         [window_size] or [window_full], [should_run_window]
         for each batch of the window:
           [transfer_batch], (transform_batch), batch_start
           [train_batch]                    the last batch runs inside [optimizer_step]
-            [training_step], loss_terms
+            [training_step]
             before_zero_grad, [optimizer_zero_grad]                  first batch only
             before_backward, [scale_loss], [backward], after_backward
             sync_gradients, prepare_gradients, transform_gradients,  last batch only
             before_optimizer_step, [should_skip]
             after_optimizer_step, [step_schedulers]
           batch_end
-        window_end, [should_validate], step_end, step_done, [should_stop], save_point
+        window_end, [should_validate], [validate_in_fit], step_end, step_done
+        [should_stop], save_point
       epoch_end, [step_schedulers], step_done, [should_stop], save_point
-    rescue_point                           only after an interruption or a failure
     fit_end, teardown
 
 An evaluation, inside a fit or between `setup` and `teardown` of its own::
 
     [isolate_random], evaluation_context, evaluation_weights, evaluation_start
-      [transfer_batch], eval_batch_start
+      (evaluation_batches), [transfer_batch], eval_batch_start
       [validation_step] or [test_step] or [predict_step]
       eval_batch_end
     eval_loader_end, [gather_predictions]                            after each loader
@@ -35,7 +35,7 @@ An implementation names the arguments it wants, and may add `trainer` and `model
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -58,6 +58,11 @@ def expected_ranks() -> tuple[int, int] | None:
 
     It is emitted when the trainer is built, so that a script can split its data before `fit`.
     """
+
+
+@hookspec(kind="action", tier="engine")
+def rank_group() -> Any:
+    """Return the `engine.RankGroup` behind `trainer.barrier` and the other collectives."""
 
 
 @hookspec
@@ -101,16 +106,6 @@ def restore() -> None:
     """The optimizers exist, so this is the place to call `trainer.load_state_dict`."""
 
 
-@hookspec(kind="action", tier="engine")
-def optimizer_state(optimizer: Optimizer) -> Mapping[str, Any]:
-    """Return the optimizer's part of `trainer.state_dict()`. The default is its `state_dict`."""
-
-
-@hookspec(kind="action", tier="engine")
-def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """Load what `optimizer_state` returned."""
-
-
 @hookspec
 def tune(loader: Iterable[Any]) -> None:
     """Search for settings here. `loader` is the training data as `fit` was given it."""
@@ -145,11 +140,8 @@ def fit_start() -> None:
 
 
 @hookspec(tier="engine")
-def idle_hooks() -> Iterable[str] | None:
-    """Return the events in which this plugin has nothing to do for now.
-
-    It is emitted after `fit_start`. The core is free to call the plugin all the same, and does.
-    """
+def loop_context() -> AbstractContextManager[object] | None:
+    """Return a context to hold from after `fit_start` until before `fit_end`."""
 
 
 @hookspec
@@ -183,7 +175,11 @@ def epoch_start() -> None:
 
 @hookspec(kind="action")
 def window_size(epoch: int) -> int:
-    """Return how many batches make one update in `epoch`. Also asked ahead, for `total_steps`."""
+    """Return how many batches make one update in `epoch`.
+
+    A provider that names no argument but `epoch` is also asked ahead, for `total_steps`. If the
+    size depends on anything else, such as the step, ask for `trainer`, and the total is unknown.
+    """
 
 
 @hookspec(kind="action")
@@ -228,31 +224,20 @@ def batch_start(batch: Any, batch_idx: int) -> None:
     """
 
 
-@hookspec(kind="action")
-def cut_window(batches: Sequence[Any]) -> Sequence[Any] | None:
-    """Return the `trainbus.Pass`es in which to train these batches, or None to leave them.
-
-    If this hook or `retry_window` is provided, every batch of a window has its `batch_start` first,
-    then `train_batch` is emitted for each pass, and then every batch has its `batch_end`. There a
-    batch that was cut has only the mean "loss" of the passes that had its rows, and a
-    "loss_weight". The counters still count the loader's batches.
-    """
-
-
-@hookspec(kind="action")
-def retry_window(error: Exception) -> bool:
-    """Return whether to undo a window that `error` has cut short, and to cut and train it again.
-
-    The gradients, buffers, random streams, counters, logged values and metrics are put back. It is
-    not asked once the weights have changed. It needs automatic optimization and one process.
-    """
-
-
 @hookspec
 def before_attempt() -> Callable[[], None] | None:
-    """Return a function that undoes what the plugin will note in the coming try of a window.
+    """Return a function that undoes what the plugin will note from now on.
 
-    It is emitted only if `retry_window` is provided. The function is called before a retry.
+    `trainer.remember` emits it, and so does an optimizer's repeat of its closure. The function is
+    called if that work is taken back.
+    """
+
+
+@hookspec(kind="action", tier="engine")
+def train_in_passes(train: Callable[[Any], Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """Train on a window whose batches have all had `batch_start`, and return each one's output.
+
+    `train` takes an `engine.Window`, and emits `train_batch` for the batch at its `position`.
     """
 
 
@@ -279,20 +264,6 @@ def training_step(batch: Any, batch_idx: int, optimizer_idx: int | None) -> obje
 
 
 @hookspec(tier="everyday")
-def loss_terms(
-    batch: Any, batch_idx: int, optimizer_idx: int | None, output: Mapping[str, Any]
-) -> Tensor | None:
-    """Return a scalar to add to the training step's loss, or None.
-
-    Use it for a regularizer or a distillation loss. It runs right after the step, under the same
-    autocast, and the sum is weighted with its batch. It needs automatic optimization.
-
-    - `batch`, `batch_idx`, `optimizer_idx`: what `training_step` was given.
-    - `output`: what `training_step` returned, as a mapping, with its graph and without any term.
-    """
-
-
-@hookspec(tier="everyday")
 def batch_end(batch: Any, batch_idx: int, output: Mapping[str, Any]) -> None:
     """A training batch is done. With accumulation, the optimizer may not have stepped yet.
 
@@ -311,8 +282,16 @@ def window_end(applied: bool) -> None:
 
 
 @hookspec(kind="action")
-def should_validate(applied: bool, epoch_done: bool) -> bool:
-    """Return whether to validate now. Asked after each window, and when an epoch's data ends."""
+def should_validate(applied: bool, epoch_done: bool, last: bool = False) -> bool:
+    """Return whether to validate now. Asked after each window, and when an epoch's data ends.
+
+    It is also asked with `last` set, if the fit is about to end with unvalidated weights.
+    """
+
+
+@hookspec(kind="action", tier="engine")
+def validate_in_fit(occasion: str) -> None:
+    """Run the fit's validation. If it is cut short, `progress.unfinished` holds `occasion`."""
 
 
 @hookspec(tier="everyday")
@@ -353,34 +332,6 @@ def save_point(epoch_done: bool, stopping: bool) -> None:
     """Every listener has seen the window or epoch, so `trainer.state_dict()` is whole.
 
     `epoch_done` says whether an epoch has just ended, and `stopping` whether the fit ends here.
-    """
-
-
-@hookspec
-def after_rewind(repeat_data: bool) -> None:
-    """The fit has gone back to an earlier state. `repeat_data` says if the data went back too."""
-
-
-@hookspec
-def final_weights() -> AbstractContextManager[object] | None:
-    """Return a context inside which the model holds the weights that a finished fit is to give.
-
-    The `checkpoint` plugin enters it on all ranks for the last save, inside those of
-    `evaluation_weights`, so that `load_weights` and `export` give these weights. Put the training
-    weights back on leaving: a longer resume goes on from them. A signal or a time limit does not
-    finish a fit.
-    """
-
-
-@hookspec
-def rescue_point(error: Exception | None) -> None:
-    """The fit ends early, away from a `save_point`, and `trainer.state_dict()` is whole.
-
-    A validation was cut short by `trainer.interrupt`, or it or the training loader failed. A fit
-    that resumes from this state does the unfinished part again. Every rank emits the hook. Only
-    if it has a listener are validations cut short, and the errors of logs put off until a save.
-
-    - `error`: what this rank will raise next, or None.
     """
 
 
@@ -495,20 +446,6 @@ def manual_closure(closure: Callable[[], Any]) -> Any:
     """Call the closure that manual optimization gave to a handle's `step`."""
 
 
-@hookspec(kind="action", tier="engine")
-def replay_closure(closure: Callable[[], Any]) -> Any:
-    """Call the closure again for an optimizer that asked to. Wrap it to undo side effects."""
-
-
-@hookspec(kind="action", tier="engine")
-def stand_in(closure: Callable[[], Any]) -> Any:
-    """Call a step that only keeps this rank in line with others. Wrap it to undo side effects.
-
-    Nothing is logged meanwhile, and the random streams and the model's buffers are put back. A
-    buffer with `persistent=False` that the step replaces is taken for a cache, and stays.
-    """
-
-
 @hookspec
 def after_optimizer_step(
     optimizer: Optimizer, optimizer_idx: int, batch_idx: int, applied: bool
@@ -542,6 +479,11 @@ def evaluation_weights() -> AbstractContextManager[object] | None:
 @hookspec
 def evaluation_start(stage: str) -> None:
     """The model is in eval mode. `stage` is "validate", "test" or "predict"."""
+
+
+@hookspec(kind="chain", tier="engine")
+def evaluation_batches(batches: Iterator[Any]) -> Iterator[Any] | None:
+    """Return an iterator to use in place of one evaluation loader's, which is not yet opened."""
 
 
 @hookspec
@@ -636,24 +578,31 @@ def notice(message: str) -> None:
     """`trainer.notify` has something to tell whoever watches the run."""
 
 
-# Ranks
+# The trainer's state, which the `resume` plugin keeps
 
 
 @hookspec(kind="action", tier="engine")
-def ranks_barrier() -> None:
-    """Wait for every rank."""
+def data_cursor() -> Any:
+    """Return the `engine.Cursor` for the training data. Asked once for each model."""
+
+
+@hookspec(tier="engine")
+def hidden_generators(owners: Mapping[str, object]) -> Mapping[str, object] | None:
+    """Return by path the random generators that `owners` hold outside their public attributes."""
 
 
 @hookspec(kind="action", tier="engine")
-def ranks_broadcast(value: Any, source: int) -> Any:
-    """Return rank `source`'s value."""
+def trainer_state() -> dict[str, Any]:
+    """Return what `trainer.state_dict` does."""
 
 
 @hookspec(kind="action", tier="engine")
-def ranks_all_gather(value: Any) -> list[Any]:
-    """Return every rank's value, in rank order."""
+def load_trainer_state(
+    state: Mapping[str, Any], replay_workers: bool, new_schedule: bool, source: str | None
+) -> None:
+    """Do the work of `trainer.load_state_dict`, which was called from the hook `source`."""
 
 
 @hookspec(kind="action", tier="engine")
-def ranks_reduce(value: Any, op: str) -> Any:
-    """Return the "mean", "sum", "min" or "max" of a number or tensor over the ranks."""
+def rewind_trainer(state: Mapping[str, Any], repeat_data: bool) -> None:
+    """Do the work of `trainer.rewind`."""

@@ -6,9 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from trainbus._traits import Traits
+
 __all__ = [
     "evaluates_once", "gradients_of", "is_at_limit", "is_automatic", "is_sharded", "local_shard",
-    "parameters_of", "printable", "uncompiled", "user_controls_gradients",
+    "parameters_of", "plain_name", "plugins_with", "printable", "uncompiled",
+    "user_controls_gradients",
 ]  # fmt: skip
 
 
@@ -43,9 +46,21 @@ def user_controls_gradients(trainer: Any, model: object = None) -> bool:
     return not (standard and is_automatic(trainer.model if model is None else model))
 
 
+def plugins_with(trainer: Any, trait: str) -> dict[str, Any]:
+    """Return the active plugins that have one of the `Traits`, such as "scales_loss", by name."""
+    return {name: p for name, p in trainer.plugins.items() if Traits.of(p).has(trait)}
+
+
 def uncompiled(module: Any) -> Any:
     """Return the module behind `torch.compile(module)`, or else the module itself."""
     return getattr(module, "_orig_mod", module) if isinstance(module, nn.Module) else module
+
+
+def plain_name(name: str) -> str:
+    """Return a tensor's or a submodule's name without the parts that `torch.compile` adds."""
+    if "_orig_mod" not in name:
+        return name
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import sys
 
-from trainbus_tools.testing import _model, _recorder, _run
+from trainbus_tools.testing import _model, _run
 from trainbus_tools.testing._check import check_plugin
 from trainbus_tools.testing._check_resume import check_resume
 from trainbus_tools.testing._model import TinyModel
@@ -22,5 +22,5 @@ __all__ = [
 ]
 
 # Objects that were pickled with the first release name these modules.
-for _module in (_model, _recorder, _run):
+for _module in (_model, _run):
     sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module

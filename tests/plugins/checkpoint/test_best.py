@@ -97,7 +97,7 @@ def test_the_checkpoint_the_stop_and_the_record_agree_on_the_best(
 
 
 def test_a_doubtful_name_is_refused_with_the_run_saved_and_mode_then_carries_on(tmp_path):
-    with pytest.raises(tb.ConfigurationError, match='higher or a lower .score.*mode="max"'):
+    with pytest.raises(tb.ConfigurationError, match=r'higher or a lower .score.*mode="max"'):
         fit(Checkpoint(tmp_path, monitor="score"), model=Walk("score"))
     with pytest.raises(tb.ConfigurationError, match="did not know"):
         best_in(tmp_path)

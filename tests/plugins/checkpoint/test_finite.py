@@ -7,6 +7,7 @@ from torch import nn
 
 import trainbus as tb
 from support import Scalar
+from trainbus.weights import FiniteCheck
 from trainbus_checkpoint import Checkpoint
 
 INF, NAN = math.inf, math.nan
@@ -76,8 +77,6 @@ def test_odd_dtypes_are_saved(dtype, tmp_path):
 
 
 def test_the_check_reads_from_the_device_once(tmp_path):
-    from trainbus_checkpoint._finite import FiniteCheck  # noqa: PLC0415
-
     reads = []
 
     class Counting(torch.overrides.TorchFunctionMode):
@@ -89,5 +88,5 @@ def test_the_check_reads_from_the_device_once(tmp_path):
     model = nn.Sequential(nn.Linear(2, 2).half(), nn.BatchNorm1d(2), nn.Linear(2, 2).double())
     model[1].running_var[0] = INF
     with Counting():
-        assert FiniteCheck().spoilt(model) == {"1.running_var"}
+        assert FiniteCheck().spoilt(dict(model.named_parameters()), model) == ["1.running_var"]
     assert reads == ["tolist"]

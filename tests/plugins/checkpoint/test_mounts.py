@@ -18,9 +18,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 import trainbus as tb
 from plugins.checkpoint.test_best import ONE, Walk, best_in, fit, steps_in
 from support import Scalar
-from trainbus import locks
 from trainbus.storage import locate
 from trainbus_checkpoint import Checkpoint, export, load_weights
+from trainbus_helpers import locks
 from trainbus_report import CSVLog, JSONLog, RunRecord, TensorBoard
 
 

@@ -477,7 +477,11 @@ def test_collectives_span_the_ranks(pair):
 def test_only_rank_0_prints_and_writes_and_early_stopping_is_agreed(pair, tmp_path):
     def train(rank):
         trainer, model = (
-            trainer_of(CSVLog(tmp_path / str(rank)), EarlyStopping("x", patience=1), max_epochs=9),
+            trainer_of(
+                CSVLog(tmp_path / str(rank)),
+                EarlyStopping("x", mode="min", patience=1),
+                max_epochs=9,
+            ),
             Scalar(),
         )
         scores = [[3, 1, 0, 0], [3, 3, 9, 0]][rank]
@@ -698,11 +702,9 @@ def test_caches_sparse_and_growing_buffers_are_left_to_each_rank(pair):
         model.register_buffer("cache", torch.ones(rank + 1), persistent=False)
         model.register_buffer("graph", torch.eye(2).to_sparse())
         model.register_buffer("bank", torch.zeros(0))
-        trainer.provide("validation_step")(
-            lambda: setattr(model, "bank", F.pad(model.bank, (0, 1)))
-        )
+        trainer.provide("test_step")(lambda: setattr(model, "bank", F.pad(model.bank, (0, 1))))
         for _ in range(2):
-            trainer.validate(model, [0] * (rank + 1))
+            trainer.test(model, [0] * (rank + 1))
         return len(model.cache), len(model.bank)
 
     assert pair(evaluate) == [(1, 2), (2, 4)]

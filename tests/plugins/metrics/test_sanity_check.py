@@ -40,6 +40,10 @@ class Noisy(tb.Module):
 
     def evaluation_end(self):
         self.sizes.append(len(self.outputs))
+        self.report(self.sizes[-1])
+
+    def report(self, size):
+        pass
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -59,8 +63,10 @@ def _collector(found):
 
 def test_it_runs_a_few_batches_first_and_changes_nothing():
     expected = run(plain := Noisy())
-    assert run(checked := Noisy(), SanityCheck(3)) == expected
-    assert checked.sizes == [3 + 1, *plain.sizes]
+    sizes, checked = [], Noisy()
+    checked.report = sizes.append
+    assert run(checked, SanityCheck(3)) == expected
+    assert (sizes, checked.sizes) == ([3 + 1, *plain.sizes], plain.sizes)
     assert (checked.count, checked.calls) == (plain.count, plain.calls)
     assert torch.equal(checked.net[1].weight, plain.net[1].weight)
 

@@ -48,6 +48,7 @@ class Logging(Regressor):
 
 class Engine:
     name = "deepspeed"
+    traits = tb.Traits(holds_weights=True)
 
     def fit_start(self):
         pass

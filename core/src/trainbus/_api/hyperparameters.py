@@ -2,12 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
-from trainbus import settings
 from trainbus._errors import ConfigurationError
+from trainbus.inspection import uncompiled
+
+_ARGUMENTS = "_constructor_arguments"
 
 
 class Hyperparameters(dict[str, Any]):
@@ -20,6 +22,17 @@ class Hyperparameters(dict[str, Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
+
+
+def remember_arguments(model: object, arguments: Mapping[str, Any]) -> None:
+    """Note the keyword arguments that `model` was built with, for checkpoints and run records."""
+    vars(uncompiled(model))[_ARGUMENTS] = dict(arguments)
+
+
+def arguments_of(model: object) -> dict[str, Any] | None:
+    """Return what `remember_arguments` or `save_hyperparameters` noted, or else None."""
+    arguments: dict[str, Any] | None = vars(uncompiled(model)).get(_ARGUMENTS)
+    return arguments
 
 
 def save(model: object, ignore: str | Iterable[str]) -> None:
@@ -40,7 +53,7 @@ def save(model: object, ignore: str | Iterable[str]) -> None:
     )
     vars(model)["hparams"] = Hyperparameters({**outermost, **vars(model).get("hparams", {}), **own})
     # A subclass may give its base other values than it got, and it is the one to be built again.
-    settings.remember_arguments(model, outermost)
+    remember_arguments(model, outermost)
 
 
 def _constructor_calls(model: object) -> list[dict[str, Any]]:

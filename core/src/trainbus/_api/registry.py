@@ -13,8 +13,7 @@ from trainbus._bus import ordering
 from trainbus._bus.bus import Bus
 from trainbus._bus.plugin import Plugin
 from trainbus._errors import ConfigurationError
-from trainbus._loops.default_providers import Defaults, Uncollected
-from trainbus._loops.loss_terms import LossTerms
+from trainbus._loops.default_providers import Defaults
 from trainbus._state.run_state import RunState
 from trainbus.inspection import uncompiled
 
@@ -25,12 +24,10 @@ _MODULE_API = frozenset(dir(Module))
 class Registry:
     """Keeps the plugins in their order, and registers them with the bus whenever they change."""
 
-    def __init__(self, state: RunState, bus: Bus, defaults: Defaults) -> None:
+    def __init__(self, state: RunState, bus: Bus) -> None:
         self.listed: list[Plugin] = []
         self._state, self.bus = state, bus
-        self._core = Plugin("core", defaults, "core", "core")
-        self._uncollected = Plugin("core (log)", Uncollected(), "core", "core")
-        self._loss_terms = Plugin("core (loss terms)", LossTerms(bus.hook), "core", "core")
+        self._core = Plugin("core", Defaults(state, bus), "core", "core")
         self._model: list[Plugin] = []
         self.functions: dict[Plugin, AttachedFunction] = {}
         bus.add_specs(hookspecs)
@@ -114,8 +111,4 @@ class Registry:
         for plugin in self.listed:
             for namespace in plugin.declared("hookspecs"):
                 self.bus.add_specs(namespace)
-        plugins = [self._core, *self._model, *self.listed, *self.functions]
-        conditional = [(self._loss_terms, "loss_terms", True)]
-        if not self._state.is_fork:
-            conditional.append((self._uncollected, "log_value", False))
-        self.bus.register(plugins, conditional)
+        self.bus.register([self._core, *self._model, *self.listed, *self.functions])

@@ -1,7 +1,6 @@
 """The trainer: the object that scripts call and plugins cooperate through."""
 
 import contextlib
-import functools
 import sys
 import warnings
 import weakref
@@ -16,35 +15,30 @@ from torch.optim import Optimizer
 
 from trainbus import options
 from trainbus._api.attachment import Attachment
-from trainbus._api.explain import explain
 from trainbus._api.function_plugins import SHAPING
 from trainbus._api.module import Module, attached
 from trainbus._api.registry import Registry
 from trainbus._bus.bus import Bus
+from trainbus._bus.hooks import Hooks
 from trainbus._bus.signatures import Implementation
 from trainbus._errors import ConfigurationError
 from trainbus._loops import lifecycle, preflight
-from trainbus._loops.default_providers import Defaults
 from trainbus._loops.evaluate import evaluate, stream
-from trainbus._state import snapshot
 from trainbus._state.devices import choose_device
 from trainbus._state.limits import RULES, Limits
 from trainbus._state.loaders import Loaders, holds_workers, length, named_loaders
 from trainbus._state.log_router import LogRouter
 from trainbus._state.progress import Progress
-from trainbus._state.rewind import check_rewind, rewind
-from trainbus._state.rng import RandomStreams
 from trainbus._state.run_state import RunState, Training
 from trainbus._state.total_steps import total_steps
 from trainbus._state.window import Window
+from trainbus._undo.undo import Undo
 from trainbus._update.optimizer_config import Schedule
 from trainbus._update.updates import Updates
 from trainbus.inspection import uncompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 Data = Iterable[Any] | Mapping[str, Iterable[Any]]
-
-_BETWEEN_WINDOWS = ("fit_start", "window_end", "step_end", "step_done", "save_point")
 
 
 def _field(name: str, doc: str | None = None) -> Any:
@@ -89,7 +83,7 @@ class Trainer:
         limit_val_batches: Take this many batches from each validation loader; 0 turns it off.
         fast_dev_run: Run one epoch, with one batch (or this many) from each loader.
         device: "auto" takes torch's accelerator, such as CUDA or MPS, or else the CPU.
-        autoload: Whether installed plugins that ask to be active are.
+        autoload: Whether installed plugins that ask to be active are. `resume` is in any case.
         disable: Names of plugins to leave out.
     """
 
@@ -136,15 +130,15 @@ class Trainer:
         )  # fmt: skip
         limits.check()
         options.flag().check(autoload, "autoload", of="Trainer")
-        self._state = RunState(limits, choose_device(device))
+        self.run_state = self._state = RunState(limits, choose_device(device))
+        """The record behind most of these attributes, for plugins of the engine tier."""
         self._bus = Bus(self._state, lambda: self)
         self._bus.error_handlers["metrics_ready"] = self._state.interrupt
         self._logs = LogRouter(self._state, self._bus)
         self.hook = self._bus.hook
         self.updates = Updates(self._state, self._bus, self._logs)
-        self._registry = Registry(
-            self._state, self._bus, Defaults(self._state, self.hook, self.updates)
-        )
+        self._state.hook = self.hook
+        self._registry = Registry(self._state, self._bus)
         self._registry.activate(plugins, autoload=autoload, disable=disable)
         self._keep_workers: Any = None
         self._attachment = Attachment(self, self._state, self._logs)
@@ -291,6 +285,8 @@ class Trainer:
 
     def explain(self, model: nn.Module | None = None) -> str:
         """Return what runs in a step, in order, as text. Before `fit`, pass the model."""
+        from trainbus_tools.explain import explain  # noqa: PLC0415 (training needs no tool)
+
         if model is None or model is self.model:
             return explain(self._bus, self.model)
         if not isinstance(model, nn.Module):
@@ -309,7 +305,7 @@ class Trainer:
     @property
     def total_steps(self) -> int | None:
         """How many updates the whole training makes if none is skipped; None if unknowable."""
-        if "train" not in self.loaders:
+        if "train" not in self.loaders and (self.stage == "train" or not self.optimizers):
             raise ConfigurationError(
                 "`total_steps` depends on the training data. Read it in `configure_optimizers` "
                 "or a later hook."
@@ -368,21 +364,21 @@ class Trainer:
 
     def barrier(self) -> None:
         """Wait for every rank."""
-        self.hook.ranks_barrier()
+        self.hook.rank_group().barrier()
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """Return rank `source`'s value on every rank."""
-        return self.hook.ranks_broadcast(value, source)
+        return self.hook.rank_group().broadcast(value, source)
 
     def all_gather(self, value: Any) -> list[Any]:
         """Return every rank's value, in rank order."""
-        return list(self.hook.ranks_all_gather(value))
+        return list(self.hook.rank_group().all_gather(value))
 
     def reduce(self, value: Any, op: str = "mean") -> Any:
         """Return the "mean", "sum", "min" or "max" of a number or tensor over the ranks."""
         if op not in ("mean", "sum", "min", "max"):
             raise ConfigurationError(f'op={op!r} is unknown. Use "mean", "sum", "min" or "max".')
-        return self.hook.ranks_reduce(value, op)
+        return self.hook.rank_group().reduce(value, op)
 
     def configure_optimizers(self, optimizers: object = None) -> None:
         """Replace the optimizers and schedulers, from `tune`; by default, by asking the hook."""
@@ -393,7 +389,23 @@ class Trainer:
     def preserve_random(self, *owners: object) -> AbstractContextManager[None]:
         """Return a context that restores the global random streams, and the owners' generators."""
         named = {str(number): owner for number, owner in enumerate(owners)}
-        return RandomStreams(self.device, named, {}).preserved()
+        return self._state.streams_of(named, {}).preserved()
+
+    def remember(self, *others: object, weights: bool = False, deep: bool = False) -> Undo:
+        """Return a function that puts the run back as it is now. It is a context too.
+
+        It covers the model's buffers, extra state and modules' attributes, the random streams and
+        generators, the counters of updates, and what plugins return from `before_attempt`.
+
+        Args:
+            others: More to put back: another model, an optimizer, an object with a `state_dict`,
+                any other object's attributes, or the variables that a function names.
+            weights: Whether to add the trainable parameters with their gradients, the optimizers,
+                the schedulers, and the modules' modes and hooks. The copies are in host memory.
+            deep: Whether to follow long containers and your own classes' objects too, and with
+                `weights` to add the frozen parameters.
+        """
+        return Undo(self._state, self._bus, others, weights=weights, deep=deep)
 
     def state_dict(self, *, copy: bool = False) -> dict[str, Any]:
         """Return all that an exact resume needs.
@@ -402,7 +414,7 @@ class Trainer:
             copy: Whether to copy the tensors. Otherwise they are the live ones, which training goes
                 on to change.
         """
-        state = snapshot.take(self._state, self._bus)
+        state = self._resuming("state_dict").trainer_state()
         return deepcopy(state) if options.flag().check(copy, "copy") else state
 
     def rewind(self, state: Mapping[str, Any], *, repeat_data: bool = True) -> None:
@@ -415,10 +427,8 @@ class Trainer:
             repeat_data: Whether the data goes back too. With False the data, the random streams,
                 the metrics and the logs carry on.
         """
-        snapshot.check_keys(state)
-        check_rewind(self._state, state)
-        repeat = bool(options.flag().check(repeat_data, "repeat_data"))
-        self._state.going_back = functools.partial(rewind, self._state, self._bus, state, repeat)
+        options.flag().check(repeat_data, "repeat_data")
+        self._resuming("rewind").rewind_trainer(state, bool(repeat_data))
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, replay_workers: bool = True, new_schedule: bool = False
@@ -435,29 +445,18 @@ class Trainer:
             new_schedule: Whether rates and schedules that the script has changed since the save
                 replace the saved ones, from the saved step on. The optimizers keep their moments.
         """
-        snapshot.check_keys(state)
-        if not options.flag().check(replay_workers, "replay_workers"):
-            state = {**state, "data": {**state["data"], "replay_workers": False}}
-        if options.flag().check(new_schedule, "new_schedule"):
-            state = {**state, "new_schedule": True}
-        if self.window is not None:
-            raise ConfigurationError("A state cannot be loaded inside a window. Use `rewind`.")
-        load = functools.partial(snapshot.load, self._state, self._bus, state)
-        if not self._state.looping:
-            load()
-            return
-        at_once, step = self.current_hook in _BETWEEN_WINDOWS, self.progress.step
-        if at_once:
-            load()
-        hook = self.hook
+        options.flag().check(replay_workers, "replay_workers")
+        options.flag().check(new_schedule, "new_schedule")
+        hook = self._resuming("load_state_dict")
+        hook.load_trainer_state(state, replay_workers, new_schedule, self.current_hook)
 
-        def finish() -> None:
-            if not at_once:
-                load()
-            if state["progress"]["step"] != step:
-                hook.after_rewind(True)
-
-        self._state.going_back = finish
+    def _resuming(self, method: str) -> Hooks:
+        if "trainer_state" not in self._bus.provided:
+            raise ConfigurationError(
+                f"`{method}` needs the plugin 'resume', which is not active. Install the package "
+                "trainbus-resume, as with `pip install ./plugins/resume`, and do not disable it."
+            )
+        return self.hook
 
     def _evaluate(self, stage: str, model: nn.Module, data: Data) -> list[list[Any]]:
         named = named_loaders(data, stage)

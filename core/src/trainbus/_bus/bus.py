@@ -3,23 +3,22 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import attrs
 import pluggy
 
 from trainbus._bus import dispatch, pluggy_adapters
+from trainbus._bus.hooks import ActiveHooks, Hooks
 from trainbus._bus.plugin import Plugin
 from trainbus._bus.signatures import Implementation, Precedence, Spec, read_specs
 from trainbus._bus.suggestions import meant_hook
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._logging import record
-from trainbus._markers import PROJECT
+from trainbus._markers import ONLY_FOR, PROJECT
 
 _NOTE = "trainbus: raised in "
 _UNPACKER = "-"  # The name under which pluggy holds the wrappers that unpack actions' results.
-
-Conditional = Sequence[tuple[Plugin, str, bool]]
 
 
 class Place(dispatch.Ambient, Protocol):
@@ -28,25 +27,6 @@ class Place(dispatch.Ambient, Protocol):
     rank: int
     stage: str | None
     progress: Any
-
-
-class Hooks:
-    """`trainer.hook`: one function for each hook, replaced whenever the plugins change."""
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Callable[..., Any]: ...
-
-
-class ActiveHooks:
-    """The same functions, but None for a hook that nothing but the core's default implements.
-
-    The step does such a default's work in line, so that an unused hook costs nothing.
-    """
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Callable[..., Any] | None: ...
 
 
 class Bus:
@@ -73,6 +53,7 @@ class Bus:
         self.get_trainer = get_trainer
         self._trace = os.environ.get("TRAINBUS_TRACE", "0") not in ("", "0")
         self._call_order: dict[str, list[Implementation]] = {}
+        self._listeners: set[Implementation] = set()
         self._providers: list[Implementation] = []  # These are as they were before `wrap_step`.
         self._wrapped_steps: dict[str, Callable[..., Any]] = {}
         self._call_wrappers: list[Implementation] = []
@@ -105,13 +86,6 @@ class Bus:
     def listeners(self, name: str) -> list[Implementation]:
         return [i for i in self._call_order[self.spec(name).name] if not i.is_provider]
 
-    def ask_quietly(self, name: str, **arguments: Any) -> Any:
-        """Call an action's provider alone. To its listeners, nothing has happened."""
-        provider = self.provider(name)
-        assert provider is not None
-        arguments |= {"trainer": self.get_trainer(), "model": self._place.model}
-        return provider.function(*(arguments[wanted] for wanted in provider.arguments))
-
     def notify(self, message: str) -> None:
         record("notice", message=message)
         self.hook.notice(message)
@@ -120,23 +94,17 @@ class Bus:
         for plugin in plugins:
             plugin.check_names(tuple(self.specs), self._manager, final=final)
 
-    def register(self, plugins: Sequence[Plugin], conditional: Conditional = ()) -> None:
-        """Make `plugins` the active set, in this order. If that fails, the old set stays.
-
-        Each of `conditional` is a plugin, a hook and a flag. The plugin joins if the flag says
-        rightly whether any of the others listens to that hook.
-        """
+    def register(self, plugins: Sequence[Plugin]) -> None:
+        """Make `plugins` the active set, in this order. If that fails, the old set stays."""
         for plugin in plugins:
             plugin.match(self.specs, self._manager)
-        implementations = [i for plugin in plugins for i in plugin.implementations]
-        heard = {i.hook for i in implementations if i.role == "listener"}
-        for plugin, hook, wanted in conditional:
-            if (hook in heard) == wanted:
-                plugin.match(self.specs, self._manager)
-                plugins = [*plugins, plugin]
+        offered = [i for plugin in plugins for i in plugin.implementations]
+        used = {i.hook for i in offered if i.role != "wrapper"}
+        implementations = [i for i in offered if used & getattr(i.function, ONLY_FOR, used)]
         providers = _choose_providers(implementations)
         self.check_names(plugins, final=False)
         self.plugins, self._providers = plugins, providers
+        self._listeners = {i for i in implementations if not i.is_provider}
         self.provided = {provider.hook for provider in providers}
         self._call_wrappers = [i for i in implementations if i.hook == "wrap_call"]
         self._rebuild()
@@ -176,8 +144,9 @@ class Bus:
         for name, _ in self._manager.list_name_plugin():
             self._manager.unregister(name=name)
         self.plugins, self._providers, self._call_wrappers, self._call_order = (), [], [], {}
+        self._listeners = set()
         vars(self.hook).clear()
-        vars(self.active).update(dict.fromkeys(self.specs))
+        vars(self.active).update(dict.fromkeys(self.specs, False))
 
     def _rebuild(self) -> None:
         """Register everything with pluggy, which decides the order, and resolve each hook."""
@@ -186,7 +155,7 @@ class Bus:
             manager.unregister(name=name)
         # pluggy calls the last registered first, so providers are registered after all listeners.
         for plugin in reversed(self.plugins):
-            self._add(plugin.name, [i for i in plugin.implementations if not i.is_provider])
+            self._add(plugin.name, [i for i in plugin.implementations if i in self._listeners])
         for provider in self._providers:
             function = self._wrapped_steps.get(provider.hook, provider.function)
             if provider.hook in self.result_watchers and provider.precedence != Precedence.CORE:
@@ -205,7 +174,7 @@ class Bus:
             observed = self._trace or (self._call_wrappers and order)
             active = observed or any(i.precedence is not Precedence.CORE for i in order)
             setattr(self.hook, name, call)
-            setattr(self.active, name, call if active else None)
+            setattr(self.active, name, bool(active))
 
     def _add(self, name: str, implementations: Sequence[Implementation]) -> None:
         adapters = [

@@ -11,6 +11,7 @@ from trainbus._errors import ConfigurationError
 
 AVAILABLE = "trainbus.plugins"
 AUTOLOAD = "trainbus.autoload"
+ESSENTIAL = "trainbus.essential"  # These are active even with `autoload=False`.
 
 # The bundle is reached through a .pth file, which Python reads only at start-up and only in site
 # folders. A notebook's `%pip install` and `pip install --target` get neither.
@@ -25,7 +26,7 @@ class Catalogue:
     @functools.cached_property
     def _installed(self) -> dict[str, metadata.EntryPoints]:
         points = metadata.entry_points()
-        return {group: points.select(group=group) for group in (AVAILABLE, AUTOLOAD)}
+        return {group: points.select(group=group) for group in (AVAILABLE, AUTOLOAD, ESSENTIAL)}
 
     def names(self, *groups: str) -> list[str]:
         return sorted({point.name for point in self._points(*groups)})

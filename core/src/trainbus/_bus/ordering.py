@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from trainbus._bus.declarations import check_declarations
-from trainbus._bus.discovery import AUTOLOAD, AVAILABLE, Catalogue, describe
+from trainbus._bus.discovery import AUTOLOAD, AVAILABLE, ESSENTIAL, Catalogue, describe
 from trainbus._bus.plugin import Plugin
 from trainbus._errors import ConfigurationError
 from trainbus.inspection import uncompiled
@@ -19,7 +19,7 @@ def active_plugins(
     *,
     autoload: bool,
     disable: Iterable[str],
-    inherited: Sequence[Plugin] = (),
+    inherited: Sequence[Plugin] | None = None,
 ) -> list[Plugin]:
     """Return the active plugins: autoloaded or inherited ones first, then the listed ones."""
     catalogue = Catalogue()
@@ -29,7 +29,7 @@ def active_plugins(
     chosen = companions.added_to(
         [_listed(item, catalogue) for item in items if not (isinstance(item, str) and item in off)]
     )
-    wanted = catalogue.names(AUTOLOAD) if autoload else []
+    wanted = catalogue.names(ESSENTIAL, *[AUTOLOAD] * bool(autoload)) if inherited is None else []
     autoloaded = [
         _installed(name, catalogue, "autoloaded")
         for name in wanted
@@ -39,7 +39,7 @@ def active_plugins(
     # A plugin that is listed, or is a companion, replaces an implicit one of the same name.
     explicit = {plugin.name for plugin in chosen if plugin not in autoloaded}
     chosen = [p for p in chosen if not (p in autoloaded and p.name in explicit)]
-    plugins = [plugin for plugin in inherited if plugin.name not in explicit]
+    plugins = [plugin for plugin in inherited or () if plugin.name not in explicit]
     known = catalogue.names(AVAILABLE, AUTOLOAD) if disabled else []
     for name in disabled:
         if name not in (*known, *(plugin.name for plugin in companions.seen)):
@@ -81,11 +81,10 @@ class _Companions:
 
 
 def check_requirements(plugins: Sequence[Plugin]) -> None:
-    active = {plugin.name for plugin in plugins}
     for plugin in plugins:
         _warn_of_misspelt_order(plugin, plugins)
         for needed in plugin.declared("requires"):
-            if needed not in active:
+            if not any(other.answers_to([needed]) for other in plugins):
                 raise ConfigurationError(
                     f"The plugin {plugin.name!r} requires {needed!r}, which is not active. Install "
                     f"{needed!r} and add it to the list, or remove {plugin.name!r}."
@@ -201,8 +200,6 @@ def in_call_order(plugins: Sequence[Plugin]) -> list[Plugin]:
 
 
 def _precedes(first: Plugin, second: Plugin) -> bool:
-    # Stateless plugins of one name are told apart as `name#2`, and a declaration means them all.
     return first is not second and (
-        second.name.partition("#")[0] in first.declared("before")
-        or first.name.partition("#")[0] in second.declared("after")
+        second.answers_to(first.declared("before")) or first.answers_to(second.declared("after"))
     )

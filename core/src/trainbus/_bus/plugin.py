@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -18,6 +18,7 @@ from trainbus._bus.signatures import (
 from trainbus._bus.suggestions import meant_hook
 from trainbus._errors import ConfigurationError
 from trainbus._markers import PROVIDES
+from trainbus._traits import Traits
 
 _PLUGIN_API = frozenset({"state_dict", "load_state_dict", "migrate_state", "fork"})
 # The core and the model provide an action by having the method. A plugin has to mark it.
@@ -45,6 +46,16 @@ class Plugin:
     @property
     def stateful(self) -> bool:
         return self.kind == "plugin" and hasattr(self.target, "state_dict")
+
+    @property
+    def traits(self) -> Traits:
+        return Traits.of(self.target if self.kind == "plugin" else None)
+
+    def answers_to(self, names: Collection[str]) -> bool:
+        """Return whether `names` has its name, or one of its traits as in "trait:autocasts"."""
+        traits = (name.removeprefix("trait:") for name in names if str(name).startswith("trait:"))
+        # Stateless plugins of one name are told apart as `name#2`, and a name means them all.
+        return self.name.partition("#")[0] in names or any(map(self.traits.has, traits))
 
     def declared(self, attribute: str) -> tuple[Any, ...]:
         """Return a declaration such as `before` or `hookspecs`, which is one item or several."""

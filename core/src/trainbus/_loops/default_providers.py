@@ -1,6 +1,5 @@
 """The core's own providers. Each yields to any other."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,16 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainbus._bus.bus import Hooks
-from trainbus._errors import ConfigurationError
-from trainbus._state.buffers import remember_buffers
+from trainbus._bus.bus import Bus
+from trainbus._loops.evaluate import evaluate
+from trainbus._state.cursor import Cursor
 from trainbus._state.devices import move_optimizer_states
+from trainbus._state.ranks import RankGroup
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
 from trainbus._traits import Traits
 from trainbus._update.call_counting import closure_parameter
-from trainbus._update.updates import Updates
 from trainbus.inspection import evaluates_once
+
+_ALONE = RankGroup()
 
 
 class Defaults:
@@ -25,8 +26,8 @@ class Defaults:
 
     traits = Traits(skips_alike=True, latest_metrics_only=True, standard_updates=True)
 
-    def __init__(self, state: RunState, hook: Hooks, updates: Updates) -> None:
-        self._state, self._hook, self._updates = state, hook, updates
+    def __init__(self, state: RunState, bus: Bus) -> None:
+        self._state, self._bus, self._hook = state, bus, bus.hook
         self._takes_closure: dict[type, bool] = {}
 
     def place_model(self, model: nn.Module) -> None:
@@ -35,14 +36,11 @@ class Defaults:
         if before != [parameter.device for parameter in model.parameters()]:
             move_optimizer_states(self._state.optimizers)
 
-    def optimizer_state(self, optimizer: Optimizer) -> Mapping[str, Any]:
-        return optimizer.state_dict()
+    def rank_group(self) -> RankGroup:
+        return _ALONE
 
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        groups = optimizer.param_groups
-        optimizer.load_state_dict(state)
-        if isinstance(groups, list):
-            groups[:] = optimizer.param_groups  # A wrapped optimizer may still hold the old list.
+    def data_cursor(self) -> Cursor:
+        return Cursor()
 
     def window_size(self) -> int:
         return 1
@@ -93,22 +91,12 @@ class Defaults:
     def manual_closure(self, closure: Callable[[], Any]) -> Any:
         return closure()
 
-    def replay_closure(self, closure: Callable[[], Any]) -> Any:
-        return closure()
-
-    def stand_in(self, model: nn.Module, closure: Callable[[], Any]) -> Any:
-        put_buffers_back = remember_buffers(model)
-        try:
-            with self._updates.uncounted(), self.isolate_random():
-                return closure()
-        finally:
-            put_buffers_back()
+    def validate_in_fit(self) -> None:
+        evaluate(self._state, self._bus, "validate", self._state.training.val)
+        self._state.progress.validated = True
 
     def isolate_random(self) -> AbstractContextManager[object]:
-        state = self._state
-        return state.training.streams(
-            state.device, state.model, val=False, deeply=False
-        ).preserved()
+        return self._state.streams(val=False, deeply=False).preserved()
 
     def predict_step(self, model: nn.Module, batch: Any) -> object:
         return model(batch)
@@ -120,30 +108,3 @@ class Defaults:
         metrics = self._state.training.metrics
         for row in rows:
             metrics |= row["values"]
-
-    def ranks_broadcast(self, value: Any, source: int) -> Any:
-        if source != 0:
-            raise ConfigurationError(f"There is no rank {source}: this run has one process.")
-        return value
-
-    def ranks_all_gather(self, value: Any) -> list[Any]:
-        return [value]
-
-    def ranks_reduce(self, value: Any) -> Any:
-        return value
-
-
-class Uncollected:
-    """Stands in when no plugin listens to `log_value`."""
-
-    def __init__(self) -> None:
-        self._warned = False
-
-    def log_value(self, name: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{name!r} was logged, but no plugin collects logged values, so they are dropped. "
-                "Install and enable the `metrics` plugin.",
-                stacklevel=5,
-            )

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,34 +11,35 @@ import torch
 from torch import nn
 
 from trainbus._bus.bus import Bus
-from trainbus._loops.rescue import Rescue
 from trainbus._state.loaders import Loaders, empty
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
+from trainbus._undo.buffers import StepWrites, buffer_holders
 
 STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
+Which = tuple[int, str | None]
+"""A loader's index and its name."""
+ByHook = Callable[..., object]
+"""It emits the hook that it is given, with the arguments that follow."""
 
-def evaluate(
-    state: RunState,
-    bus: Bus,
-    stage: str,
-    loaders: Loaders,
-    around_batches: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
-    rescue: Rescue | None = None,
-) -> list[list[Any]]:
+
+def evaluate(state: RunState, bus: Bus, stage: str, loaders: Loaders) -> list[list[Any]]:
     """Run `stage` over each loader. For "predict", return each loader's outputs."""
-    hook = bus.hook
     with _evaluating(state, bus, stage), _grad_mode(state.model):
-        if rescue:
-            rescue.before_evaluation()
-        hook.evaluation_start(stage)
-        with around_batches():
+        bus.hook.evaluation_start(stage)
+        undone = stage == "validate" and not any(
+            p.traits.keeps_validation_writes for p in bus.plugins
+        )
+        writes = StepWrites(buffer_holders(state.model) if undone else [])
+        try:
             outputs = [
-                _run_loader(state, bus, stage, loader, index, name, rescue)
+                _run_loader(state, bus, stage, loader, (index, name), writes.by_hook)
                 for index, (name, loader) in enumerate(loaders.items())
             ]
-        hook.evaluation_end(stage)
+            writes.by_last_hook(bus.hook.evaluation_end, stage)
+        finally:
+            writes.undo()
     return outputs
 
 
@@ -53,7 +55,9 @@ def stream(state: RunState, bus: Bus, loaders: Loaders) -> Generator[Any, None, 
             try:
                 for batch_idx, fetched in enumerate(batches):
                     with _grad_mode(model):
-                        result = _run_batch(state, bus, "predict", fetched, batch_idx, index, name)
+                        result = _run_batch(
+                            state, bus, "predict", fetched, batch_idx, (index, name)
+                        )
                     result = move(result, torch.device("cpu"))
                     yield name, result
             except GeneratorExit:  # The caller has seen enough, which is no error.
@@ -83,26 +87,19 @@ def _grad_mode(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def _run_loader(
-    state: RunState,
-    bus: Bus,
-    stage: str,
-    loader: Iterable[Any],
-    index: int,
-    name: str | None,
-    rescue: Rescue | None,
+    state: RunState, bus: Bus, stage: str, loader: Iterable[Any], which: Which, by_hook: ByHook
 ) -> list[Any]:
-    hook = bus.hook
+    def opened_late() -> Iterator[Any]:
+        yield from itertools.islice(loader, state.limits.batches(stage))
+
     outputs, batch_idx = [], -1
-    take = rescue.batches if rescue else itertools.islice
-    for batch_idx, fetched in enumerate(take(loader, state.limits.batches(stage))):
-        result = _run_batch(state, bus, stage, fetched, batch_idx, index, name)
+    for batch_idx, fetched in enumerate(bus.hook.evaluation_batches(opened_late())):
+        result = _run_batch(state, bus, stage, fetched, batch_idx, which, by_hook)
         if stage == "predict":
             outputs.append(move(result, torch.device("cpu")))  # They would fill the device.
-    hook.eval_loader_end(index, name)
-    if rescue:
-        rescue.after_loader()
-    _check_any_ran(bus, stage, loader, name, ran=batch_idx >= 0)
-    return hook.gather_predictions(outputs, loader) if stage == "predict" else outputs
+    by_hook(bus.hook.eval_loader_end, *which)
+    _check_any_ran(bus, stage, loader, which[1], ran=batch_idx >= 0)
+    return bus.hook.gather_predictions(outputs, loader) if stage == "predict" else outputs
 
 
 def _run_batch(
@@ -111,20 +108,20 @@ def _run_batch(
     stage: str,
     fetched: Any,
     batch_idx: int,
-    index: int,
-    name: str | None,
+    which: Which,
+    by_hook: ByHook = operator.call,
 ) -> Any:
     hook = bus.hook
     state.progress.eval_batch_idx = batch_idx
     batch = hook.transfer_batch(fetched, batch_idx)
-    hook.eval_batch_start(batch, batch_idx, index, name)
-    result = getattr(hook, STEPS[stage])(batch, batch_idx, index, name)
-    hook.eval_batch_end(batch, batch_idx, index, name, _as_output(result))
+    by_hook(hook.eval_batch_start, batch, batch_idx, *which)
+    result = getattr(hook, STEPS[stage])(batch, batch_idx, *which)
+    by_hook(hook.eval_batch_end, batch, batch_idx, *which, _as_output(result))
     return result
 
 
 def _check_any_ran(bus: Bus, stage: str, loader: object, name: str | None, *, ran: bool) -> None:
-    if not any(bus.hook.ranks_all_gather(ran)):
+    if not any(bus.hook.rank_group().all_gather(ran)):
         raise empty(loader, f"{stage} loader" if name is None else f"{stage} loader {name!r}")
 
 

@@ -14,12 +14,10 @@ from trainbus._loops import preflight
 from trainbus._loops.evaluate import STEPS, start_training
 from trainbus._loops.fit import FitLoop
 from trainbus._loops.validation import prepare_validation
-from trainbus._state import snapshot
 from trainbus._state.devices import move_optimizer_states
 from trainbus._state.loaders import Loaders, is_list_of_loaders, length, list_of_loaders
 from trainbus._state.progress import OptimizerProgress, Progress, forget_unfinished
 from trainbus._state.run_state import RunState, Training
-from trainbus._state.setup_record import record_setup
 from trainbus._update.optimizer_config import read_optimizers
 from trainbus._update.optimizer_handle import make_handles
 from trainbus._update.updates import Updates
@@ -35,18 +33,16 @@ def fit(
         hook.place_model()
         hook.prepare_model()
         start_training(state.model)
-        if not training.initial_modes:
-            training.initial_modes = snapshot.switches(state.model)
-            training.initial_shapes = snapshot.buffer_shapes(state.model)
+        if training.cursor.source is None:
+            training.cursor = hook.data_cursor()
         training.cursor.attach(train, hook.prepare_loader(train, "train"))
         training.val_sources, training.val = val, {}
         state.loaders = {"train": {None: training.cursor.loader}, "validate": {}}
         prepare_validation(state, bus)
-        lengths = hook.ranks_all_gather(length(training.cursor.loader))
+        lengths = hook.rank_group().all_gather(length(training.cursor.loader))
         state.longest_epoch = None if None in lengths else max(lengths)
         if optimizers is not None or not state.optimizers:
             configure_optimizers(state, bus, updates, optimizers)
-            training.setup = record_setup(state, bus)
         else:
             preflight.check_new_parameters(state)
         _restore(state, bus)
@@ -56,7 +52,8 @@ def fit(
             with updates.watching_optimizers():
                 FitLoop(state, bus, updates).run()
         finally:
-            state.looping, state.going_back = False, None
+            state.looping, state.request = False, None
+            training.ended_at = state.progress.step, state.progress.epoch
             training.cursor.pause()
 
 
@@ -70,8 +67,6 @@ def evaluation_run(state: RunState, bus: Bus, stage: str, data: Loaders) -> Iter
         preflight.check_not_empty(state, data, stage)
         bus.hook.place_model()
         bus.hook.prepare_model()
-        if state.training.waiting is not None:
-            snapshot.load_for_evaluation(state.model, bus, state.training.waiting)
         loaders = {name: bus.hook.prepare_loader(loader, stage) for name, loader in data.items()}
         state.loaders = {stage: loaders}
         bus.wrap_steps(STEPS[stage])
@@ -112,7 +107,7 @@ def _running(state: RunState, bus: Bus, stage: str, optimizers: object = None) -
     error: BaseException | None = None
     try:
         state.stage = "train" if stage == "fit" else stage
-        state.loaders, state.known_total = {}, ()
+        state.loaders, state.known_total, state.found_streams = {}, (), None
         active = {p.name: p.origin for p in bus.plugins if p.kind in ("plugin", "script")}
         record("run", stage=stage, plugins=active)
         preflight.check_unique(bus)
@@ -134,41 +129,37 @@ def _running(state: RunState, bus: Bus, stage: str, optimizers: object = None) -
         try:
             bus.teardown(error)
         finally:
-            state.stage = None
+            state.stage, state.constants, state.found_streams = None, {}, None
             error = None  # Otherwise this frame and the traceback would keep each other alive.
 
 
 def _carry_on_or_start_over(state: RunState, bus: Bus) -> None:
     earlier = state.training
     if earlier.model is not None and uncompiled(earlier.model) is not uncompiled(state.model):
-        state.training = Training(waiting=earlier.offered)
+        state.training = Training()
         state.progress, state.call_counts = Progress(), {}
         state.optimizers, state.schedulers = [], []
         bus.hook.start_over()
     state.training.model = state.model
-    state.training.offered = None
     state.stop_requested = state.interrupted = False
     forget_unfinished(state.progress, state.training.batches_done)
 
 
 def _restore(state: RunState, bus: Bus) -> None:
-    """Load a saved state if there is one, and say so if that leaves nothing to do."""
-    training = state.training
-    trained_before = training.resume is None and training.batches_done
-    reached_before = trained_before and _limit_reached(state)
-    if training.waiting is not None:
-        snapshot.load(state, bus, training.waiting)
+    """Have any saved state loaded, and say so if that leaves nothing to do."""
+    reached_before = state.training.ended_at == (state.progress.step, state.progress.epoch)
+    reached_before &= bool(_limit_reached(state))
     bus.hook.restore()
-    if not (limit := _limit_reached(state)):
+    if not (limit := _limit_reached(state)) or not state.progress.batches.completed:
         return
-    if training.resume is not None:
-        bus.notify(f"The resumed run is over already: it has reached its {limit}.")
-    elif reached_before:
+    if reached_before:
         warnings.warn(
             f"`fit` has nothing to do: this trainer has reached its {limit}. Raise "
             f"`trainer.{limit}` to carry on.",
             stacklevel=4,
         )
+    else:
+        bus.notify(f"The resumed run is over already: it has reached its {limit}.")
 
 
 def _limit_reached(state: RunState) -> str | None:

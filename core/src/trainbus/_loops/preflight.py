@@ -22,7 +22,7 @@ from trainbus._state.loaders import (
 )
 from trainbus._state.run_state import RunState
 from trainbus._traits import Traits
-from trainbus.inspection import is_automatic, parameters_of, uncompiled, user_controls_gradients
+from trainbus.inspection import is_automatic, parameters_of, uncompiled
 
 
 def check_fit_arguments(limits: Limits, train: Any, val: Loaders) -> None:
@@ -76,34 +76,20 @@ def check_training(state: RunState, bus: Bus, train: Any) -> None:
             "The model uses automatic optimization, but no active plugin provides it. Install and "
             "enable the `optim` plugin, or set `automatic_optimization = False` on the model."
         )
-    _check_window_hooks(state, bus)
+    _check_window_length(bus)
     check_not_empty(state, {None: train}, "training")
 
 
-def _check_window_hooks(state: RunState, bus: Bus) -> None:
-    """Refuse a provider of a hook that reshapes windows, where that could not be exact."""
-    engines = [
-        p.name for p in bus.plugins if p.kind == "plugin" and Traits.of(p.target).needs_fixed_window
-    ]
-    sized = bus.provider("window_size")
-    for provider in filter(None, map(bus.provider, ("window_full", "cut_window", "retry_window"))):
-        reason = None
-        if engines:
-            reason = f"{engines[0]!r} needs windows of one fixed size"
-        elif provider.hook == "window_full":
-            if sized is not None and sized.plugin != "core":
-                reason = f"{sized.plugin!r} decides how long a window is, too"
-        elif not is_automatic(state.model):
-            reason = "under manual optimization each batch makes its own updates"
-        elif provider.hook == "retry_window" and state.world_size > 1:
-            reason = "one rank cannot repeat a window while the others wait in it"
-        elif provider.hook == "retry_window" and user_controls_gradients(bus, state.model):
-            reason = "your own code decides when gradients are cleared, so a try cannot be undone"
-        if reason:
-            raise ConfigurationError(
-                f"{provider.plugin!r} provides `{provider.hook}`, but {reason}. Remove one of the "
-                "two."
-            )
+def _check_window_length(bus: Bus) -> None:
+    fixed = [plugin.name for plugin in bus.plugins if plugin.traits.needs_fixed_window]
+    full, sized = bus.provider("window_full"), bus.provider("window_size")
+    if full and sized and (fixed or sized.plugin != "core"):
+        reason = f"{sized.plugin!r} decides how long a window is, too"
+        if fixed:
+            reason = f"{fixed[0]!r} needs windows of one fixed size"
+        raise ConfigurationError(
+            f"{full.plugin!r} provides `window_full`, but {reason}. Remove one of the two."
+        )
 
 
 def check_not_empty(state: RunState, loaders: Loaders, what: str) -> None:

@@ -1,11 +1,13 @@
 """Choosing the device to run on, and keeping an optimizer's state beside its parameters."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from trainbus import nested
 from trainbus._errors import ConfigurationError
 
 
@@ -38,12 +40,8 @@ def move_optimizer_states(optimizers: Iterable[Optimizer]) -> None:
                 state = states.get(parameter, {})
                 for key, value in state.items():
                     if key != "step" or counts_on_device:
-                        state[key] = _moved(value, parameter.device)
+                        state[key] = nested.mapped(partial(_moved, parameter.device), value)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if type(value) in (list, tuple):  # LBFGS keeps its history in lists.
-        return type(value)(_moved(item, device) for item in value)
-    if type(value) is dict:
-        return {key: _moved(item, device) for key, item in value.items()}
+def _moved(device: torch.device, value: Any) -> Any:
     return value.to(device) if isinstance(value, torch.Tensor) else value

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from trainbus._errors import ConfigurationError
 
@@ -19,18 +19,6 @@ def length(loader: object, limit: int | None = None) -> int | None:
     except (TypeError, NotImplementedError):
         return None
     return size if limit is None else min(size, limit)
-
-
-def ordered_in_advance(loader: object) -> bool:
-    """Return whether what was drawn for earlier samples has no bearing on later ones."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    samplers = (s for s in (loader.sampler, loader.batch_sampler) if s is not None)
-    return all(type(s).__module__.startswith(("torch", "trainbus")) for s in samplers)
-
-
-def loads_in_process(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and not loader.num_workers
 
 
 def holds_workers(loader: object) -> bool:

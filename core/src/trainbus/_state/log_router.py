@@ -1,6 +1,7 @@
 """Where a `log` call goes: to `log_value`, to a list for later, or nowhere."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,7 +27,8 @@ class LogRouter:
         self._deferred: list[tuple[Any, ...]] | None = None
         self._captured: list[dict[str, Any]] | None = None
         self._state = state
-        self._active = bus.active
+        self._hook, self._active = bus.hook, bus.active
+        self._warned = False
         self._depth = 0
         self._held: list[tuple[Any, ...]] = []
 
@@ -48,8 +50,12 @@ class LogRouter:
             self._emit(
                 *_frozen(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source)
             )
-        elif not self.muted and (emit := self._active.log_value):
-            emit(name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source)
+        elif not self._active.log_value:
+            self._warn_of_loss(name)
+        elif not self.muted:
+            self._hook.log_value(
+                name, value, on_step, on_epoch, reduce_fx, batch_size, prog_bar, source
+            )
 
     def __enter__(self) -> None:
         self._depth += 1
@@ -91,7 +97,9 @@ class LogRouter:
         if self._captured is not None:
             self._captured.append(dict(zip(_KEYWORDS, arguments, strict=False)))
             return
-        if self.muted or not self._active.log_value:
+        if not self._active.log_value:
+            self._warn_of_loss(arguments[0])
+        if self.muted:
             return
         if self._deferred is not None:
             window = self._state.window
@@ -99,7 +107,16 @@ class LogRouter:
             return
         for metric, value in latest:  # The metric may have been called again since.
             setattr(metric, _LATEST, value)
-        self._active.log_value(*arguments)
+        self._hook.log_value(*arguments)
+
+    def _warn_of_loss(self, name: str) -> None:
+        if not (self._warned or self.muted or self._state.is_fork):
+            self._warned = True
+            warnings.warn(
+                f"{name!r} was logged, but no plugin collects logged values, so they are dropped. "
+                "Install and enable the `metrics` plugin.",
+                stacklevel=4,
+            )
 
 
 def _frozen(name: str, value: Any, *options: Any) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """The counters of a trainer."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import TypeVar
 
 import attrs
 
@@ -70,18 +70,6 @@ class Progress:
     def optimizer_step(self) -> StepTracker:
         """The updates of all optimizers together."""
         return _total(StepTracker, (counters.step for counters in self.optimizers))
-
-
-def load_progress(progress: Progress, state: Mapping[str, Any]) -> None:
-    """Fill `progress` in place from `attrs.asdict` of another."""
-    for name in ("epoch", "batch_idx", "step", "validated"):
-        setattr(progress, name, state[name])
-    progress.unfinished = state.get("unfinished")
-    progress.batches = Tracker(**state["batches"])
-    progress.optimizers = [
-        OptimizerProgress(Tracker(**counters["zero_grad"]), StepTracker(**counters["step"]))
-        for counters in state["optimizers"]
-    ]
 
 
 def forget_unfinished(progress: Progress, batches_done: int) -> None:

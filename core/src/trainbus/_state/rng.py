@@ -1,18 +1,19 @@
 """Seeding, saving and restoring random streams."""
 
 import contextlib
-import copy
 import random
 import sys
-from collections.abc import Collection, Iterator, Mapping
+import types
+from collections.abc import Container, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
 import torch
 
 from trainbus._errors import ConfigurationError
-from trainbus._state.object_search import all_generators, public_generators
-from trainbus.weights import plain_name
+from trainbus.inspection import plain_name
+
+_SHORT = 64  # A longer list is taken to hold data.
 
 
 def seed_everything(seed: int) -> int:
@@ -32,9 +33,9 @@ class RandomStreams:
     """The global random streams, and the generators that some loaders and modules own."""
 
     def __init__(
-        self, device: torch.device, owners: Mapping[str, object], deep: Mapping[str, object]
+        self, device: torch.device, owners: Mapping[str, object], hidden: Mapping[str, object]
     ) -> None:
-        """`deep` holds the owners whose private attributes and closures are searched too."""
+        """The owners' public attributes are searched. `hidden` has more generators, by path."""
         self._streams: dict[str, Any] = {"python": random, "torch": torch.default_generator}
         if numpy := sys.modules.get("numpy"):
             self._streams["numpy"] = numpy.random
@@ -42,31 +43,26 @@ class RandomStreams:
             self._streams[device.type] = _DeviceStream(device)
         seen: set[int] = set()
         for name, owner in owners.items():
-            self._streams.update(public_generators(owner, plain_name(name), seen))
+            self._streams.update(_public_generators(owner, plain_name(name), seen))
         known = set(map(id, self._streams.values()))
-        known |= {id(vars(random)["_inst"]), id(numpy and numpy.random.rand.__self__)}
-        self.any_hidden = False
-        for path, generator in all_generators(deep).items():
-            if id(generator) not in known:
-                self.any_hidden = True
-                self._streams.setdefault(plain_name(path), generator)
+        known |= {id(random._inst), id(numpy and numpy.random.rand.__self__)}  # noqa: SLF001
+        new = {plain_name(path): each for path, each in hidden.items() if id(each) not in known}
+        self.any_hidden = bool(new)
+        self._streams |= {path: each for path, each in new.items() if path not in self._streams}
 
-    def only(self, names: Collection[str]) -> "RandomStreams":
-        part = copy.copy(self)
-        vars(part)["_streams"] = {k: v for k, v in self._streams.items() if k in names}
-        return part
-
-    def capture(self) -> dict[str, Any]:
-        """Return every state, as tensors and plain Python values."""
-        return {name: _get_state(stream) for name, stream in self._streams.items()}
+    def capture(self, names: Container[str] | None = None) -> dict[str, Any]:
+        """Return every state, or those of `names`, as tensors and plain Python values."""
+        return {k: _get_state(v) for k, v in self._streams.items() if names is None or k in names}
 
     def restore(self, states: Mapping[str, Any]) -> None:
+        """Set the streams that `states` names."""
         for name, state in states.items():
             if stream := self._streams.get(plain_name(name)):
                 _set_state(stream, state)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
+        """Return a context that puts the streams back."""
         states = self.capture()
         try:
             yield
@@ -74,10 +70,35 @@ class RandomStreams:
             self.restore(states)
 
 
-def same_state(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor):
-        return isinstance(second, torch.Tensor) and torch.equal(first, second.cpu())
-    return bool(first == second)
+def is_generator(value: object) -> bool:
+    """Return whether `value` is a random generator of torch's, Python's or numpy's."""
+    kinds: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy := sys.modules.get("numpy"):
+        kinds += (numpy.random.Generator, numpy.random.RandomState)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def _public_generators(
+    owner: object, path: str, seen: set[int], depth: int = 6
+) -> Iterator[tuple[str, object]]:
+    """Search an object's attributes, and what its public ones and their short lists hold.
+
+    Checkpoints know these generators by their paths, so this search must keep its order.
+    """
+    if id(owner) in seen or isinstance(owner, (type, types.ModuleType, torch.Tensor)):
+        return
+    seen.add(id(owner))
+    if isinstance(owner, (list, tuple)):
+        parts = {str(at): part for at, part in enumerate(owner if len(owner) <= _SHORT else ())}
+    else:
+        parts = getattr(owner, "__dict__", {})
+    for name, value in parts.items():
+        if value is None or isinstance(value, (int, float, str, bytes)):
+            continue
+        if is_generator(value):
+            yield f"{path}.{name}", value
+        elif depth and not name.startswith("_"):
+            yield from _public_generators(value, f"{path}.{name}", seen, depth - 1)
 
 
 class _DeviceStream:

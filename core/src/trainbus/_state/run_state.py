@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainbus._state.data_cursor import Cursor
+from trainbus._bus.hooks import Hooks
+from trainbus._state.cursor import Cursor
 from trainbus._state.limits import Limits
 from trainbus._state.loaders import Loaders
 from trainbus._state.progress import Progress
@@ -27,46 +28,18 @@ class Training:
     """The validation data as `fit` was given it. `val` is what `prepare_loader` made of it."""
     val: Loaders = attrs.Factory(dict)
     metrics: dict[str, float] = attrs.Factory(dict)
-    initial_modes: dict[str, bool] = attrs.Factory(dict)
-    """What was frozen, or in eval mode, when the first fit began."""
-    initial_shapes: dict[str, Any] = attrs.Factory(dict)
-    """The shapes that the buffers had then."""
-    setup: Mapping[str, Any] = attrs.Factory(dict)
-    """The rates, schedules and window sizes as they were configured."""
     trainable: set[int] = attrs.Factory(set)
     """The ids of the parameters that were trainable when the optimizers were built."""
     hides_generators: bool = False
     batches_done: int = 0
     """The batches of the windows that will not run again."""
-    waiting: Mapping[str, Any] | None = None
-    """A state that was loaded before there was a model to put it in."""
-    offered: Mapping[str, Any] | None = None
-    """A state that was loaded between fits, in case the next one brings another model."""
-    resume: Mapping[str, Any] | None = None
-    """The "random" and "data" of a loaded state, until the loop has gone to that place."""
-
-    def streams(
-        self, device: torch.device, model: nn.Module, *, val: bool = True, deeply: bool = True
-    ) -> RandomStreams:
-        """Return the random streams of this training, with or without its validation data's.
-
-        Without `deeply`, hidden generators are searched for only if some were found before.
-        """
-        owners: dict[str, object] = {"train": self.cursor.loader, "source": self.cursor.source}
-        owners |= {f"model.{name}": part for name, part in uncompiled(model).named_modules()}
-        deep: dict[str, object] = {"source": self.cursor.source}
-        if val:
-            owners |= {f"val[{name}]": loader for name, loader in self.val.items()}
-            deep |= {f"val[{name}]": loader for name, loader in self.val_sources.items()}
-            deep["model"] = uncompiled(model)
-        streams = RandomStreams(device, owners, deep if deeply or self.hides_generators else {})
-        self.hides_generators |= streams.any_hidden
-        return streams
+    ended_at: tuple[int, int] | None = None
+    """The step and the epoch at which the last fit ended."""
 
 
 @attrs.define(eq=False)
 class RunState:
-    """All that a trainer knows about its run."""
+    """All that a trainer knows about its run. It is `trainer.run_state`."""
 
     limits: Limits
     device: torch.device
@@ -90,8 +63,8 @@ class RunState:
     defers_failures: bool = False
     looping: bool = False
     """Whether the run is between `fit_start` and `fit_end`."""
-    going_back: Callable[[], None] | None = None
-    """A `rewind` or a `load_state_dict` that waits for the end of the window or the epoch."""
+    request: Callable[[], bool | None] | None = None
+    """Work for the next point between windows. It returns True if `save_point` is to follow."""
     call_counts: dict[str, int] = attrs.Factory(dict)
     """How often the hooks of the functions with `every=` have been emitted."""
     known_total: tuple[int | None, ...] = ()
@@ -100,8 +73,53 @@ class RunState:
     """The window sizes that went into it, by epoch."""
     longest_epoch: int | None = None
     """The most batches that any rank's training loader has; None if one is unsized."""
+    constants: dict[torch.Tensor, Any] = attrs.Factory(dict)
+    """What the undos of this run know of large tensors."""
+    hook: Hooks = attrs.Factory(Hooks)
+    """It is `trainer.hook`."""
+    found_streams: tuple[object, RandomStreams] | None = None
+    """What `known_streams` has found, and for which epoch."""
+
+    def streams(self, *, val: bool = True, deeply: bool = True) -> RandomStreams:
+        """Return the random streams of this training, with or without its validation data's.
+
+        Without `deeply`, hidden generators are searched for only if some were found before.
+        """
+        training = self.training
+        model = uncompiled(training.model if self.stage is None else self.model)
+        modules = () if model is None else model.named_modules()
+        owners: dict[str, object] = {
+            "train": training.cursor.loader,
+            "source": training.cursor.source,
+        }
+        owners |= {f"model.{name}": part for name, part in modules}
+        deep: dict[str, object] = {"source": training.cursor.source}
+        if val:
+            owners |= {f"val[{name}]": loader for name, loader in training.val.items()}
+            deep |= {f"val[{name}]": loader for name, loader in training.val_sources.items()}
+            deep["model"] = model
+        streams = self.streams_of(owners, deep if deeply or training.hides_generators else {})
+        training.hides_generators |= streams.any_hidden
+        return streams
+
+    def streams_of(self, owners: Mapping[str, object], deep: Mapping[str, object]) -> RandomStreams:
+        """Return the global streams, the owners' public generators and `deep`'s hidden ones."""
+        found = self.hook.hidden_generators(deep) if deep else ()
+        hidden = {path: generator for each in found for path, generator in each.items()}
+        return RandomStreams(self.device, owners, hidden)
+
+    def known_streams(self) -> RandomStreams:
+        """Return `streams()` as they were found in this epoch, whose start may replace one."""
+        epoch, training = self.progress.epoch, self.training
+        key = epoch, training.cursor.iterator is None, len(training.val)
+        if self.stage is None or self.found_streams is None or self.found_streams[0] != key:
+            # An epoch may be a single step, so the slow search is made ever less often.
+            deeply = self.stage is None or self.found_streams is None or not epoch & (epoch - 1)
+            self.found_streams = key, self.streams(deeply=deeply)
+        return self.found_streams[1]
 
     def interrupt(self, error: Exception | None = None) -> None:
+        """Do the work of `trainer.interrupt`."""
         if error is not None and not self.defers_failures:
             raise error
         self.failure = self.failure or error

@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
-from trainbus._state.data_cursor import Cursor
-
 # For each part, by its id: what its attributes said of the epoch after the last call from here.
 _LAST_SET: dict[int, dict[str, int]] = {}
 
 
-def set_epoch(cursor: Cursor, epoch: int) -> None:
+def set_epoch(loader: object, epoch: int) -> None:
     """Call `set_epoch` on each part that has it, unless the user has called it meanwhile."""
-    parts = {id(part): part for part in _parts(cursor.loader, 6)}.values()
+    parts = {id(part): part for part in _parts(loader, 6)}.values()
     ours = [p for p in parts if callable(getattr(p, "set_epoch", None)) and _is_untouched(p)]
     for part in ours:
         part.set_epoch(epoch)

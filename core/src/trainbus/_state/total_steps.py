@@ -3,10 +3,7 @@
 import warnings
 from collections.abc import Callable
 
-import attrs
-
 from trainbus._bus.bus import Bus
-from trainbus._state.progress import Tracker
 from trainbus._state.run_state import RunState
 
 _ASKED_ONE_BY_ONE = 2048  # After so many epochs, a window size is taken to change only seldom.
@@ -46,27 +43,16 @@ def check_planned_size(state: RunState, size: int) -> None:
         if state.schedulers:
             warnings.warn(
                 f"`window_size` has changed within an epoch, so `total_steps` was wrong to say "
-                f"{total}, and is None from now on. Size your schedule by `max_steps`.",
+                f"{total}, and is None from now on. Have the provider ask for `trainer`, and size "
+                "your schedule by `max_steps`.",
                 stacklevel=2,
             )
 
 
 def _steps_in_windows(state: RunState, bus: Bus, epochs: int, batches: int) -> int | None:
     """Return the updates of so many epochs, or None if a size depends on more than the epoch."""
-    real, sizes = state.progress, set()
-    try:
-        last = max(0, epochs * batches - 1)
-        for count in {min(last, n) for n in (0, 1, 2, 3, *(last >> shift for shift in range(8)))}:
-            done = Tracker(count, count, count)
-            state.progress = attrs.evolve(
-                real, step=count, batch_idx=count % (batches or 1), batches=done
-            )
-            sizes.add(bus.ask_quietly("window_size", epoch=0))
-    except LookupError:  # The provider has a table by step, which ends with the real run.
-        return None
-    finally:
-        state.progress = real
-    if len(sizes) > 1:
+    provider = bus.provider("window_size")
+    if provider and set(provider.arguments) - {"epoch"} and not provider.traits.window_by_epoch:
         return None
     planned = state.planned_windows = {}
 

@@ -1,15 +1,16 @@
 """Moving a nested batch to a device."""
 
 import copy
-import dataclasses
 import functools
 import inspect
 import operator
 from collections import UserDict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+
+from trainbus import nested
 
 # A copy to an accelerator is ordered with the work that follows it. But one to the host or to MPS
 # can be read, or have its source freed, before it has arrived.
@@ -39,20 +40,13 @@ def move(batch: Any, device: torch.device) -> Any:
         queued = device.type not in _BLOCKING and _takes_non_blocking(kind.to)
         moved = batch.to(device, non_blocking=True) if queued else batch.to(device)
         return batch if moved is None else moved
-    if dataclasses.is_dataclass(kind):
-        clone = copy.copy(batch)
-        for field in dataclasses.fields(kind):
-            if hasattr(batch, field.name):
-                object.__setattr__(clone, field.name, move(getattr(batch, field.name), device))
-        return clone
-    if isinstance(batch, Mapping):
-        return _move_mapping(batch, device)
-    if isinstance(batch, (tuple, list)):
-        items = [move(item, device) for item in batch]
-        if all(map(operator.is_, items, batch)):
-            return batch
-        return kind(*items) if hasattr(batch, "_fields") else kind(items)
-    return batch
+    if (items := nested.parts(batch)) is None:
+        return batch
+    moved = {key: move(item, device) for key, item in items.items()}
+    if kind is dict:
+        return moved
+    unchanged = all(map(operator.is_, moved.values(), items.values()))
+    return batch if unchanged and isinstance(batch, Collection) else nested.rebuilt(batch, moved)
 
 
 @functools.cache
@@ -74,23 +68,3 @@ def _beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def _move_mapping(batch: Mapping[Any, Any], device: torch.device) -> Any:
-    items = {key: move(value, device) for key, value in batch.items()}
-    if type(batch) is dict:
-        return items
-    if all(items[key] is value for key, value in batch.items()):
-        return batch
-    # A shallow copy of any other mapping may share its storage with the original.
-    if isinstance(batch, MutableMapping) and (
-        isinstance(batch, dict) or hasattr(batch, "__copy__")
-    ):
-        clone = copy.copy(batch)
-        for key, value in items.items():
-            clone[key] = value
-        return clone
-    try:
-        return type(batch)(items)  # type: ignore[call-arg]
-    except TypeError:
-        return items

@@ -1,15 +1,19 @@
 """Reading what `configure_optimizers` returned."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import attrs
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trainbus import options
+from trainbus import nested, options
 from trainbus._errors import ConfigurationError
-from trainbus._state.object_search import numbers_in
 from trainbus._update.optimizer_handle import raw
 
 _FORMS = (
@@ -51,7 +55,30 @@ class Schedule:
 
     def numbers(self) -> dict[str, float]:
         """Return the scheduler's numbers by their paths, also those inside its functions."""
-        return numbers_in(self.scheduler)
+        return dict(_numbers(self.scheduler, "", set()))
+
+
+def _numbers(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, float]]:
+    """Checkpoints know a schedule's numbers by these paths."""
+    if type(value) in (int, float):
+        yield path[1:], value
+    closed = isinstance(value, (type, ModuleType, Tensor, nn.Module, Optimizer))
+    if closed or id(value) in seen or path.count(".") > 9 or isinstance(value, (int, float, str)):
+        return
+    seen.add(id(value))
+    if isinstance(value, functools.partial):
+        parts = {"func": value.func, "args": value.args, **value.keywords}
+    elif inspect.isfunction(value):
+        variables = inspect.getclosurevars(value)
+        parts = {"defaults": value.__defaults__, **variables.nonlocals, **variables.globals}
+    elif inspect.ismethod(value):
+        parts = {"self": value.__self__, "func": value.__func__}
+    elif type(value).__module__.startswith("trainbus"):
+        return
+    else:
+        parts = nested.parts(value) or getattr(value, "__dict__", {})
+    for name, part in itertools.islice(parts.items(), 64):
+        yield from _numbers(part, f"{path}.{name}", seen)
 
 
 def read_optimizers(given: object) -> tuple[list[Optimizer], list[Schedule]]:

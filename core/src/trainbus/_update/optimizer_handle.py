@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from trainbus._bus.bus import Hooks
+from trainbus._bus.hooks import Hooks
 from trainbus._errors import ConfigurationError
 from trainbus._state.run_state import RunState
 from trainbus._update.updates import Updates

@@ -115,11 +115,3 @@ def changes_in_place(optimizer: Any) -> int:
             except RuntimeError:  # A frozen tensor from inference mode has no such counter.
                 continue
     return total
-
-
-def state_changes(optimizer: Any) -> int | None:
-    """Return the same kind of number for the optimizer's state, or None if it has none yet."""
-    slots = [slot for slot in getattr(optimizer, "state", {}).values() if isinstance(slot, dict)]
-    values = [value for slot in slots for value in slot.values()]
-    counted = (v for v in values if isinstance(v, Tensor) and not v.is_inference())
-    return len(values) + sum(value._version for value in counted) if values else None

@@ -25,8 +25,10 @@ from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._state.log_router import LogRouter
 from trainbus._state.run_state import RunState
+from trainbus._undo.buffers import Buffers, buffer_holders
 from trainbus._update.call_counting import closure_parameter, counting_calls
 from trainbus._update.torch_shortcuts import changes_in_place, quick_backward
+from trainbus.inspection import is_automatic
 
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 
@@ -64,7 +66,8 @@ class Updates:
         self._divisor: Any = 1
         self._skipping_window: str | None = None
         self._awaited: _Step | None = None  # This is set while `optimizer.step` is expected.
-        self._warned = False
+        self._warned = self._keeps_buffers = False
+        self._buffers: Buffers | None = None
         bus.result_watchers["optimizer_step"] = self._note_result
 
     def zero_grad(self, optimizer_idx: int, options: Mapping[str, Any] = _NO_OPTIONS) -> None:
@@ -73,11 +76,11 @@ class Updates:
         optimizer = self._state.optimizers[optimizer_idx]
         if active.before_zero_grad:
             try:
-                active.before_zero_grad(optimizer, optimizer_idx, batch_idx)
+                self._hook.before_zero_grad(optimizer, optimizer_idx, batch_idx)
             except SkipUpdate as request:
                 self.skip(request)
         if active.optimizer_zero_grad:
-            active.optimizer_zero_grad(optimizer, optimizer_idx, batch_idx, options)
+            self._hook.optimizer_zero_grad(optimizer, optimizer_idx, batch_idx, options)
         else:
             optimizer.zero_grad(**options)
 
@@ -93,22 +96,22 @@ class Updates:
         self._divisor = divisor
         if active.before_backward:
             try:
-                if results := active.before_backward(loss, optimizer_idx, batch_idx):
+                if results := self._hook.before_backward(loss, optimizer_idx, batch_idx):
                     warn_if_ignored("before_backward", results, loss)
             except SkipUpdate as request:
                 self.skip(request)  # The pass still runs, since other ranks may be waiting in it.
         try:
             scaled = loss if type(divisor) is not torch.Tensor and divisor == 1 else loss / divisor
             if active.scale_loss:
-                scaled = active.scale_loss(scaled)
+                scaled = self._hook.scale_loss(scaled)
             if active.backward:
-                active.backward(scaled, optimizer_idx, batch_idx, options)
+                self._hook.backward(scaled, optimizer_idx, batch_idx, options)
             elif options:
                 scaled.backward(**options)
             else:
                 quick_backward(scaled)
             if active.after_backward:
-                active.after_backward(loss, optimizer_idx, batch_idx)
+                self._hook.after_backward(loss, optimizer_idx, batch_idx)
         except SkipUpdate as request:
             self.skip(request)
 
@@ -161,7 +164,16 @@ class Updates:
                 "or `closure()` and then `optimizer.step()`."
             )
         if (step.evaluations or dropped) and not step.partial:
+            if self._buffers is not None:
+                self._settle_buffers(step.stepped)
             self._count(index, step.stepped)
+
+    def _settle_buffers(self, applied: bool) -> None:
+        """A skipped update takes the buffers back to the window's start, or to its last update."""
+        if applied and (len(self._state.optimizers) > 1 or not is_automatic(self._state.model)):
+            self.remember_buffers()
+        elif not applied and self.skipping is not None and not self._keeps_buffers:
+            self.put_buffers_back()
 
     def _evaluate(self, step: _Step) -> Any:
         """Be the `closure` that `optimizer_step` is given."""
@@ -198,18 +210,20 @@ class Updates:
         active = self._active
         if active.sync_gradients:
             for index in indices:  # Other ranks wait for each exchange, also in a skipped update.
-                self._emit(active.sync_gradients, (index,), indices)
-        if self.skipping is None:
-            hooks = (
-                active.prepare_gradients,
-                active.transform_gradients,
-                active.before_optimizer_step,
-            )
-            for hook in hooks:
-                if hook and not self._emit(hook, indices, indices):
+                self._emit(self._hook.sync_gradients, (index,), indices)
+        watched = (
+            active.prepare_gradients or active.transform_gradients or active.before_optimizer_step
+        )
+        if watched and self.skipping is None:
+            for used, hook in (
+                (active.prepare_gradients, self._hook.prepare_gradients),
+                (active.transform_gradients, self._hook.transform_gradients),
+                (active.before_optimizer_step, self._hook.before_optimizer_step),
+            ):
+                if used and not self._emit(hook, indices, indices):
                     break
         if active.should_skip:
-            if active.should_skip(self.skipping is not None):
+            if self._hook.should_skip(self.skipping is not None):
                 self.skip("`should_skip` asked for it")
             else:
                 self.skipping = None
@@ -232,10 +246,10 @@ class Updates:
         try:
             if announce and active.after_optimizer_step:
                 optimizer = state.optimizers[index]
-                active.after_optimizer_step(optimizer, index, state.progress.batch_idx, applied)
+                self._hook.after_optimizer_step(optimizer, index, state.progress.batch_idx, applied)
         finally:
             if applied and active.step_schedulers:
-                active.step_schedulers("step", index)
+                self._hook.step_schedulers("step", index)
 
     def _replay(self, step: _Step) -> Any:
         """Evaluate the closure again, for an optimizer such as LBFGS."""
@@ -244,12 +258,17 @@ class Updates:
                 "An optimizer evaluated its closure twice, but it shares its loss with others. "
                 "Give `training_step` an `optimizer_idx` argument, so that each has its own."
             )
+        # In a plain loop each evaluation moves the buffers, so only the plugins undo their part.
+        undos = self._hook.before_attempt()
         with self.uncounted():
             try:
-                loss = self._hook.replay_closure(step.closure)
+                loss = step.closure()
                 self._finish_gradients(step.indices)
             except SkipUpdate as request:
                 self.skip(request)
+            finally:
+                for undo in reversed(undos):
+                    undo()
         return loss
 
     def _interrupted(self, step: _Step, error: BaseException) -> None:
@@ -265,8 +284,11 @@ class Updates:
             if isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.state.clear()  # Its half-written history would break the next step.
 
-    def skip(self, reason: object) -> None:
-        """Drop this window's coming update, as raising `SkipUpdate` does."""
+    def skip(self, reason: object, *, keep_buffers: bool = False) -> None:
+        """Drop this window's coming update, as raising `SkipUpdate` does.
+
+        What its batches have written to the model's buffers is undone, unless `keep_buffers`.
+        """
         if self.replaying:
             raise RuntimeError(
                 f"An update was to be skipped ({reason}) while the optimizer was evaluating its "
@@ -274,7 +296,7 @@ class Updates:
                 "evaluation, or use an optimizer that evaluates once."
             )
         if self.skipping is None:
-            self.skipping = str(reason)
+            self.skipping, self._keeps_buffers = str(reason), keep_buffers
 
     def gradient_factor(self) -> float:
         """Return what the running backward pass multiplies its batch's true gradient by.
@@ -282,7 +304,7 @@ class Updates:
         It is the batch's share of the window times any loss scale. Ask in `after_backward`.
         """
         one = torch.ones((), device=self._state.device)
-        scale = self._active.scale_loss(one) if self._active.scale_loss else 1
+        scale = self._hook.scale_loss(one) if self._active.scale_loss else 1
         return float(scale) / float(self._divisor)
 
     def needs_closure(self, optimizer_idx: int) -> bool:
@@ -292,27 +314,36 @@ class Updates:
             return False
         return parameter.default is parameter.empty
 
-    # The rest is called by the core alone.
-
-    def skip_window(self, reason: object) -> None:
-        """Drop every update that is left in this window."""
-        self.skipping = self._skipping_window = str(reason)
-
-    def end_window(self) -> bool:
-        """Forget this window's flags, and return whether it changed the parameters."""
-        applied, self.applied = self.applied, False
-        self.skipping = self._skipping_window = None
-        return applied
-
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Set `replaying`, and drop what is logged, for the length of the block."""
+        """Return a context in which `replaying` is set, and what is logged is dropped."""
         outer = self.replaying
         self.replaying = self.logs.muted = True
         try:
             yield
         finally:
             self.replaying = self.logs.muted = outer
+
+    # The rest is called by the core alone.
+
+    def skip_window(self, reason: object) -> None:
+        """Drop every update that is left in this window."""
+        self.skipping = self._skipping_window = str(reason)
+        self._keeps_buffers = False
+
+    def remember_buffers(self) -> None:
+        holders = buffer_holders(self._state.model)
+        self._buffers = Buffers(holders, self._state.constants) if holders else None
+
+    def put_buffers_back(self) -> None:
+        if self._buffers is not None:
+            self._buffers.put_back()
+
+    def end_window(self) -> bool:
+        """Forget this window's flags, and return whether it changed the parameters."""
+        applied, self.applied = self.applied, False
+        self.skipping = self._skipping_window = self._buffers = None
+        return applied
 
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:

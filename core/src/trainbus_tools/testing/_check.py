@@ -20,8 +20,7 @@ from trainbus._errors import ConfigurationError
 from trainbus._markers import PROVIDES
 from trainbus._state.rng import seed_everything
 from trainbus._traits import Traits
-from trainbus.inspection import is_sharded
-from trainbus.weights import plain_name
+from trainbus.inspection import is_sharded, plain_name
 from trainbus_tools.testing import _ranks
 from trainbus_tools.testing._counters import Auditor
 from trainbus_tools.testing._outcome import Outcome, close, differences, read_outcome

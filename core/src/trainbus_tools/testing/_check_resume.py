@@ -6,10 +6,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from torch import Tensor
+
+from trainbus import nested
 from trainbus._api.trainer import Trainer
 from trainbus._errors import ConfigurationError
-from trainbus._state.data_digest import digest, excerpt
 from trainbus._state.rng import seed_everything
+from trainbus_helpers.weights import checksums
 from trainbus_tools.testing._outcome import Outcome, differences, read_training
 
 __tracebackhide__ = True  # pytest shows the user the message, and not our source.
@@ -79,7 +82,7 @@ class _Attempt:
             self.outcome = read_training(trainer)
 
     def batch_start(self, trainer: Trainer, batch: Any, batch_idx: int) -> None:
-        self.events[f"batch {batch_idx} of epoch {trainer.progress.epoch}"] = digest(excerpt(batch))
+        self.events[f"batch {batch_idx} of epoch {trainer.progress.epoch}"] = _contents(batch)
 
     def batch_end(self, trainer: Trainer, batch_idx: int, output: Mapping[str, Any]) -> None:
         name = f"the loss of batch {batch_idx} of epoch {trainer.progress.epoch}"
@@ -104,6 +107,20 @@ class _Attempt:
             found, expected = self.outcome.get(key), whole.outcome.get(key)
             return f"the final {key[1]} is {found!r:.80}, not {expected!r:.80}", _STATE_ADVICE
         return None
+
+
+def _contents(value: Any, depth: int = 3) -> int:
+    """Return a number that stands for a batch's values, those in its objects' attributes too."""
+    found: list[object] = []
+    for leaf in nested.leaves(value):
+        if isinstance(leaf, Tensor):
+            pieces = leaf.unbind() if leaf.is_nested else [leaf.to_dense()]
+            found += [(piece.shape, *map(Tensor.tolist, checksums([piece]))) for piece in pieces]
+        elif isinstance(leaf, (bool, int, float, str, bytes)) or hasattr(leaf, "tolist"):
+            found.append(leaf.tolist() if hasattr(leaf, "tolist") else leaf)
+        elif depth and hasattr(leaf, "__dict__") and not callable(leaf):
+            found.append(_contents(vars(leaf), depth - 1))
+    return hash(repr(found))
 
 
 def _read_parts(built: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trainbus._api.trainer import Trainer
+from trainbus._traits import Traits
 from trainbus.inspection import local_shard
 
 Outcome = dict[tuple[str, str], object]
@@ -28,7 +29,7 @@ def read_outcome(trainer: Trainer, names: Collection[str]) -> Outcome:
     for name in names:
         plugin = trainer.plugins[name]
         # An optional state is a logger's, and holds such things as a place in a file.
-        if hasattr(plugin, "state_dict") and not getattr(plugin, "state_optional", False):
+        if hasattr(plugin, "state_dict") and not Traits.of(plugin).state_optional:
             parts.append(("state", f"{name}.state_dict()", plugin.state_dict()))
         for key in dir(plugin):
             found = inspect.getattr_static(plugin, key, None)

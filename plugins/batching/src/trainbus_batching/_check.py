@@ -158,7 +158,7 @@ class Check:
             result = trainer.hook.training_step(batch, trainer.window.first_batch_idx, index)
         except tb.SkipUpdate:
             return None
-        output = result if isinstance(result, Mapping) else {"loss": result}
+        output: Mapping[str, Any] = result if isinstance(result, Mapping) else {"loss": result}
         loss, weight = output.get("loss"), output.get("loss_weight", share)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             return None  # The real pass will say what is wrong with it.

@@ -45,7 +45,7 @@ class Cutter(abc.ABC):
     name: ClassVar[str]
     # Evaluation's passes must each go through the compiled step, and the check must be able to
     # switch autocast off.
-    after = ("compile", "precision")
+    after = ("trait:compiles", "trait:autocasts")
 
     check: bool
     evaluation: bool

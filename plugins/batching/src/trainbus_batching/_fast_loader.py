@@ -23,7 +23,7 @@ class FastLoader:
 
     name: ClassVar[str] = "fast-loader"
     # A strategy must know the user's own loader, to go on with its order in a second fit.
-    after = ("ddp", "zero", "fsdp", "deepspeed ranks", "lockstep")
+    after = ("trait:joins_ranks",)
     traits = tb.Traits(unique=True)
 
     on_device: bool = attrs.field(default=False, kw_only=True, validator=options.flag())

@@ -1,7 +1,5 @@
 """Taking a nested batch apart into its fields, and building another of the same form."""
 
-import copy
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -9,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from trainbus import nested
 
 Path = tuple[Any, ...]
 """The keys that lead to a field."""
@@ -48,19 +48,14 @@ def rebuilt(template: Any, fields: Mapping[Path, Any], path: Path = ()) -> Any:
     """Return new containers like those of `template`, which hold `fields`."""
     if path in fields:
         return fields[path]
-    items = {key: rebuilt(part, fields, (*path, key)) for key, part in _parts(template) or ()}
-    kind: Any = type(template)
-    if isinstance(template, (list, tuple)):
-        return kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
+    items = {
+        key: rebuilt(part, fields, (*path, key))
+        for key, part in (nested.parts(template) or {}).items()
+    }
     if isinstance(template, Mapping) and not isinstance(template, dict):
+        kind: Any = type(template)
         return kind(items)  # A copy of a BatchEncoding would keep the encodings of other rows.
-    clone = copy.copy(template)
-    for key, value in items.items():
-        if isinstance(clone, dict):
-            clone[key] = value
-        else:
-            object.__setattr__(clone, key, value)
-    return clone
+    return nested.rebuilt(template, items)
 
 
 def with_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -90,16 +85,6 @@ def _can_be_indexed(field: object) -> bool:
     return isinstance(field, (list, tuple, np.ndarray))
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, (list, tuple)):
-        return list(enumerate(value))
-    if dataclasses.is_dataclass(type(value)):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    return None
-
-
 def _is_plain_list(value: object) -> bool:
     return isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
 
@@ -108,16 +93,16 @@ def _candidates(value: Any, *, top: bool) -> Iterator[Any]:
     if is_array(value) or (_is_plain_list(value) and (not top or all(map(is_constant, value)))):
         yield value
     else:
-        for _, part in _parts(value) or ():
+        for part in (nested.parts(value) or {}).values():
             yield from _candidates(part, top=False)
 
 
 def _walk(value: Any, rows: int, path: Path) -> Iterator[tuple[Path, Any]]:
-    parts = _parts(value)
+    parts = nested.parts(value)
     if parts is None or (_is_plain_list(value) and _lists_rows(value, rows, top=not path)):
         yield path, value
     else:
-        for key, part in parts:
+        for key, part in parts.items():
             yield from _walk(part, rows, (*path, key))
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus_batching._fields import count_rows, with_tensors
-from trainbus_batching._traces import undoing
 
 ZERO = 1e-6
 """A difference below this is rounding, however small the values are."""
@@ -58,17 +57,19 @@ def run_trial(
         return results, _logged_values(calls, trainer.stage == "train") | _metric_states(model)
 
     with (
-        undoing(model, step) as kept,
+        trainer.remember(step, deep=True) as undo,
+        trainer.updates.uncounted(),
         _without_dropout(model),
         _watching_dtypes(model) as dtypes,
         torch.compiler.set_stance("force_eager"),  # Or the other modes would be compiled too.
     ):
-        results, values = trainer.hook.stand_in(closure)
+        results, values = closure()
     # An accelerator may round float32 products to 10 bits, as CUDA's TF32 does.
     tolerance = 1e-4 if trainer.device.type == "cpu" else 2e-3
     if any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes):
         tolerance = 2e-2
-    return Trial(results, values, kept, tolerance)
+    # A submodule's attribute is a cache, or a metric's state, which takes any number of updates.
+    return Trial(results, values, [name for name in undo.changed if "." not in name], tolerance)
 
 
 def with_sizes(calls: Sequence[dict[str, Any]], rows: int) -> list[dict[str, Any]]:

@@ -13,8 +13,9 @@ from torch import nn
 
 import trainbus as tb
 from trainbus import options
-from trainbus.inspection import is_at_limit
+from trainbus.inspection import is_at_limit, plugins_with
 from trainbus.storage import URL, Location, locate
+from trainbus.weights import FiniteCheck
 from trainbus_checkpoint import (
     _dtensors,
     _files,
@@ -25,7 +26,6 @@ from trainbus_checkpoint import (
     _slurm,
     hookspecs,
 )
-from trainbus_checkpoint._finite import FiniteCheck
 from trainbus_checkpoint._frozen import BaseWeights
 from trainbus_checkpoint._keeping import Keeper, new_keeper
 from trainbus_checkpoint._saver import Saver
@@ -160,12 +160,18 @@ class Checkpoint:
     def output_locations(self) -> dict[str, Location]:
         return self._kept
 
+    def setup(self, trainer: tb.Trainer, stage: str) -> None:
+        if stage == "fit" and trainer.provider("trainer_state") is None:
+            trainer.state_dict()  # Its error says what to install.
+
     def restore(self, trainer: tb.Trainer) -> None:
         if trainer.fast_dev_run:
             return
-        if "deepspeed" in trainer.plugins and (self.load_best or not self.frozen):
+        for name in (
+            plugins_with(trainer, "holds_weights") if self.load_best or not self.frozen else ()
+        ):
             raise tb.ConfigurationError(
-                "'deepspeed' saves and holds the weights itself, so 'checkpoint' cannot have "
+                f"{name!r} saves and holds the weights itself, so 'checkpoint' cannot have "
                 "frozen=False or load_best=True. Leave them out, or use FSDP."
             )
         background = bool(self.background) and not _dtensors.sharded_in(trainer.model)
@@ -192,11 +198,11 @@ class Checkpoint:
         if not same_run:
             self._base = None if self.frozen else BaseWeights(trainer)
             self._finite = FiniteCheck()
-            self._finite.accept(trainer.model)
+            self._finite.accept(dict(trainer.model.named_parameters()), trainer.model)
         if path is not None:
             contents = contents or _files.read(path, check_shards=False)
             self._load(trainer, path, contents)
-            self._finite.accept(trainer.model)
+            self._finite.accept(dict(trainer.model.named_parameters()), trainer.model)
         if trainer.rank == 0:
             self._scan_folder(trainer, fit, path, contents, same_run=same_run)
         fit.keeper = trainer.broadcast(keeper)
@@ -224,6 +230,12 @@ class Checkpoint:
                     fit.keeper.mode = options.required_mode(name, declared, of="Checkpoint")
                     fit.keeper.settled = True
 
+    @tb.hookimpl(wrapper=True)
+    def should_validate(self, trainer: tb.Trainer, last: bool) -> Generator[None, bool, bool]:
+        """Have the last weights scored, or earlier ones would count as better."""
+        wanted = yield
+        return wanted or bool(last and self._fit and self.monitor and _finished(trainer))
+
     def evaluation_end(self) -> None:
         if self._fit:
             self._fit.validated = True
@@ -239,7 +251,7 @@ class Checkpoint:
         if epoch_done and (fit.validated or not trainer.loaders["validate"]):
             self._check_monitor(trainer)
 
-    @tb.hookimpl(wrapper=True)
+    @tb.hookimpl(wrapper=True, optionalhook=True)
     def after_rewind(self, trainer: tb.Trainer) -> Generator[None, Any, Any]:
         """Save what the listeners have left, and only then move the abandoned steps' files."""
         results = yield
@@ -361,7 +373,9 @@ class Checkpoint:
     def _save(self, trainer: tb.Trainer, fit: _Fit, *, final: bool = False) -> None:
         fit.saver.finish()  # Only one copy is then in memory, and an earlier error comes first.
         step = trainer.progress.step
-        ranks = trainer.all_gather(self._finite.spoilt(trainer.model))
+        ranks = trainer.all_gather(
+            self._finite.spoilt(dict(trainer.model.named_parameters()), trainer.model)
+        )
         fit.refusal = None
         if non_finite := max(ranks, key=len):
             fit.refusal = (

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus.inspection import is_sharded
-from trainbus.weights import plain_name, state_of
-
-_CHUNK = 2**20  # A chunk needs a few times eight bytes of scratch memory for each element.
-_BITS = {1: torch.int8, 2: torch.int16}
+from trainbus.weights import checksums, plain_name, state_of
+from trainbus_checkpoint import hookspecs
 
 
 class BaseWeights:
@@ -32,7 +30,7 @@ class BaseWeights:
 
     def remove_from(self, weights: MutableMapping[str, Any], trainer: tb.Trainer) -> dict[str, str]:
         """Take the unchanged frozen parameters out of `weights`, and return their fingerprints."""
-        kept = {name for names in trainer.hook.weights_to_keep() for name in names}
+        kept = {name for names in hookspecs.of(trainer).weights_to_keep() for name in names}
         candidates = (weights.keys() & self._original.keys()) - kept
         frozen = {
             name: parameter
@@ -83,29 +81,10 @@ def _parameters(model: nn.Module) -> dict[str, Any]:
 
 
 def _fingerprints(parameters: Mapping[str, Tensor]) -> dict[str, str]:
-    multipliers: dict[torch.device, Tensor] = {}
+    distinct: list[Any] = list(dict.fromkeys(parameters.values()))
+    wholes = (p.detach().full_tensor() if is_sharded(p) else p.detach() for p in distinct)
     found = {}
-    for parameter in dict.fromkeys(parameters.values()):
-        values: Any = parameter.detach()
-        values = values.full_tensor() if is_sharded(values) else values
-        if values.device not in multipliers:
-            multipliers[values.device] = _multipliers(values.device)
-        found[parameter] = _fingerprint(values, multipliers[values.device])
+    for parameter, sums in zip(distinct, checksums(wholes), strict=True):
+        text = f"{parameter.dtype} {list(parameter.shape)} {sums.tolist()}"
+        found[parameter] = hashlib.sha256(text.encode()).hexdigest()[:16]
     return {name: found[parameter] for name, parameter in parameters.items()}
-
-
-def _fingerprint(values: Tensor, multipliers: Tensor) -> str:
-    """Sum the bits on the device, with a multiplier for each place. Integer sums are exact."""
-    bits = values.contiguous().view(-1).view(_BITS.get(values.element_size(), torch.int32))
-    sums = torch.stack([(chunk * multipliers[: len(chunk)]).sum() for chunk in bits.split(_CHUNK)])
-    text = f"{values.dtype} {list(values.shape)} {sums.tolist()}"
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _multipliers(device: torch.device) -> Tensor:
-    """Return scrambled odd numbers. They belong to the file format, and must never change."""
-    numbers = torch.arange(1, _CHUNK + 1, device=device)
-    for factor in (6364136223846793005, 2862933555777941757):
-        numbers = numbers * factor
-        numbers ^= numbers >> 29
-    return numbers * 2 + 1

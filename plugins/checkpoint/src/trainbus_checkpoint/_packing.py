@@ -9,7 +9,7 @@ from typing import Any
 import trainbus as tb
 from trainbus.storage import URL, Location
 from trainbus.weights import state_of
-from trainbus_checkpoint import _dtensors, _files, _frozen, _rank_state, _shard_folder
+from trainbus_checkpoint import _dtensors, _files, _frozen, _shard_folder, hookspecs
 from trainbus_checkpoint._encoding import Encoder
 
 
@@ -43,11 +43,11 @@ def pack(
 def unpack(trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> Mapping[str, Any]:
     with _shard_folder.on_disk(path, contents) as folder:
         saved = _dtensors.read([contents["state"], contents["ranks"]], folder, trainer.model)
-        state = _rank_state.for_this_rank(trainer, *saved)
+        state = trainer.hook.state_for_rank(*saved)
         missing = _frozen.left_out(contents, "state")
         state = {**state, "model": _frozen.completed(state["model"], missing, trainer.model)}
         state = _dtensors.shard_state(state, trainer.model, trainer.optimizers)
-        unpacked: Mapping[str, Any] = trainer.hook.unpack_state(state, folder)
+        unpacked: Mapping[str, Any] = hookspecs.of(trainer).unpack_state(state, folder)
     return unpacked
 
 
@@ -66,18 +66,19 @@ def _encoded(
             stack.enter_context(context)
         if final and trainer.listeners("final_weights"):
             stack.enter_context(trainer.hook.isolate_random() or contextlib.nullcontext())
-            for context in (last := trainer.hook.final_weights()):
+            for context in (last := hookspecs.of(trainer).final_weights()):
                 stack.enter_context(context)
             contexts = [*contexts, *last]
         if contexts:
             weights = state_of(trainer.model)
             frozen["evaluated"] = base.remove_from(weights, trainer) if base else {}
             evaluated = copier(weights, "evaluated")
-    state, encode = trainer.state_dict(), Encoder(copy=copy)
+    state: Mapping[str, Any] = trainer.state_dict()
+    encode = Encoder(copy=copy)
     frozen["state"] = base.remove_from(state["model"], trainer) if base else {}
     if scratch is not None:
-        state = trainer.hook.pack_state(state, scratch)
-    own = encode(_rank_state.own_part(trainer, state), "state") if trainer.rank else None
+        state = hookspecs.of(trainer).pack_state(state, scratch)
+    own = encode(trainer.hook.own_state_part(state), "state") if trainer.rank else None
     contents = {"ranks": trainer.all_gather(own)[1:], "evaluated": evaluated, "frozen": frozen}
     if trainer.rank == 0 or _dtensors.sharded_in(trainer.model):
         contents["state"] = encode(state, "state")

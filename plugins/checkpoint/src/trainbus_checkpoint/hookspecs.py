@@ -3,15 +3,23 @@
 # mypy: disable-error-code="empty-body"
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import trainbus as tb
+from trainbus.engine import Hooks
 
 
-@tb.hookspec(tier="engine")
-def per_rank_keys() -> Iterable[str] | None:
-    """Return more keys of `trainer.state_dict()` to save for each rank, such as "model"."""
+@tb.hookspec
+def final_weights() -> AbstractContextManager[object] | None:
+    """Return a context inside which the model holds the weights that a finished fit is to give.
+
+    `Checkpoint` enters it on all ranks for the last save, inside those of
+    `evaluation_weights`, so that `load_weights` and `export` give these weights. Put the training
+    weights back on leaving: a longer resume goes on from them. A signal or a time limit does not
+    finish a fit.
+    """
 
 
 @tb.hookspec(kind="chain")
@@ -35,3 +43,17 @@ def weights_to_keep() -> Iterable[str] | None:
 
     Use it for weights that a new run of the script would not give the same values again.
     """
+
+
+if TYPE_CHECKING:
+
+    class Emitted(Hooks):
+        final_weights = Hooks.event(final_weights)
+        pack_state = Hooks.chain(pack_state)
+        unpack_state = Hooks.chain(unpack_state)
+        weights_to_keep = Hooks.event(weights_to_keep)
+
+
+def of(trainer: tb.Trainer) -> "Emitted":
+    """Return `trainer.hook`, with the types of these hooks."""
+    return cast("Emitted", trainer.hook)

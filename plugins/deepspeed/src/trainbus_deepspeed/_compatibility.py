@@ -6,25 +6,28 @@ import torch
 from torch import nn
 
 import trainbus as tb
+from trainbus.inspection import plugins_with
 from trainbus_deepspeed._config import Config, half_precision
 
 
 def check_plugins(trainer: tb.Trainer, config: Config) -> None:
-    precision = trainer.plugins.get("precision")
-    if precision and (precision.mode == "fp16" or half_precision(config)):
+    casting, clipping = plugins_with(trainer, "autocasts"), plugins_with(trainer, "clips")
+    if casting and (plugins_with(trainer, "scales_loss") or half_precision(config)):
         raise tb.ConfigurationError(
-            "'deepspeed' scales the loss and casts the weights itself, so 'precision' can add only "
-            'bf16 autocast to float32 weights. Remove it, and put {"fp16": {"enabled": True}} or '
-            '"bf16" in the config.'
+            f"'deepspeed' scales the loss and casts the weights itself, so {min(casting)!r} can "
+            'add only bf16 autocast to float32 weights. Remove it, and put {"fp16": {"enabled": '
+            'True}} or "bf16" in the config.'
         )
     for hook in ("prepare_gradients", "transform_gradients"):
         for listener in trainer.listeners(hook):
-            if listener.plugin not in ("precision", "clip-gradients"):
+            if listener.plugin not in casting | clipping:
                 raise tb.ConfigurationError(
                     f"{listener.plugin!r} works on the gradients in `{hook}`, but 'deepspeed' "
                     "keeps them in buffers of its own. Remove it, or use FSDP or ZeRO."
                 )
-    others = sorted({each.plugin for each in trainer.listeners("evaluation_weights")} - {"optim"})
+    others = sorted(
+        each.plugin for each in trainer.listeners("evaluation_weights") if not each.traits.optimizes
+    )
     if others and config["zero_optimization"]["stage"] == 3:
         raise tb.ConfigurationError(
             f"{others[0]!r} needs whole parameters, and 'deepspeed' shards them at stage 3. Use "

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus.files import parse_json
+from trainbus.inspection import plugins_with
 
 Config = dict[str, Any]
 Given = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -100,10 +101,10 @@ def completed(config: Config, trainer: tb.Trainer, optimizer: Optimizer | None) 
     config["gradient_accumulation_steps"] = factor
     if "train_batch_size" not in config:
         config.setdefault("train_micro_batch_size_per_gpu", 1)  # Only statistics depend on it.
-    if clip := trainer.plugins.get("clip-gradients"):
+    for name, clip in plugins_with(trainer, "clips").items():
         if clip.value is not None or clip.norm_type != 2 or "gradient_clipping" in config:
             raise tb.ConfigurationError(
-                "'deepspeed' clips by the 2-norm only, and once. Give 'clip-gradients' just "
+                f"'deepspeed' clips by the 2-norm only, and once. Give {name!r} just "
                 '`norm=`, and leave "gradient_clipping" out of the config.'
             )
         config["gradient_clipping"] = clip.norm

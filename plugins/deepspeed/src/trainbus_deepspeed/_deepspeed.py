@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,11 +34,21 @@ class DeepSpeed:
     """
 
     name = "deepspeed"
-    after = ("compile", "deepspeed ranks")
-    requires = ("optim", "deepspeed ranks")
+    after = ("trait:compiles", "trait:joins_ranks")
+    requires = ("trait:optimizes", "trait:joins_ranks")
     traits = tb.Traits(
-        accumulates_gradients=True, needs_fixed_window=True, skips_alike=True, standard_updates=True
-    )
+        accumulates_gradients=True,
+        holds_weights=True,
+        needs_fixed_window=True,
+        skips_alike=True,
+        standard_updates=True,
+        window_by_epoch=True,
+        # These count a forward pass's calls for its backward pass, which may follow an undo.
+        module_attributes=(
+            "applied_pre_backward_ref_cnt", "ds_grads_remaining", "ds_recompute_parameters",
+            "post_bwd_fn", "pre_bwd_fn",
+        ),
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -49,12 +60,11 @@ class DeepSpeed:
         shard: bool = True,
     ) -> None:
         self.config: dict[str, Any] = _config.read(config, stage)
-        try:
-            lockstep = tb.load_plugin("lockstep")
-        except tb.ConfigurationError as error:
+        if not (offers := list(metadata.entry_points(group="trainbus.ranks"))):
             raise tb.ConfigurationError(
                 "'deepspeed' has its ranks joined by the plugin package `distributed`. Install it."
-            ) from error
+            )
+        lockstep = offers[0].load()
         self._ranks = lockstep(processes, timeout=timeout, shard=shard, name="deepspeed ranks")
         self.companions: list[object] = [self._ranks]
         self._engine: Engine | None = None
@@ -183,18 +193,22 @@ class DeepSpeed:
                 "and weight decay still move it, unlike in one process. Freeze it before `fit`.",
                 stacklevel=2,
             )
-        if (applied := engine.step()) or _config.half_precision(self.config) == "fp16":
-            return applied
+        if engine.step():
+            return True
+        if _config.half_precision(self.config) == "fp16":
+            raise tb.SkipUpdate("the fp16 gradients overflowed")
         raise FloatingPointError(
             f"The gradient at step {trainer.progress.step} is not finite. DeepSpeed has left the "
             "weights as they were. Lower the learning rate, or check that batch."
         )
 
     @tb.provides
+    @tb.hookimpl(optionalhook=True)
     def optimizer_state(self) -> State:
         return {}  # The optimizer's state is in the engine's own files.
 
     @tb.provides
+    @tb.hookimpl(optionalhook=True)
     def load_optimizer_state(self) -> None:
         """Do nothing, because `unpack_state` has loaded the optimizer's state."""
 

@@ -239,7 +239,7 @@ class DDP(Strategy):
             with noting_step(trainer):
                 mean = self._mean_weight(trainer, posted())
             if not mean:
-                trainer.updates.skip("no batch of the window gave a loss")
+                trainer.updates.skip("no batch of the window gave a loss", keep_buffers=True)
             elif mean != assumed:
                 trainer.hook.rescale_gradients(optimizers, assumed / mean)
         return loss if self._local else super().window_loss(trainer, loss, optimizers)

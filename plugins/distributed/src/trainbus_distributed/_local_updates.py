@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus import inspection
-from trainbus_distributed import _reduction
+from trainbus.inspection import plugins_with
+from trainbus_distributed import _reduction, hookspecs
 
 
 def possible(trainer: tb.Trainer) -> bool:
@@ -23,7 +24,7 @@ def refuse(trainer: tb.Trainer, obstacle: str, remedy: str = "Use DDP") -> None:
 
 
 def check_setup(trainer: tb.Trainer) -> None:
-    if getattr(trainer.plugins.get("precision"), "mode", None) == "fp16":
+    if plugins_with(trainer, "scales_loss"):
         refuse(
             trainer, "under fp16 the ranks' loss scales would drift apart", 'Use Precision("bf16")'
         )
@@ -36,7 +37,7 @@ def check_setup(trainer: tb.Trainer) -> None:
 
 def ask(trainer: tb.Trainer) -> bool:
     """Return whether the coming update is local. A rank that disagreed would wait for ever."""
-    answers = trainer.all_gather(bool(trainer.hook.local_update()))
+    answers = trainer.all_gather(bool(hookspecs.of(trainer).local_update()))
     if len(set(answers)) > 1:
         raise tb.ConfigurationError(
             f"The ranks answer `local_update` differently, {answers}. Decide by what they share, "

@@ -41,7 +41,7 @@ class Lockstep(Strategy):
         name: The plugin's name in errors and checkpoints.
     """
 
-    after = ("compile",)
+    after = ("trait:compiles",)
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ def set_global_states(states: tuple[Any, ...]) -> None:
     torch.set_rng_state(states[2])
 
 
-class RandomStreams:
+class RankStreams:
     """Between fits a script may split its data at random again, and every rank must split alike."""
 
     def __init__(self) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,7 +66,9 @@ class StandIn:
             return None
 
         for entry in self._accepted or self._untried:
-            if ran(result := trainer.hook.stand_in(functools.partial(attempt, *entry))):
+            with trainer.remember(), trainer.updates.uncounted():
+                result = attempt(*entry)
+            if ran(result):
                 return result
         return None
 

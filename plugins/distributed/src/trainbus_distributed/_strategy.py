@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 import warnings
@@ -24,8 +25,9 @@ from trainbus_distributed import (
     _replicas,
     hookspecs,
 )
+from trainbus_distributed._collectives import Collectives
 from trainbus_distributed._messenger import Messenger
-from trainbus_distributed._random_streams import RandomStreams
+from trainbus_distributed._random_streams import RankStreams
 
 Wrapper = Generator[None, Any, Any]
 
@@ -41,7 +43,13 @@ class Strategy:
 
     name: str
     hookspecs: object = hookspecs
-    traits = tb.Traits(order_free=True, skips_alike=True, state_optional=True, state_per_rank=True)
+    traits = tb.Traits(
+        joins_ranks=True,
+        order_free=True,
+        skips_alike=True,
+        state_optional=True,
+        state_per_rank=True,
+    )
 
     def __init__(self, processes: int | None, timeout: float, shard: bool) -> None:
         kind = type(self).__name__
@@ -63,7 +71,7 @@ class Strategy:
         self._warned: bool = False
         self._train: tuple[object, Any] | None = None  # It pairs a loader with this rank's share.
         self._shard: _data_shards.Shard | None = None
-        self._streams: RandomStreams = RandomStreams()
+        self._streams: RankStreams = RankStreams()
         self._manual: bool = False
         self._counts: list[int] = []  # These are the ranks' numbers of batches in this window.
         self._common_batches: int = 0  # Any shorter window is equally long on every rank.
@@ -135,35 +143,11 @@ class Strategy:
         _reduction.copy_from_rank_zero(_local_updates.drifting(trainer, model))
         _replicas.share_buffers(trainer, model)
 
-    # These methods provide the trainer's collectives.
-
     @tb.provides
-    def ranks_barrier(self, trainer: tb.Trainer) -> None:
-        self._gather(trainer, "a barrier")
-
-    @tb.provides
-    def ranks_all_gather(self, trainer: tb.Trainer, value: Any) -> list[Any]:
-        return self._gather(trainer, "an all_gather", value)
-
-    @tb.provides
-    def ranks_broadcast(self, trainer: tb.Trainer, value: Any, source: int) -> Any:
+    def rank_group(self, trainer: tb.Trainer) -> Collectives:
         if self._messenger is None:
             trainer.hook.join_ranks()
-        if source not in range(trainer.world_size):
-            raise tb.ConfigurationError(f"There is no rank {source} among {trainer.world_size}.")
-        sent = value if trainer.rank == source else None
-        received = self._gather(trainer, f"a broadcast from rank {source}", sent)[source]
-        return value if trainer.rank == source else received
-
-    @tb.provides
-    def ranks_reduce(self, trainer: tb.Trainer, value: Any, op: str) -> Any:
-        is_tensor = isinstance(value, Tensor)
-        values = self._gather(trainer, f"a {op} over ranks", value.detach() if is_tensor else value)
-        if op in ("sum", "mean"):
-            return sum(values) / len(values) if op == "mean" else sum(values)
-        if is_tensor:
-            return torch.stack(values).amin(0) if op == "min" else torch.stack(values).amax(0)
-        return min(values) if op == "min" else max(values)
+        return Collectives(trainer, functools.partial(self._gather, trainer))
 
     @tb.provides
     def average_tensors(self, trainer: tb.Trainer, tensors: Iterable[Tensor]) -> None:

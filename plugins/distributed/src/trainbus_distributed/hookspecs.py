@@ -3,10 +3,12 @@
 # mypy: disable-error-code="empty-body"
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
 import trainbus as tb
+from trainbus.engine import Hooks
 
 
 @tb.hookspec(kind="action")
@@ -24,3 +26,15 @@ def average_tensors(tensors: Iterable[Tensor]) -> None:
 
     It makes one reduction for each type and device, so give it all the parameters at once.
     """
+
+
+if TYPE_CHECKING:
+
+    class Emitted(Hooks):
+        local_update = staticmethod(local_update)
+        average_tensors = staticmethod(average_tensors)
+
+
+def of(trainer: tb.Trainer) -> "Emitted":
+    """Return `trainer.hook`, with the types of these hooks."""
+    return cast("Emitted", trainer.hook)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus import options
-from trainbus.inspection import uncompiled
+from trainbus.inspection import plugins_with, uncompiled
 from trainbus_huggingface import _description, _recipe
 from trainbus_huggingface._models import base_of, head_of
 from trainbus_huggingface._tasks import CAUSAL, Task, task_of
@@ -108,8 +108,9 @@ class HuggingFace:
     _tokenizer_files: dict[str, Tensor] = attrs.field(init=False, factory=dict, repr=False)
 
     def fork(self) -> "HuggingFace":
+        """What a trial run prepares is undone with it, so the fit must not count on that."""
         scratch = attrs.evolve(self, metrics=copy.deepcopy(self.metrics))
-        scratch._prepared = self._prepared  # noqa: SLF001
+        scratch._prepared = weakref.WeakSet(self._prepared)  # noqa: SLF001
         return scratch
 
     def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str, optimizers: object) -> None:
@@ -122,10 +123,10 @@ class HuggingFace:
                 "HuggingFace(metrics=...) would do nothing, since you provide the evaluation "
                 "steps. Update and log the metrics there."
             )
-        if stage == "fit" and stage in own and "loss-weight" in trainer.plugins:
+        for name in plugins_with(trainer, "weighs_loss") if stage == "fit" and stage in own else ():
             raise tb.ConfigurationError(
-                "'huggingface' and 'loss-weight' would both weigh each batch. Remove LossWeight. "
-                "To count in your own way, give its function as `HuggingFace(loss_weight=...)`."
+                f"'huggingface' and {name!r} would both weigh each batch. Remove LossWeight. To "
+                "count in your own way, give its function as `HuggingFace(loss_weight=...)`."
             )
         if stage == "fit" and not trainer.is_fork:
             self._check_recipe_is_used(trainer, optimizers)

@@ -1,14 +1,10 @@
 """The search of Lightning's BatchSizeFinder. Each trial is a short run on a scratch trainer."""
 
 import contextlib
-import copy
-import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from trainbus_lightning import _checkpoints, _engine
 from trainbus_lightning._errors import refusal
@@ -116,21 +112,9 @@ def _run(session: Session, source: Source, steps: int) -> bool:
         return any(source.counts)
 
 
-@contextlib.contextmanager
-def _state_kept(session: Session) -> Iterator[None]:
-    """Put back all that a checkpoint would hold, from copies in host memory."""
-    module, datamodule = session.module, session.trainer.datamodule
-    owners = [module, *session.optimizers.raw, *_checkpoints.stateful_plugins(session).values()]
-    on_host = functools.partial(
-        session.library.get("core.module.apply_to_collection"),
-        dtype=torch.Tensor,
-        function=lambda tensor: tensor.detach().to("cpu", copy=True),
+def _state_kept(session: Session) -> contextlib.AbstractContextManager[object]:
+    plugins = _checkpoints.stateful_plugins(session).values()
+    others = [*plugins, *filter(None, [session.trainer.datamodule])]
+    return session.engine.remember(
+        session.module, session.optimizers.raw, *others, weights=True, deep=True
     )
-    with contextlib.ExitStack() as undo:
-        undo.callback(module.zero_grad)
-        for owner in owners + [datamodule] * (datamodule is not None):
-            undo.callback(owner.load_state_dict, copy.deepcopy(on_host(owner.state_dict())))
-        for part in module.modules():
-            if getattr(part, "update_called", None) is False:  # It is an empty torchmetrics object.
-                undo.callback(part.reset)
-        yield

@@ -36,6 +36,7 @@ class Evaluation:
 
     name = "lightning-evaluation"
     before = ("metrics",)
+    traits = tb.Traits(keeps_validation_writes=True)  # Lightning's later hooks may read them.
 
     _source: Source
 

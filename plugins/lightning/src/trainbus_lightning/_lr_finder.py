@@ -1,6 +1,5 @@
 """The search of Lightning's LearningRateFinder, carried out by trainbus's finder."""
 
-import sys
 import warnings
 from typing import Any
 
@@ -9,9 +8,9 @@ import attrs
 import trainbus as tb
 from trainbus_lightning import _optimizers
 from trainbus_lightning._errors import refusal
-from trainbus_lightning._library import plugin_named
 from trainbus_lightning._loading import TrainingView, load_training
 from trainbus_lightning._session import Session
+from trainbus_lrfind import lr_find
 
 
 @attrs.frozen
@@ -52,9 +51,7 @@ def search(session: Session, settings: dict[str, Any]) -> Curve | None:
         )
     with session.engine.preserve_random():
         load_training(session, reopen=True)
-        # A plugin may not import another, so `lr_find` is taken from the package of `auto-lr`.
-        package = sys.modules[plugin_named("auto-lr").__module__.partition(".")[0]]
-        sweep = package.lr_find(
+        sweep = lr_find(
             session.engine,
             module,
             TrainingView(session, session.sources["train"]),

@@ -250,9 +250,9 @@ class Training:
         )
 
     @tb.provides
-    def should_validate(self, epoch_done: bool) -> bool:
+    def should_validate(self, epoch_done: bool, last: bool) -> bool:
         session, due, self._validation_due = self._session, self._validation_due, False
-        if epoch_done or session.epoch_aborted or not (due or session.wants_to_stop()):
+        if epoch_done or last or session.epoch_aborted or not (due or session.wants_to_stop()):
             return False
         self._validated = session.validates_this_epoch()
         return self._validated

@@ -1,19 +1,20 @@
 """`lr_find`, which runs a sweep on a fork of the trainer."""
 
-import contextlib
+import copy
 import inspect
 import math
 import warnings
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 import trainbus as tb
 from trainbus import options
 from trainbus_lrfind import _rates
 from trainbus_lrfind._result import MODE, Sweep
-from trainbus_lrfind._snapshot import Snapshot, keep_loader, keep_plugins
 from trainbus_lrfind._sweeper import Sweeper
 
 FIELD_NAME = options.Rule(
@@ -74,12 +75,11 @@ def lr_find(
     )
     trial.hook.join_ranks()  # It chooses this rank's device, whose random state is kept below.
     shared = [p for name, p in trial.plugins.items() if p is trainer.plugins.get(name)]
-    with contextlib.ExitStack() as undo:
-        undo.callback(Snapshot([model, optimizers]).restore)
-        keep_plugins(shared, undo)
-        undo.enter_context(trial.preserve_random(train, *getattr(model, "modules", tuple)()))
+    stateful = [plugin for plugin in shared if hasattr(plugin, "state_dict")]
+    data, parts = _own_loader(train)
+    with trial.remember(model, [optimizers], *stateful, *parts, weights=True, deep=True):
         try:
-            trial.fit(model, keep_loader(train, undo), optimizers=optimizers)
+            trial.fit(model, data, optimizers=optimizers)
         except FloatingPointError:  # A plugin that skips non-finite updates has given up.
             sweeper.ended = "non-finite"
     curve = sweeper.curve
@@ -89,6 +89,17 @@ def lr_find(
     if update_attr:
         _rates.write(fields, sweep.suggestion())
     return sweep
+
+
+def _own_loader(loader: Any) -> tuple[Any, list[object]]:
+    """Return a loader with the same batches, and the objects that reading it may change."""
+    parts = [getattr(loader, name, None) for name in ("dataset", "sampler", "batch_sampler")]
+    if not isinstance(loader, DataLoader):
+        return loader, [part for part in (*parts, loader) if part is not None]
+    own = copy.copy(loader)  # It starts its own workers, and has its own position in the data.
+    own._iterator = None  # noqa: SLF001
+    drawing = SimpleNamespace(generator=loader.generator, collate_fn=loader.collate_fn)
+    return own, [drawing, *(part for part in parts if part is not None)]
 
 
 def rates(

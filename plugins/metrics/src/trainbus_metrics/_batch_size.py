@@ -1,11 +1,10 @@
 """How many samples a batch holds."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
+from trainbus import nested
 from trainbus_metrics._series import metric_error
 
 
@@ -13,28 +12,21 @@ def sizes_in(batch: Any) -> set[int]:
     """Return the candidates: the arrays' first dimensions, and the lengths of plain lists."""
     arrays: set[int] = set()
     lists: set[int] = set()
-    _collect(batch, arrays, lists)
+    for part in nested.leaves(batch, _has_a_size):
+        if isinstance(shape := getattr(part, "shape", None), tuple):
+            (arrays if shape else lists).add(shape[0] if shape else 1)
+        elif hasattr(part, "batch_sizes"):  # A PackedSequence's tensors run over time steps.
+            arrays.add(int(part.batch_sizes[0]))
+        elif isinstance(part, (str, Number, list, tuple)):
+            lists.add(len(part) if isinstance(part, (list, tuple)) else 1)
     return arrays | (lists - {1}) or lists
 
 
-def _collect(part: Any, arrays: set[int], lists: set[int]) -> None:
-    shape = getattr(part, "shape", None)
-    if isinstance(shape, tuple):
-        (arrays if shape else lists).add(shape[0] if shape else 1)
-    elif isinstance(part, (str, Number)):
-        lists.add(1)
-    elif hasattr(part, "batch_sizes"):  # A PackedSequence's tensors run over time steps.
-        arrays.add(int(part.batch_sizes[0]))
-    elif isinstance(part, (list, tuple, Mapping)):
-        items = part.values() if isinstance(part, Mapping) else part
-        if items is part and part and all(isinstance(item, (str, Number)) for item in part):
-            lists.add(len(part))
-        else:
-            for item in items:
-                _collect(item, arrays, lists)
-    elif dataclasses.is_dataclass(part):
-        for field in dataclasses.fields(part):
-            _collect(getattr(part, field.name, None), arrays, lists)
+def _has_a_size(part: Any) -> bool:
+    if isinstance(getattr(part, "shape", None), tuple) or hasattr(part, "batch_sizes"):
+        return True
+    listed = isinstance(part, (list, tuple)) and len(part) > 0
+    return listed and all(isinstance(item, (str, Number)) for item in part)
 
 
 def unknown_size(name: str, sizes: set[int]) -> Exception:

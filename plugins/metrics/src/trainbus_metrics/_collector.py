@@ -251,26 +251,11 @@ class Metrics:
         self.step_done(trainer)
         return result
 
-    @tb.hookimpl(wrapper=True)
-    def replay_closure(self) -> Wrapper:
-        with _torchmetrics.preserved([*self._attached().values(), *self._in_training()]):
-            return (yield)
-
     def before_attempt(self) -> Callable[[], None]:
-        metrics = [*self._attached().values(), *self._in_training()]
-        states = [(metric, _torchmetrics.snapshot(metric)) for metric in metrics]
-
-        def undo() -> None:
-            for metric, state in states:
-                _torchmetrics.restore(metric, state)
-
-        return undo
-
-    @tb.hookimpl(wrapper=True)
-    def stand_in(self) -> Wrapper:
-        logged = [m for scope in self._store.logged_metrics.values() for m in scope.values()]
-        with _torchmetrics.preserved([*self._attached().values(), *logged]):
-            return (yield)
+        stores = (self._training, self._store)
+        logged = [m for s in stores for scope in s.logged_metrics.values() for m in scope.values()]
+        distinct = {id(metric): metric for metric in (*self._attached().values(), *logged)}
+        return _torchmetrics.remember(list(distinct.values()))
 
     @tb.hookimpl(wrapper=True)
     def teardown(self, trainer: tb.Trainer) -> Wrapper:

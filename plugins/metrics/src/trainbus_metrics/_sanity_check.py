@@ -11,13 +11,14 @@ from torch.utils.data import DataLoader
 
 import trainbus as tb
 from trainbus import options
+from trainbus.inspection import plugins_with
 
 
 @attrs.define(eq=False)
 class SanityCheck:
     """Runs a few validation batches in a scratch trainer before the first training batch.
 
-    Nothing is logged, and the random streams and the model's saved state are put back.
+    Nothing is logged, and the random streams and the model's state are put back.
 
     Args:
         batches: How many batches to take from each validation loader.
@@ -36,9 +37,9 @@ class SanityCheck:
         if not loaders:
             trainer.notify("There is no sanity check, since this fit does not validate.")
             return
-        if "deepspeed" in trainer.plugins:
+        for name in plugins_with(trainer, "holds_weights"):
             raise tb.ConfigurationError(
-                "'sanity-check' needs a scratch trainer, which 'deepspeed' does not allow. Remove "
+                f"'sanity-check' needs a scratch trainer, which {name!r} does not allow. Remove "
                 "it, and try the script with fast_dev_run=True."
             )
         if any(isinstance(loader, Iterator) for loader in loaders.values()):
@@ -46,28 +47,19 @@ class SanityCheck:
                 "'sanity-check' would use up batches of the validation data, which is an iterator. "
                 "Give a DataLoader or a list."
             )
-        extra = [
-            (module, copy.deepcopy(module.get_extra_state()))
-            for module in model.modules()
-            if type(module).set_extra_state is not nn.Module.set_extra_state
-        ]
         count = min(self.batches, trainer.limit_val_batches or self.batches)
         try:
-            with trainer.preserve_random(*loaders.values()):
+            with trainer.remember(), trainer.updates.uncounted():
                 data: Any = {name: _first(loader, count) for name, loader in loaders.items()}
-                scratch = trainer.fork()
-                trainer.hook.stand_in(lambda: scratch.validate(model, data.get(None, data)))
+                trainer.fork().validate(model, data.get(None, data))
         except Exception as error:
             error.add_note("trainbus: this happened in the sanity check, before any training.")
             raise
-        finally:
-            for module, state in extra:
-                module.set_extra_state(state)
 
 
 def _first(loader: Any, count: int) -> Iterator[Any]:
     """Return the first batches as an iterator, which no strategy shares out a second time."""
     if isinstance(loader, DataLoader):
         loader = copy.copy(loader)  # The original's persistent workers must start in their turn.
-        vars(loader)["_iterator"] = None
+        loader._iterator = None  # noqa: SLF001
     return iter(list(itertools.islice(loader, count)))

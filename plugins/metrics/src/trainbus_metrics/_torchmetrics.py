@@ -8,7 +8,7 @@ reductions, so this file, and only this one, uses the private ones.
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -56,16 +56,26 @@ def restore(metric: Any, state: State) -> None:
         part._update_count, part._computed = saved["count"], None
 
 
-@contextlib.contextmanager
-def preserved(metrics: Sequence[Any]) -> Iterator[None]:
-    """Undo whatever the block does to the metrics."""
+def remember(metrics: Sequence[Any]) -> Callable[[], None]:
+    """Return a function that puts the metrics back as they are now."""
     saved = [(metric, snapshot(metric), metric._forward_cache) for metric in metrics]
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for metric, state, cached in saved:
             restore(metric, state)
             metric._forward_cache = cached
+
+    return undo
+
+
+@contextlib.contextmanager
+def preserved(metrics: Sequence[Any]) -> Iterator[None]:
+    """Undo whatever the block does to the metrics."""
+    undo = remember(metrics)
+    try:
+        yield
+    finally:
+        undo()
 
 
 def compute(metric: Any, states: Sequence[State]) -> Any:

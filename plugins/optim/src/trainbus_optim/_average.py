@@ -48,7 +48,9 @@ class WeightAverage:
         name: The name under which the state is saved.
     """
 
-    after = ("optim",)  # The average replaces whatever an optimizer's eval mode put in place.
+    after = (
+        "trait:optimizes",
+    )  # The average replaces whatever an optimizer's eval mode put in place.
     traits = tb.Traits(unique="Both supply the weights to evaluate. Keep one.", skips_alike=True)
 
     decay: float = attrs.field(default=0.999, validator=options.number(least=0, below=1))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import trainbus as tb
 from trainbus.inspection import parameters_of
+from trainbus_optim import hookspecs
 from trainbus_optim._device_weights import UnreadWeights, gradients_only_if
 from trainbus_optim._output import checked_weight, copied, read_output
 
@@ -40,7 +41,7 @@ class Closure:
         self.output: Mapping[str, Any] = {}
         """What the latest batch gave on its first evaluation."""
         self.defers_weights = False
-        self._trainer, self._hook, self._updates = trainer, trainer.hook, trainer.updates
+        self._trainer, self._hook, self._updates = trainer, hookspecs.of(trainer), trainer.updates
         self._optimizer_idx, self._on_skip = optimizer_idx, on_skip
         self._optimizers = [trainer.optimizers[index] for index in indices]
         self.reset()
@@ -135,7 +136,7 @@ class Closure:
     def _divide_by(self, divisor: float) -> None:
         """Make `divisor` what all of the window's losses are divided by, the earlier ones too."""
         if not divisor:
-            self._updates.skip("no batch of the window gave a loss")
+            self._updates.skip("no batch of the window gave a loss", keep_buffers=True)
             return
         if self._weight and divisor != self._divisor:
             self._hook.rescale_gradients(self._optimizers, self._divisor / divisor)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from trainbus.inspection import local_shard
+from trainbus.weights import checksums
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_CHUNK = 2**24  # A checksum needs eight bytes of scratch memory for each element.
+_CHUNK = 2**24  # No more than so many elements are converted at once.
 
 
 class Fingerprint:
@@ -35,9 +36,7 @@ class Fingerprint:
 
 
 def _checksum(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Add up the values' bits as integers, which is exact. The running sums make order count."""
     values = local_shard(tensor.detach())
     values = torch.view_as_real(values) if values.is_complex() else values
-    bits = torch.int32 if dtype.itemsize == 4 else torch.int16
-    chunks = values.reshape(-1).split(_CHUNK)
-    return torch.stack([c.to(dtype).view(bits).cumsum(0, dtype=torch.int64).sum() for c in chunks])
+    chunks = (chunk.to(dtype) for chunk in values.reshape(-1).split(_CHUNK))
+    return torch.cat(list(checksums(chunks)))

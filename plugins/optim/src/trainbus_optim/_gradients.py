@@ -1,5 +1,6 @@
 """Plugins that act on an update's true gradients."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -27,6 +28,7 @@ class ClipGradients:
 
     name: ClassVar[str] = "clip-gradients"
     traits = tb.Traits(
+        clips=True,
         skips_alike=True,
         unique="The result would depend on their order. Use one, as in "
         "ClipGradients(norm=..., value=...).",
@@ -74,7 +76,7 @@ class SkipNonFinite:
 
     name: ClassVar[str] = "skip-non-finite"
     # Clipping by value would hide an infinite gradient, and loss scaling must see its overflows.
-    after: ClassVar[tuple[str, ...]] = ("precision",)
+    after: ClassVar[tuple[str, ...]] = ("trait:scales_loss",)
 
     patience: int = attrs.field(default=100, validator=options.count())
 
@@ -117,7 +119,8 @@ class SkipNonFinite:
         raise tb.SkipUpdate("the loss or a gradient is not finite")
 
     def before_attempt(self) -> Callable[[], None]:
-        return self._finite_losses.clear
+        losses = self._finite_losses
+        return functools.partial(losses.__delitem__, slice(len(losses), None))
 
     def after_optimizer_step(self) -> None:
         self._finite_losses.clear()

@@ -26,8 +26,8 @@ class LossWeight:
     name: ClassVar[str] = "loss-weight"
     requires = ("optim",)
     # A strategy's wrapper of the step must see the weight, so this plugin's is inside it.
-    after = ("ddp", "zero", "fsdp", "deepspeed ranks", "lockstep", "precision")
-    traits = tb.Traits(unique="A batch has one weight. Keep one.")
+    after = ("trait:joins_ranks", "trait:autocasts")
+    traits = tb.Traits(weighs_loss=True, unique="A batch has one weight. Keep one.")
 
     count: Callable[[Any], Any] = attrs.field(
         validator=options.Rule(callable, "a function that takes a batch")

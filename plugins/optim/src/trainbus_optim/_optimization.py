@@ -1,7 +1,8 @@
 """The `optim` plugin."""
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -12,11 +13,18 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import options
-from trainbus.inspection import gradients_of, is_automatic, parameters_of, user_controls_gradients
-from trainbus_optim import hookspecs
+from trainbus.inspection import (
+    gradients_of,
+    is_automatic,
+    parameters_of,
+    plugins_with,
+    user_controls_gradients,
+)
+from trainbus_optim import _passes, hookspecs
 from trainbus_optim._closure import Closure
 from trainbus_optim._finite import CHECK_AT, LossCheck, failure
 from trainbus_optim._lockstep import LockstepClosure
+from trainbus_optim._loss_terms import check_loss_terms, with_loss_terms
 from trainbus_optim._modes import evaluating, with_modes
 from trainbus_optim._output import copied
 from trainbus_optim._schedulers import Stepper, check_schedules
@@ -34,7 +42,7 @@ class Optimization:
     """
 
     name: ClassVar[str] = "optim"
-    traits = tb.Traits(skips_alike=True)
+    traits = tb.Traits(optimizes=True, order_free=True, skips_alike=True)
     hookspecs: ClassVar[object] = hookspecs
 
     check_finite: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
@@ -53,13 +61,18 @@ class Optimization:
         # A scratch run, such as a sweep of learning rates, may well be meant to diverge.
         return Optimization(check_finite=False)
 
+    @tb.hookimpl(trylast=True)  # A plugin's own refusal says more.
+    def setup(self, trainer: tb.Trainer, model: Any, stage: str) -> None:
+        if stage == "fit":
+            _passes.check_passes(trainer)
+            if trainer.listeners("loss_terms"):
+                check_loss_terms(model)
+
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         step = trainer.provider("training_step")
         self._automatic = is_automatic(model)
         self._separate = step is not None and "optimizer_idx" in step.arguments
-        self._engine_accumulates = any(
-            tb.Traits.of(plugin).accumulates_gradients for plugin in trainer.plugins.values()
-        )
+        self._engine_accumulates = bool(plugins_with(trainer, "accumulates_gradients"))
         kind = LockstepClosure if trainer.provider("window_passes") else Closure
         indices = tuple(range(len(trainer.optimizers)))
         if self._separate:
@@ -101,6 +114,19 @@ class Optimization:
         output = _step(trainer, closure)
         return self._other_optimizers(trainer, output) if self._separate else output
 
+    @tb.only_for("cut_window", "retry_window")
+    @tb.provides(default=True)
+    def train_in_passes(self, trainer: tb.Trainer, train: _passes.Train) -> list[_passes.Output]:
+        return _passes.train_in_passes(trainer, train, self._forget_outputs)
+
+    @tb.only_for("loss_terms")
+    @tb.hookimpl(wrapper=True, trylast=True)  # As the innermost wrapper it is under autocast.
+    def training_step(
+        self, trainer: tb.Trainer, batch: Any, batch_idx: int, optimizer_idx: int | None
+    ) -> Generator[None, Any, Any]:
+        check_loss_terms(trainer.model)  # The listener may have been attached in mid-run.
+        return with_loss_terms(trainer, (yield), batch, batch_idx, optimizer_idx)
+
     @tb.provides(default=True)
     def train_empty_window(self, trainer: tb.Trainer) -> None:
         for closure in self._closures:
@@ -135,14 +161,11 @@ class Optimization:
             self._losses.kept.append((loss.data.clone(), at.step, at.epoch, at.batch_idx))
 
     def before_attempt(self) -> Callable[[], None]:
-        kept, count = self._losses.kept, len(self._losses.kept)
+        return functools.partial(self._losses.kept.__delitem__, slice(len(self._losses.kept), None))
 
-        def undo() -> None:
-            del kept[count:]
-            for closure in self._closures:
-                closure.output = {}  # A backward pass that was cut short has left its graph there.
-
-        return undo
+    def _forget_outputs(self) -> None:
+        for closure in self._closures:
+            closure.output = {}  # A backward pass that was cut short has left its graph there.
 
     def after_rewind(self, trainer: tb.Trainer) -> None:
         self._losses.kept.clear()  # The updates that they led to are undone.
@@ -167,18 +190,24 @@ class Optimization:
         return evaluating(self._switched) if self._switched else None
 
     def epoch_end(self, trainer: tb.Trainer) -> None:
+        self._check_finite(trainer, buffers=False)
+
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        self._check_finite(trainer, buffers=True)
+
+    def _check_finite(self, trainer: tb.Trainer, *, buffers: bool) -> None:
         """Check the losses and the weights. All ranks fail together, even if one shard is bad."""
         if self._weights is None:
             return
         try:
             self._losses.check(trainer)
-            message = (fault := self._weights.fault(trainer)) and str(failure(fault))
+            message = (fault := self._weights.fault(trainer, buffers=buffers)) and str(
+                failure(fault)
+            )
         except FloatingPointError as error:
             message = str(error)
         if first := next(filter(None, trainer.all_gather(message)), None):
             raise FloatingPointError(first)
-
-    fit_end = epoch_end
 
     def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
         # The weights that the user is left with are the ones meant for use.
@@ -234,7 +263,7 @@ def _step_whole_window(trainer: tb.Trainer, closure: Closure) -> Mapping[str, An
 def _uses_fp16(trainer: tb.Trainer) -> bool:
     """Return whether a batch's share of its window must be bounded, so as not to overflow."""
     parameters = parameters_of(trainer.optimizers)
-    scaled = getattr(trainer.plugins.get("precision"), "mode", None) == "fp16"
+    scaled = bool(plugins_with(trainer, "scales_loss"))
     return scaled or any(parameter.dtype is torch.float16 for parameter in parameters)
 
 

@@ -1,13 +1,49 @@
-"""The hooks that automatic optimization adds, for strategies that hold or share gradients."""
+"""The hooks that automatic optimization adds."""
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
+from trainbus.engine import Hooks
+
+
+@tb.hookspec(tier="everyday")
+def loss_terms(
+    batch: Any, batch_idx: int, optimizer_idx: int | None, output: Mapping[str, Any]
+) -> Tensor | None:
+    """Return a scalar to add to the training step's loss, or None.
+
+    Use it for a regularizer or a distillation loss. It runs right after the step, under the same
+    autocast, and the sum is weighted with its batch. It needs automatic optimization.
+
+    - `batch`, `batch_idx`, `optimizer_idx`: what `training_step` was given.
+    - `output`: what `training_step` returned, as a mapping, with its graph and without any term.
+    """
+
+
+@tb.hookspec(kind="action")
+def cut_window(batches: Sequence[Any]) -> Sequence[Any] | None:
+    """Return the `trainbus.Pass`es in which to train these batches, or None to leave them.
+
+    If this hook or `retry_window` is provided, every batch of a window has its `batch_start` first,
+    then `train_batch` is emitted for each pass, and then every batch has its `batch_end`. There a
+    batch that was cut has only the mean "loss" of the passes that had its rows, and a
+    "loss_weight". The counters still count the loader's batches.
+    """
+
+
+@tb.hookspec(kind="action")
+def retry_window(error: Exception) -> bool:
+    """Return whether to undo a window that `error` has cut short, and to cut and train it again.
+
+    The gradients, buffers, random streams, counters, logged values and metrics are put back. It is
+    not asked once the weights have changed. It needs automatic optimization and one process.
+    """
 
 
 @tb.hookspec(kind="action", tier="engine")
@@ -47,3 +83,21 @@ def align_pass(
 @tb.hookspec(kind="action", tier="engine")
 def rescale_gradients(optimizers: Sequence[Optimizer], factor: float) -> None:
     """Multiply the gradients that the window has accumulated so far by `factor`."""
+
+
+if TYPE_CHECKING:
+
+    class Emitted(Hooks):
+        loss_terms = Hooks.event(loss_terms)
+        cut_window = staticmethod(cut_window)
+        retry_window = staticmethod(retry_window)
+        window_weight = staticmethod(window_weight)
+        window_loss = staticmethod(window_loss)
+        window_passes = staticmethod(window_passes)
+        align_pass = staticmethod(align_pass)
+        rescale_gradients = staticmethod(rescale_gradients)
+
+
+def of(trainer: tb.Trainer) -> "Emitted":
+    """Return `trainer.hook`, with the types of these hooks."""
+    return cast("Emitted", trainer.hook)

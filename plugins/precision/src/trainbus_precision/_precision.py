@@ -40,7 +40,6 @@ class Precision:
     """
 
     name: ClassVar[str] = "precision"
-    traits = tb.Traits(skips_alike=True)
 
     mode: str = attrs.field(validator=_MODE)
     init_scale: float = attrs.field(default=2.0**16, kw_only=True, validator=_SCALE)
@@ -50,6 +49,11 @@ class Precision:
     _scaling: Scaling | None = attrs.field(default=None, init=False, repr=False)
     _manual: bool = attrs.field(default=False, init=False, repr=False)
     _keep_unscaled: bool = attrs.field(default=False, init=False, repr=False)
+
+    @property
+    def traits(self) -> tb.Traits:
+        scaled = getattr(self, "mode", None) == "fp16"  # A listing reads this with no `__init__`.
+        return tb.Traits(autocasts=True, scales_loss=scaled, skips_alike=True)
 
     def fork(self) -> "Precision":
         copy = attrs.evolve(self)
@@ -122,12 +126,6 @@ class Precision:
             with self._scaling.scaled_only_inside(parameters):
                 return (yield)
 
-    @tb.hookimpl(wrapper=True)
-    def replay_closure(self) -> Wrapper:
-        if self._scaling is not None:
-            raise _replay_error("The optimizer")
-        return (yield)
-
     @tb.provides
     def scale_loss(self, loss: Tensor) -> Tensor:
         # A loss that is itself in half precision would overflow at the usual scale.
@@ -141,6 +139,8 @@ class Precision:
         scaling = self._scaling
         if scaling is None or optimizer is not optimizers[0]:
             return
+        if trainer.updates.replaying:
+            raise _replay_error("The optimizer")
         if scaling.unscale(optimizers, unscaled_already=self._keep_unscaled):
             return
         if scaling.scaler.get_scale() <= _LEAST_SCALE:
@@ -162,7 +162,9 @@ class Precision:
                 return
             plugin = trainer.plugins.get(wrapper.plugin)
             declared = getattr(plugin, "before", ())
-            ordered = isinstance(declared, Container) and self.name in declared
+            ordered = isinstance(declared, Container) and (
+                self.name in declared or "trait:autocasts" in declared
+            )
             meant = ordered or wrapper.traits.order_free or wrapper.options.get("tryfirst")
             if plugin is not None and not meant:
                 warnings.warn(

@@ -9,6 +9,7 @@ import torch
 
 import trainbus as tb
 from trainbus import options
+from trainbus_report import hookspecs
 from trainbus_report._rows import writes
 
 _CHANNELS = (1, 3, 4)
@@ -34,7 +35,7 @@ def log_media(trainer: tb.Trainer, name: str, value: Any) -> None:
         )
         return
     media = value if isinstance(value, str) else _pixels(name, value)
-    trainer.hook.media_ready(name, media, trainer.progress.step)
+    hookspecs.of(trainer).media_ready(name, media, trainer.progress.step)
 
 
 def _pixels(name: str, value: Any) -> Any:

@@ -116,7 +116,7 @@ class Progress:
     def _show_results(self, trainer: tb.Trainer, values: Mapping[str, float]) -> None:
         places = [
             (f"{label}:", _shortened(place))
-            for locations in trainer.hook.output_locations()
+            for locations in hookspecs.of(trainer).output_locations()
             for label, place in locations.items()
         ]
         for line in (
@@ -166,7 +166,8 @@ def _summary(trainer: tb.Trainer, model: nn.Module) -> str:
     if in_eval_mode := sum(not module.training for module in model.modules()):
         parts.append(f"{in_eval_mode} submodules in eval mode")
     ranks = f" x {trainer.world_size} ranks" if trainer.world_size > 1 else ""
+    listed = (name for name, each in trainer.plugins.items() if not tb.Traits.of(each).essential)
     return (
         f"{type(model).__name__}: {', '.join(parts)}, on {trainer.device}{ranks}. "
-        f"Plugins: {', '.join(trainer.plugins)}."
+        f"Plugins: {', '.join(listed)}."
     )

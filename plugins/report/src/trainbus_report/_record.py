@@ -188,7 +188,7 @@ class RunRecord:
         if start["status"] == "failed":
             text = f"{type(error).__name__}: {error}"
             start["error"] = without_credentials(text, beside=raw_settings(trainer))
-        for locations in trainer.hook.output_locations():
+        for locations in hookspecs.of(trainer).output_locations():
             record["outputs"] |= without_credentials(plain(locations))
         self._write(trainer, durable=True)
 

@@ -18,6 +18,7 @@ import trainbus as tb
 from trainbus import settings
 from trainbus.inspection import is_at_limit
 from trainbus.storage import URL
+from trainbus_report import hookspecs
 
 _LIMITS = ("max_epochs", "max_steps", "validate_every", "limit_train_batches", "limit_val_batches")
 _SHOWN_AS_TEXT = (os.PathLike, URL, torch.dtype, torch.device, datetime.timedelta, datetime.date)
@@ -32,14 +33,18 @@ def settings_of(trainer: tb.Trainer) -> dict[str, Any]:
 def raw_settings(trainer: tb.Trainer) -> dict[str, Any]:
     """Return the settings with their credentials, so that copies of those can be recognized."""
     given = settings.hyperparameters_of(trainer.model)
-    for extra in trainer.hook.extra_hyperparameters():
+    for extra in hookspecs.of(trainer).extra_hyperparameters():
         given |= extra
     return {
         "hyperparameters": {
             str(name): plain(value) for name, value in given.items() if str(name)[:1] != "_"
         },
         "limits": {name: plain(getattr(trainer, name)) for name in _LIMITS},
-        "plugins": {name: _options_of(plugin) for name, plugin in trainer.plugins.items()},
+        "plugins": {
+            name: _options_of(plugin)
+            for name, plugin in trainer.plugins.items()
+            if not tb.Traits.of(plugin).essential
+        },
         "seed": torch.initial_seed(),
     }
 

@@ -11,6 +11,7 @@ from typing import Any
 import trainbus as tb
 from trainbus import options
 from trainbus.settings import without_credentials
+from trainbus_report import hookspecs
 from trainbus_report._outbox import Outbox, Point
 from trainbus_report._rows import Row, RowWriter, writes
 from trainbus_report._settings import flat_settings, settings_of, status_of
@@ -151,7 +152,7 @@ def _checkpoints(trainer: tb.Trainer) -> dict[str, str]:
     """Return the local files by "best" and "latest". One at a URL is in a store already."""
     return {
         label.removesuffix(" checkpoint"): str(location)
-        for locations in trainer.hook.output_locations()
+        for locations in hookspecs.of(trainer).output_locations()
         for label, location in locations.items()
         if label.endswith(" checkpoint") and isinstance(location, Path)
     }

@@ -3,9 +3,10 @@
 # mypy: disable-error-code="empty-body"
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import trainbus as tb
+from trainbus.engine import Hooks
 
 
 @tb.hookspec
@@ -24,3 +25,16 @@ def output_locations() -> Mapping[str, object] | None:
 @tb.hookspec
 def media_ready(name: str, media: Any, step: int) -> None:
     """`log_media` was called. `media` is a string, or a numpy image of height by width by RGB."""
+
+
+if TYPE_CHECKING:
+
+    class Emitted(Hooks):
+        extra_hyperparameters = Hooks.event(extra_hyperparameters)
+        output_locations = Hooks.event(output_locations)
+        media_ready = Hooks.event(media_ready)
+
+
+def of(trainer: tb.Trainer) -> "Emitted":
+    """Return `trainer.hook`, with the types of these hooks."""
+    return cast("Emitted", trainer.hook)

@@ -11,6 +11,7 @@ DATA, LOOP = ("data", "waiting for batches"), ("core", "the loop")
 
 # Batches are fetched just before these hooks, and in an evaluation also before `transfer_batch`.
 _AFTER_FETCH = frozenset({"window_size", "should_run_window", "eval_loader_end"})
+_LOOPS = frozenset({"validate_in_fit"})  # Such a hook runs a loop, which fetches batches.
 
 
 class Clock:
@@ -25,7 +26,8 @@ class Clock:
 
     def enter(self, key: Key, *, evaluating: bool, counts: bool = True) -> None:
         fetched = key[1] in _AFTER_FETCH or (evaluating and key[1] == "transfer_batch")
-        self._add_elapsed(self._running[-1] if self._running else DATA if fetched else LOOP)
+        in_a_call = self._running and self._running[-1][1] not in _LOOPS
+        self._add_elapsed(self._running[-1] if in_a_call else DATA if fetched else LOOP)
         self._running.append(key)
         self.calls[key] += counts
 

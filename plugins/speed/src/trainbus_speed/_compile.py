@@ -37,7 +37,7 @@ class Compile:
     """
 
     name = "compile"
-    traits = tb.Traits(unique=True)
+    traits = tb.Traits(compiles=True, unique=True)
 
     def __init__(self, *, evaluation: bool = False, **options: Any) -> None:
         known = sorted(set(inspect.signature(torch.compile).parameters) - {"model"})

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 import trainbus as tb
-from trainbus.inspection import is_sharded
+from trainbus.inspection import is_sharded, plugins_with
 
 Group = dict[str, Any]
 
@@ -32,10 +32,10 @@ class FusedOptimizer:
         return FusedOptimizer()
 
     def setup(self, trainer: tb.Trainer) -> None:
-        if "deepspeed" in trainer.plugins:
+        for name in plugins_with(trainer, "holds_weights"):
             raise tb.ConfigurationError(
-                "'fused-optimizer' must see the gradients, but 'deepspeed' keeps them in buffers "
-                "of its own. Remove it, and name the optimizer in the DeepSpeed config."
+                f"'fused-optimizer' must see the gradients, but {name!r} keeps them in buffers "
+                "of its own. Remove it, and name the optimizer in that engine's config."
             )
 
     def fit_start(self, trainer: tb.Trainer) -> None:

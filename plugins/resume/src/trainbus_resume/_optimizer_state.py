@@ -8,30 +8,33 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from trainbus._bus.bus import Bus
-from trainbus._errors import ConfigurationError
+import trainbus as tb
 from trainbus.inspection import is_sharded
 from trainbus.weights import parameter_names, plain_name
+from trainbus_resume import hookspecs
 
 
-def describe(optimizer: Optimizer, model: nn.Module, bus: Bus) -> dict[str, Any]:
-    entry = {"type": type(optimizer).__name__, "state": bus.hook.optimizer_state(optimizer)}
+def describe(optimizer: Optimizer, model: nn.Module, trainer: tb.Trainer) -> dict[str, Any]:
+    entry = {
+        "type": type(optimizer).__name__,
+        "state": hookspecs.of(trainer).optimizer_state(optimizer),
+    }
     names = parameter_names(model, optimizer.param_groups)
     # An engine that keeps the optimizer's state also keeps the master copies in its groups.
-    own_state = getattr(bus.provider("optimizer_state"), "plugin", "core") == "core"
+    own_state = getattr(trainer.provider("optimizer_state"), "plugin", None) == "resume"
     outside = _outside(optimizer.param_groups, names) if own_state else {}
     return entry | {"names": names, "outside": {k: v.detach() for k, v in outside.items()}}
 
 
 def saved_groups(optimizer: Optimizer, model: nn.Module, entry: Mapping[str, Any]) -> list[Any]:
     """Return the optimizer's groups, with those that training added as they were at the save."""
-    names, groups = entry.get("names"), list(optimizer.param_groups)
+    names, groups = entry["names"], list(optimizer.param_groups)
     if names is None or "param_groups" not in entry["state"]:
         return groups
     own = {plain_name(name): parameter for name, parameter in model.named_parameters()}
     for added in names[len(groups) :]:
         if missing := [name for name in added if name not in own]:
-            raise ConfigurationError(
+            raise tb.ConfigurationError(
                 f"Training added a group with {missing[0]} to the {entry['type']}, and this model "
                 "has no such parameter. Make it part of the model from the start."
             )
@@ -48,28 +51,28 @@ def matched(
     live = parameter_names(model, held)
     sizes = [len(group["params"]) for group in state.get("param_groups", held)]
     if sizes != list(map(len, live)):
-        raise ConfigurationError(
+        raise tb.ConfigurationError(
             f"The saved {kind} has parameter groups of the sizes {sizes}, but this run's has "
             f"{list(map(len, live))}. Build the same groups, or load the weights alone."
         )
     for name, parameter in _outside(held, live).items():
-        if (value := entry.get("outside", {}).get(name, parameter)).shape != parameter.shape:
-            raise ConfigurationError(
+        if (value := entry["outside"].get(name, parameter)).shape != parameter.shape:
+            raise tb.ConfigurationError(
                 f"The saved {kind} holds a parameter outside the model of the shape "
                 f"{tuple(value.shape)}, where this run's has {tuple(parameter.shape)}. Give it the "
                 "same parameters, in the same order."
             )
-    saved = entry.get("names", live)  # A state of the first release has no names.
+    saved = entry["names"] or live
     if saved == live:
         return state  # type: ignore[no-any-return]
     for number, (was, now) in enumerate(zip(saved, live, strict=False)):
         if strangers := sorted(set(now) - set(was)):
-            raise ConfigurationError(
+            raise tb.ConfigurationError(
                 f"Group {number} of this run's {kind} holds {strangers[0]}, and the saved group "
                 "does not. Build the same groups, in the same order, or load the weights alone."
             )
     if state.keys() != {"state", "param_groups"} or isinstance(optimizer, LBFGS):
-        raise ConfigurationError(
+        raise tb.ConfigurationError(
             f"This run's {kind} has its parameters in another order than the saved one, and its "
             "state cannot be reordered. Give them in the same order, or load the weights alone."
         )
@@ -81,17 +84,21 @@ def matched(
     return {**state, "param_groups": groups}
 
 
-def load(optimizer: Optimizer, model: nn.Module, bus: Bus, entry: Mapping[str, Any]) -> None:
+def load(
+    optimizer: Optimizer, model: nn.Module, trainer: tb.Trainer, entry: Mapping[str, Any]
+) -> None:
     groups = saved_groups(optimizer, model, entry)
     keep_groups(optimizer, len(groups))
     for group in groups[len(optimizer.param_groups) :]:
         optimizer.add_param_group(group)
     # An optimizer keeps the tensors and lists that it is given, and goes on to change them.
-    bus.hook.load_optimizer_state(optimizer, copy.deepcopy(matched(optimizer, model, entry)))
+    hookspecs.of(trainer).load_optimizer_state(
+        optimizer, copy.deepcopy(matched(optimizer, model, entry))
+    )
     names = parameter_names(model, optimizer.param_groups)
     with torch.no_grad():
         for name, parameter in _outside(optimizer.param_groups, names).items():
-            value = entry.get("outside", {}).get(name)
+            value = entry["outside"].get(name)
             if value is not None:
                 whole = is_sharded(value) and not is_sharded(parameter)
                 parameter.copy_(value.full_tensor() if whole else value)

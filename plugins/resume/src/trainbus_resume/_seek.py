@@ -12,16 +12,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainbus._errors import ConfigurationError
-from trainbus._state.data_cursor import Pass
-from trainbus._state.data_digest import digest, excerpt
-from trainbus._state.data_place import next_batch, pass_from
-from trainbus._state.loaders import length, loads_in_process, ordered_in_advance
-from trainbus._state.object_search import UNREADABLE, small_values
-from trainbus._state.rng import RandomStreams, same_state
-from trainbus._state.run_state import RunState
-from trainbus._state.sample_offset import leave_out
-from trainbus._state.set_epoch import set_epoch
+import trainbus as tb
+from trainbus.engine import RandomStreams, RunState, length
+from trainbus_resume._digest import digest, excerpt, same_state
+from trainbus_resume._loaders import loads_in_process, ordered_in_advance
+from trainbus_resume._place import lap_from, next_batch
+from trainbus_resume._sample_offset import leave_out
+from trainbus_resume._search import UNREADABLE, small_values
+from trainbus_resume._trail import Lap, Trail
 
 _GLOBAL_STREAMS = ("python", "numpy", "torch")
 _ENOUGH_TO_COMPARE = 5
@@ -31,27 +29,31 @@ class Seek:
     """One search for a place. `start_epoch` emits `epoch_start` for what it sets up."""
 
     def __init__(
-        self, state: RunState, place: Mapping[str, Any], start_epoch: Callable[[Pass], None]
+        self,
+        state: RunState,
+        cursor: Trail,
+        place: Mapping[str, Any],
+        start_epoch: Callable[[Lap], None],
     ) -> None:
         self._state, self._place, self._start_epoch = state, place, start_epoch
-        self._cursor = state.training.cursor
+        self._cursor = cursor
         self._loader: Any = self._cursor.loader
         self._comparable = True  # It is false if the batches are known to have changed.
         self._workers_started = False
         self._if_next_differs: tuple[str, ...] = ()  # It is a finding, and the advice for it.
 
-    def run(self, random: Mapping[str, Any]) -> None:
+    def run(self, random: Mapping[str, Any], *, replay_workers: bool = True) -> None:
         """Bring the cursor to the place, and leave the random streams in the states `random`."""
         cursor, place, progress = self._cursor, self._place, self._state.progress
         self._streams().restore(random)
         self._now = {**random, **self._streams().capture()}
-        cursor.current = pass_from(place)
-        cursor.previous = place.get("previous") and pass_from(place["previous"])
+        cursor.current = lap_from(place)
+        cursor.previous = place["previous"] and lap_from(place["previous"])
         cursor.epoch_lengths, cursor.first_origin = list(place["laps"]), place["first_origin"]
         self._follow_changed_batches()
-        own_state = place["loader"] if self._can_load() else None
+        own_state = place["loader"] if self._can_load(replay_workers) else None
         begun = bool(progress.batch_idx or cursor.current.offset)
-        no_next = place.get("next") in (None, digest(excerpt([])))
+        no_next = place["next"] in (None, digest(excerpt([])))
         unchecked = begun and no_next and loads_in_process(self._loader)
         if own_state is not None and unchecked and self._forgets(own_state):
             own_state = None  # With no next batch to compare, only a replay can tell.
@@ -78,7 +80,7 @@ class Seek:
             if begun and exhausted:
                 cursor.iterator, cursor.exhausted = iter(()), True
             if not begun:
-                cursor.current = Pass()
+                cursor.current = Lap(groups=cursor.current.groups)
             cursor.used = True
         except BaseException:
             cursor.release()
@@ -87,13 +89,13 @@ class Seek:
             self._streams().restore(self._now)
         if own_state is not None:
             self._if_next_differs = _INCOMPLETE_STATE
-        checks = self._if_next_differs and self._comparable and place.get("next") is not None
-        if checks and next_batch(self._state, self._streams()) not in (None, place["next"]):
+        checks = self._if_next_differs and self._comparable and place["next"] is not None
+        if checks and next_batch(self._state, cursor, self._streams()) not in (None, place["next"]):
             _warn_not_exact(*self._if_next_differs)
 
     def _streams(self) -> RandomStreams:
         """Search anew each time, since starting an epoch may replace a generator."""
-        return self._state.training.streams(self._state.device, self._state.model)
+        return self._state.streams()
 
     def _follow_changed_batches(self) -> None:
         """Convert the place to this run's batches, and say so if they are other ones."""
@@ -115,13 +117,13 @@ class Seek:
         if not self._comparable:
             current.excerpts, self._cursor.previous = {}, None
 
-    def _can_load(self) -> bool:
+    def _can_load(self, replay_workers: bool) -> bool:
         """Return whether to use the loader's own state, which leaves out its workers' streams."""
         workers = getattr(self._loader, "num_workers", 0) > 0
         if not (self._comparable and hasattr(self._loader, "load_state_dict")):
             return False
         if workers:
-            return not self._place.get("replay_workers", True)
+            return not replay_workers
         return not _would_fast_forward(self._place["loader"], self._loader)
 
     def _replay_spanned_epochs(self) -> None:
@@ -137,14 +139,14 @@ class Seek:
             if not self._workers_started:
                 with self._streams().preserved():
                     iter(self._loader)
-            if not self._workers_started and "digests" not in self._place:
+            if not self._workers_started and self._place["digests"] is None:
                 _warn(_WORKERS, _WORKERS_ADVICE)  # An older state has nothing to compare with.
             self._workers_started = True
 
-    def _enter(self, one: Pass, epoch: int) -> None:
+    def _enter(self, one: Lap, epoch: int) -> None:
         """Start an epoch again, up to the point where its data was opened."""
         self._streams().restore(one.origin or {})
-        set_epoch(self._cursor, epoch)
+        self._cursor.set_epoch(epoch)
         self._start_epoch(one)
         if not self._comparable and one.opened:
             one.opened = _for_these_ranks(one.opened, self._streams().capture())
@@ -165,7 +167,7 @@ class Seek:
 
     def _reopen(self, *, replay: bool) -> None:
         cursor, done = self._cursor, self._state.progress.batch_idx
-        restored = bool(self._place.get("memory")) and not self._forgotten()
+        restored = bool(self._place["memory"]) and not self._forgotten()
         cursor.iterator = iter(self._loader)
         if not replay:
             return
@@ -178,12 +180,12 @@ class Seek:
         elif shared in _GLOBAL_STREAMS and not ordered_in_advance(self._loader):
             cause = f"the data and the model both draw from the global {shared} random stream"
             advice = "If the data's order depends on those draws, give it a generator of its own."
-            if self._place.get("next") is None:
+            if self._place["next"] is None:
                 _warn(cause, advice)
             cursor.draws_globally, self._if_next_differs = True, (cause, advice)
 
     def _replay(
-        self, batches: Iterator[Any], one: Pass, count: int, *, give_up: bool = False
+        self, batches: Iterator[Any], one: Lap, count: int, *, give_up: bool = False
     ) -> tuple[int, int | None, str | None]:
         """Pass over batches, and return how many there were and the first that has changed.
 
@@ -207,7 +209,7 @@ class Seek:
 
     def _forgotten(self) -> list[str]:
         """Return the values that the saved run's loader had changed, and this one's lacks."""
-        memory = self._place.get("memory") or {}
+        memory = self._place["memory"]
         values = small_values(self._cursor.source) if memory else {}
         return [
             path
@@ -219,7 +221,7 @@ class Seek:
         """Return whether the loader may have carried something over from the last epoch."""
         if not self._cursor.previous or isinstance(self._loader, Iterator):
             return False
-        set_epoch(self._cursor, self._state.progress.epoch - 1)
+        self._cursor.set_epoch(self._state.progress.epoch - 1)
         persistent = getattr(self._loader, "persistent_workers", False)
         return persistent or self._forgets(own_state)
 
@@ -315,7 +317,7 @@ def _would_fast_forward(state: Any, loader: Any) -> bool:
 
 def _check_fresh(loader: object) -> None:
     if inspect.isgenerator(loader) and inspect.getgeneratorstate(loader) != inspect.GEN_CREATED:
-        raise ConfigurationError(
+        raise tb.ConfigurationError(
             "The run resumes by skipping the batches it has seen, but the training generator has "
             "been started already. Pass a new one."
         )

@@ -8,10 +8,16 @@ from torch.utils.data import BatchSampler
 
 
 class Offset:
-    """A sampler without its first few items."""
+    """A sampler without its first few items.
+
+    It shares the sampler's attributes, so that its generators are found under the same paths.
+    """
+
+    __slots__ = ("__dict__", "count", "items")
 
     def __init__(self, items: Any, count: int) -> None:
         self.items, self.count = items, count
+        self.__dict__ = getattr(items, "__dict__", {})
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self.items, self.count, None)

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from trainbus._bus.bus import Bus
-from trainbus._state.run_state import RunState
-from trainbus._state.total_steps import total_steps
+import trainbus as tb
 
 _RECORDED_WINDOWS = 32
 # Schedulers write these options of a parameter group.
@@ -22,19 +20,21 @@ _DERIVED = ("_last_lr", "base_lrs", "last_epoch", "_step_count")
 Setup = Mapping[str, Any]
 
 
-def record_setup(state: RunState, bus: Bus) -> dict[str, Any]:
+def record_setup(trainer: tb.Trainer) -> dict[str, Any]:
     """Describe the optimizers and schedulers as they were built, before anything changes them."""
-    epochs = range(int(min(state.limits.max_epochs or 1, _RECORDED_WINDOWS)))
+    epochs = range(int(min(trainer.max_epochs or 1, _RECORDED_WINDOWS)))
     return {
-        "options": [[_numbers(group) for group in o.param_groups] for o in state.optimizers],
-        "schedules": [_described(schedule) for schedule in state.schedulers],
-        "windows": [_window_size(bus, epoch) for epoch in epochs],
+        "options": [[_numbers(group) for group in o.param_groups] for o in trainer.optimizers],
+        "schedules": [_described(schedule) for schedule in trainer.schedulers],
+        "windows": [_window_size(trainer, epoch) for epoch in epochs],
     }
 
 
-def compare_setup(state: RunState, bus: Bus, saved: Mapping[str, Any], *, renew: bool) -> bool:
+def compare_setup(
+    trainer: tb.Trainer, new: Setup, saved: Mapping[str, Any], *, renew: bool
+) -> bool:
     """Say what has changed, and return whether to go on with the script's rates and schedules."""
-    old, new = saved.get("setup"), state.training.setup
+    old = saved["setup"]
     if not old or not new:  # A state of the first release has no record.
         return renew
     epoch = min(saved["progress"]["epoch"], len(old["windows"]) - 1, len(new["windows"]) - 1)
@@ -44,19 +44,19 @@ def compare_setup(state: RunState, bus: Bus, saved: Mapping[str, Any], *, renew:
             f"{old['windows'][epoch]} to {new['windows'][epoch]}. The new size is used."
         )
     changes = _changed_options(old, new, saved) + _changed_schedules(old, new)
-    planned = old["total_steps"], total_steps(state, bus)
+    planned = old["total_steps"], trainer.total_steps
     if planned[0] != planned[1]:
         length = f"the planned steps changed from {planned[0]} to {planned[1]}"
         if changes:
             changes.append(length)
         else:
-            bus.notify(f"The run goes on with its new limits: {length}.")
+            trainer.notify(f"The run goes on with its new limits: {length}.")
     if not changes:
         return False
     listed = "; ".join(changes if len(changes) < 5 else [*changes[:3], changes[-1]])
     if renew:
-        bus.notify(f"The run goes on with the script's new rates and schedules: {listed}.")
-    elif _runs_out(state, old):
+        trainer.notify(f"The run goes on with the script's new rates and schedules: {listed}.")
+    elif _runs_out(trainer, old):
         _warn(
             f"{listed}. The saved schedule ends too soon, so the script's is used from the saved "
             "step on. If that is meant, pass `new_schedule=True` to `Checkpoint`."
@@ -73,11 +73,11 @@ def compare_setup(state: RunState, bus: Bus, saved: Mapping[str, Any], *, renew:
     return renew
 
 
-def renew_schedules(state: RunState, saved: Mapping[str, Any]) -> None:
+def renew_schedules(trainer: tb.Trainer, setup: Setup, saved: Mapping[str, Any]) -> None:
     """Put the script's options back into the loaded optimizers, and catch its schedulers up."""
-    new = state.training.setup["options"]
-    old = (saved.get("setup") or {}).get("options")
-    for at, optimizer in enumerate(state.optimizers):
+    new = setup["options"]
+    old = (saved["setup"] or {}).get("options")
+    for at, optimizer in enumerate(trainer.optimizers):
         for number, (group, options) in enumerate(
             zip(optimizer.param_groups, new[at], strict=False)
         ):
@@ -90,8 +90,8 @@ def renew_schedules(state: RunState, saved: Mapping[str, Any]) -> None:
                     group[key].fill_(value)
                 elif key in _SCHEDULED or before.get(key) != value:
                     group[key] = value
-    for schedule in state.schedulers:
-        scheduler, progress = schedule.scheduler, state.progress
+    for schedule in trainer.schedulers:
+        scheduler, progress = schedule.scheduler, trainer.progress
         applied = progress.optimizers[schedule.optimizer_idx].step.applied
         steps = (applied if schedule.interval == "step" else progress.epoch) // schedule.frequency
         if isinstance(scheduler, OneCycleLR):
@@ -102,8 +102,12 @@ def renew_schedules(state: RunState, saved: Mapping[str, Any]) -> None:
                 scheduler.step()
 
 
-def _window_size(bus: Bus, epoch: int) -> int | None:
-    size = bus.ask_quietly("window_size", epoch=epoch)
+def _window_size(trainer: tb.Trainer, epoch: int) -> int | None:
+    """Ask the provider alone. To the hook's listeners, nothing has happened."""
+    provider = trainer.provider("window_size")
+    assert provider is not None
+    arguments = {"epoch": epoch, "trainer": trainer, "model": trainer.model}
+    size = provider.function(*(arguments[wanted] for wanted in provider.arguments))
     return int(size) if isinstance(size, Integral) else None  # The loop refuses any other value.
 
 
@@ -163,12 +167,12 @@ def _changed_schedules(old: Setup, new: Setup) -> list[str]:
     return changes
 
 
-def _runs_out(state: RunState, old: Setup) -> bool:
+def _runs_out(trainer: tb.Trainer, old: Setup) -> bool:
     """Return whether a saved `OneCycleLR` would raise an error before the script's one ends."""
     return any(
         isinstance(schedule.scheduler, OneCycleLR)
         and before["numbers"].get("total_steps", float("inf")) < schedule.scheduler.total_steps
-        for schedule, before in zip(state.schedulers, old["schedules"], strict=False)
+        for schedule, before in zip(trainer.schedulers, old["schedules"], strict=False)
     )
 
 

@@ -1,20 +1,19 @@
-"""The place in the training data."""
+"""What a cursor notes of its way through the data, so that the way can be gone again."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import torch
 
-from trainbus._state.data_digest import excerpt
-from trainbus._state.loaders import holds_workers, length, loads_in_process, ordered_in_advance
-from trainbus._state.object_search import small_values
-from trainbus._state.rng import RandomStreams, same_state
+from trainbus.engine import Cursor, RandomStreams, holds_workers, length
+from trainbus_resume._digest import excerpt, same_state
+from trainbus_resume._loaders import loads_in_process, ordered_in_advance
+from trainbus_resume._search import small_values
 
 
 @attrs.define(eq=False)
-class Pass:
+class Lap:
     """What it takes to go through one epoch's data again, and to tell whether it is the same."""
 
     origin: dict[str, Any] | None = None
@@ -42,22 +41,19 @@ class LookAhead:
     """It moves the random streams on, as the fetch would have."""
 
 
-class Cursor:
-    """Hands out an epoch's batches. It outlives a fit, so that the next one can carry on."""
+class Trail(Cursor):
+    """A cursor that takes notes."""
 
     def __init__(self) -> None:
-        self.source: object = None
-        """What the user passed. `loader` is what `prepare_loader` made of it."""
-        self.loader: Iterable[Any] = ()
-        self.iterator: Iterator[Any] | None = None
-        self.pending: list[Any] = []
-        """Batches that were fetched and have not been trained on."""
+        super().__init__()
+        self.loaded: Mapping[str, Any] | None = None
+        """The "random" and "data" of a loaded state, until the cursor has gone to that place."""
+        self.replay_workers = True
         self.ahead: LookAhead | None = None
-        self.exhausted = False
         self.used = False
         """Whether `loader` has been iterated."""
-        self.current = Pass()
-        self.previous: Pass | None = None
+        self.current = Lap()
+        self.previous: Lap | None = None
         self.epoch_lengths: list[int] = []
         """For an iterator that spans epochs, the batches that each earlier epoch took."""
         self.first_origin: dict[str, Any] | None = None
@@ -73,15 +69,14 @@ class Cursor:
 
     def attach(self, source: object, loader: Iterable[Any]) -> None:
         if source is not self.source:
-            self.release()
             self.epoch_lengths, self.used, self.previous = [], False, None
             self.current.excerpts = {}
             self.fresh_values = small_values(source)
-        self.source, self.loader = source, loader
+        super().attach(source, loader)
 
     def release(self) -> None:
-        self.iterator, self.pending, self.ahead, self.exhausted = None, [], None, False
-        self.next_excerpt = 0
+        super().release()
+        self.ahead, self.next_excerpt = None, 0
         if self.undo_offset is not None:
             self.undo_offset()
             self.undo_offset = None
@@ -96,40 +91,19 @@ class Cursor:
         return length(self.loader) if self.undo_offset is None else self.full_length
 
     def fetch(self, size: int, done: int) -> list[Any]:
-        """Return the next `size` batches, or as many as are left, after `done` others.
-
-        They stay pending until their window has run, so an exception loses none.
-        """
-        pending = self.pending
-        if len(pending) < size and self.iterator is not None and not self.exhausted:
-            watched = 0 < done <= self.next_excerpt < done + size and self._global_states()
-            try:
-                if self.ahead is not None:
-                    self._take_look_ahead(self.ahead)
-                if not self.exhausted:
-                    pending.extend(itertools.islice(self.iterator, size - len(pending)))
-            except BaseException:
-                # An iterator that has raised may skip a batch or end early: open a new one.
-                if not isinstance(self.loader, Iterator):
-                    self.release()
-                raise
-            self.exhausted = len(pending) < size
-            if watched and not all(map(same_state, watched, self._global_states())):
-                self.draws_globally = True
-            while (index := self.next_excerpt) < done + len(pending):
-                if index >= done:
-                    self.current.excerpts.setdefault(index, excerpt(pending[index - done]))
-                self.next_excerpt = 2 * index or 1
-        return pending[:size]
-
-    def at_end(self, done: int, limit: int | None) -> bool:
-        """Return whether the epoch is known to have no batch left."""
-        if done == 0:
-            return False
-        known = (limit, length(self.loader))
-        return (self.exhausted and not self.pending) or any(
-            n is not None and done >= n for n in known
-        )
+        if self.ahead is None and self.next_excerpt >= done + size:
+            return Cursor.fetch(self, size, done)  # Most windows have nothing to note.
+        watched = 0 < done <= self.next_excerpt < done + size and self._global_states()
+        if self.ahead is not None and len(self.pending) < size:
+            self._take_look_ahead(self.ahead)
+        batches = super().fetch(size, done)
+        if watched and not all(map(same_state, watched, self._global_states())):
+            self.draws_globally = True
+        while (index := self.next_excerpt) < done + len(self.pending):
+            if index >= done:
+                self.current.excerpts.setdefault(index, excerpt(self.pending[index - done]))
+            self.next_excerpt = 2 * index or 1
+        return batches
 
     def end_epoch(self, done: int) -> None:
         if isinstance(self.loader, Iterator) and not self.exhausted:
@@ -138,7 +112,7 @@ class Cursor:
         else:
             self.epoch_lengths = []
         self.current.batches = done
-        self.previous, self.current = self.current, Pass()
+        self.previous, self.current = self.current, Lap()
         self.release()
 
     def _global_states(self) -> list[Any]:
@@ -150,6 +124,8 @@ class Cursor:
         self.ahead = None
         ahead.hand_over()
         if ahead.error is not None:
+            if not isinstance(self.loader, Iterator):
+                self.release()
             raise ahead.error
         self.pending += ahead.batches
         self.exhausted = not ahead.batches

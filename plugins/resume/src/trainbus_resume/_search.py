@@ -1,9 +1,8 @@
-"""Searching a loader, a model or a scheduler for the generators and numbers that it holds."""
+"""Searching a loader or a model for the generators and numbers that it holds."""
 
 import collections
 import functools
 import itertools
-import random
 import sys
 import types
 import weakref
@@ -16,7 +15,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from trainbus._state.sample_offset import Offset
+from trainbus.engine import is_generator
+from trainbus_resume._sample_offset import Offset
 
 _SHORT = 64  # A longer container is taken to hold data, unless its first items hold generators.
 _MOST_OBJECTS = 20_000
@@ -24,42 +24,12 @@ UNREADABLE = "an iterator"
 """It stands for a value that may have changed without showing it."""
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _CONTAINERS = (list, tuple, dict, set, collections.deque)
+_OPAQUE = (type, types.ModuleType, torch.Tensor, Optimizer)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_modules"}
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
 # The search does not enter the first packages' objects, nor read the second packages' own values.
 _CLOSED = ("trainbus", "logging", "threading", "multiprocessing", "pathlib", "_pytest", "unittest")
 _LIBRARIES = (*sys.stdlib_module_names, "torch", "torchdata", "numpy", "pandas", "pyarrow")
-
-
-def is_generator(value: object) -> bool:
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy := sys.modules.get("numpy"):
-        kinds += (numpy.random.Generator, numpy.random.RandomState)
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
-
-
-def public_generators(
-    owner: object, path: str, seen: set[int], depth: int = 6
-) -> Iterator[tuple[str, object]]:
-    """Search an object's attributes, and what its public ones and their short lists hold.
-
-    Checkpoints know these generators by their paths, so this search must keep its order.
-    """
-    owner = owner.items if isinstance(owner, Offset) else owner
-    if id(owner) in seen or isinstance(owner, (type, types.ModuleType, torch.Tensor)):
-        return
-    seen.add(id(owner))
-    if isinstance(owner, (list, tuple)):
-        parts = {str(at): part for at, part in enumerate(owner if len(owner) <= _SHORT else ())}
-    else:
-        parts = getattr(owner, "__dict__", {})
-    for name, value in parts.items():
-        if isinstance(value, _PLAIN):
-            continue
-        if is_generator(value):
-            yield f"{path}.{name}", value
-        elif depth and not name.startswith("_"):
-            yield from public_generators(value, f"{path}.{name}", seen, depth - 1)
 
 
 def all_generators(owners: Mapping[str, object]) -> dict[str, object]:
@@ -86,18 +56,10 @@ def small_values(owner: object) -> dict[str, Any]:
     return found
 
 
-def numbers_in(scheduler: object) -> dict[str, float]:
-    """Return the numbers that shape a schedule, also those inside its functions."""
-    found = _Search(modules=False).through({"": scheduler})
-    return {path[1:]: value for path, value, _ in found if type(value) in (int, float)}
-
-
 class _Search:
     """A walk through all that objects refer to, which runs none of their code."""
 
-    def __init__(self, *, modules: bool = True) -> None:
-        self._closed: tuple[type, ...] = (type, types.ModuleType, torch.Tensor, Optimizer)
-        self._closed += () if modules else (nn.Module,)
+    def __init__(self) -> None:
         self._seen: dict[int, object] = {}  # It holds the objects, so that no id is reused.
         self._generators = 0
 
@@ -121,7 +83,7 @@ class _Search:
         yield path, value, holder
         if is_generator(value):
             self._generators += 1
-        elif depth and not isinstance(value, self._closed):
+        elif depth and not isinstance(value, _OPAQUE):
             before, keeper = self._generators, holder if type(value) in _CONTAINERS else value
             for at, (name, part) in enumerate(_items(value)):
                 if at == _SHORT and self._generators == before:

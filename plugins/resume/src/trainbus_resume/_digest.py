@@ -25,6 +25,13 @@ def digest(parts: list[Any] | int) -> int:
     return zlib.crc32(ascii(values).encode())
 
 
+def same_state(first: Any, second: Any) -> bool:
+    """Return whether two states of a random stream are equal."""
+    if isinstance(first, torch.Tensor):
+        return isinstance(second, torch.Tensor) and torch.equal(first, second.cpu())
+    return bool(first == second)
+
+
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     if value is None or isinstance(value, (bool, int, float, complex)):
         yield value

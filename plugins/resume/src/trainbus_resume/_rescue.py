@@ -6,22 +6,15 @@ again. None of this runs unless a plugin listens to `rescue_point`.
 """
 
 import contextlib
-import copy
-import functools
-import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
-
-from trainbus._bus.bus import Bus
-from trainbus._errors import ConfigurationError
-from trainbus._loops.open_epoch import open_epoch
-from trainbus._state.rng import RandomStreams, same_state
-from trainbus._state.run_state import RunState
-from trainbus._traits import Traits
+import trainbus as tb
 from trainbus.inspection import is_sharded
+from trainbus_resume import _snapshot, hookspecs
+from trainbus_resume._digest import same_state
+from trainbus_resume._trail import Trail
 
 # The ranks tell each other one of these, and the highest counts.
 _GOING, _RAN_OUT, _INTERRUPTED, _FAILED = range(4)
@@ -37,29 +30,25 @@ class _CutShortError(Exception):
 class Rescue:
     """Knows whether one fit's state is still whole when an exception ends its loop."""
 
-    def __init__(self, state: RunState, bus: Bus) -> None:
-        self._state, self._bus = state, bus
-        self.wanted = any(bus.hook.ranks_all_gather(bool(bus.listeners("rescue_point"))))
-        cursor = state.training.cursor
+    def __init__(self, trainer: tb.Trainer) -> None:
+        self._trainer, self._state = trainer, trainer.run_state
+        cursor = _snapshot.cursor_of(trainer)
         has_workers = getattr(cursor.loader, "_iterator", None) is not None
         self._workers_came_first = has_workers and not cursor.used
         self._whole = False
-        self._cut = False
-        self._undo: list[Callable[[], object]] = []
-        self._found: tuple[object, RandomStreams] | None = None
+        self._cut = self._tried_again = False
         self._fetches = 0
-        self._drawn: RandomStreams | None = None  # The training loader draws from these streams.
-        self._drawn_names: set[str] = set()
+        self._drawn: set[str] = set()  # The training loader draws from these streams.
         # A rank that fails inside a sharded model leaves the others waiting for its parameters.
-        self._sharded = self.wanted and any(
-            is_sharded(p) or hasattr(p, "ds_id") for p in state.model.parameters()
+        self._sharded = any(
+            is_sharded(p) or hasattr(p, "ds_id") for p in trainer.model.parameters()
         )
 
     @contextlib.contextmanager
     def standing_by(self) -> Iterator[None]:
         """Surround the loop. An error that was put off until the save is raised at the end."""
         state = self._state
-        state.defers_failures = self.wanted
+        state.defers_failures = True
         try:
             try:
                 yield
@@ -72,9 +61,7 @@ class Rescue:
                 if not isinstance(error, _CutShortError):
                     state.failure = state.failure or error
                 self._offer_to_save()
-            reports = [state.failure and repr(state.failure)]
-            if self.wanted:
-                reports = self._bus.hook.ranks_all_gather(reports[0])
+            reports = self._trainer.all_gather(state.failure and repr(state.failure))
             if state.failure is not None:
                 raise state.failure
             for rank, report in enumerate(reports):
@@ -86,7 +73,7 @@ class Rescue:
     def _offer_to_save(self) -> None:
         failure = self._state.failure
         try:
-            self._bus.hook.rescue_point(failure)
+            hookspecs.of(self._trainer).rescue_point(failure)
         except Exception as error:
             if failure is None:
                 raise
@@ -95,63 +82,54 @@ class Rescue:
 
     # These methods guard the training data.
 
-    def fetch(self, fetch_window: Callable[[], list[Any]]) -> list[Any]:
-        """Return `fetch_window()`. If that fails, undo its random draws."""
-        state = self._state
-        cursor, begun = state.training.cursor, bool(state.progress.batch_idx)
-        if cursor.iterator is None:
-            try:
-                open_epoch(state, self._bus)
-            except Exception as error:
-                if begun or state.training.resume is not None or cursor.current.opened is None:
-                    raise  # It was a replay that failed, or `epoch_start`.
-                return self._after_failed_fetch(error, fetch_window)
-            if state.going_back:
-                return []
-        self._fetches += begun
+    def fetch(self, cursor: Trail, size: int, done: int) -> list[Any]:
+        """Fetch a window. If that fails, undo its random draws."""
+        self._fetches += bool(done)
         # Capturing every stream would slow a small step, so only a few fetches are probed.
-        probing = begun and not self._fetches & (self._fetches - 1)
-        streams = self._streams() if probing else self._drawn
-        before = streams.capture() if streams else {}
+        probing = done and not self._fetches & (self._fetches - 1)
+        streams = self._state.known_streams() if probing or self._drawn else None
+        before = streams.capture(None if probing else self._drawn) if streams else {}
         try:
-            batches = fetch_window()
+            batches = Trail.fetch(cursor, size, done)
         except Exception as error:
             if streams:
                 streams.restore(before)
-            return self._after_failed_fetch(error, fetch_window)
+            if not self.loader_failed(cursor, error):
+                raise
+            cursor.open(self._state.progress, self._trainer.hook.epoch_start)
+            return Trail.fetch(cursor, size, done)
         if probing and streams:
             after = streams.capture()
-            self._drawn_names |= {k for k in before if not same_state(before[k], after[k])}
-            self._drawn = streams.only(self._drawn_names) if self._drawn_names else None
+            self._drawn |= {name for name in before if not same_state(before[name], after[name])}
         return batches
 
-    def _after_failed_fetch(
-        self, error: Exception, fetch_window: Callable[[], list[Any]]
-    ) -> list[Any]:
-        state, cursor = self._state, self._state.training.cursor
+    def loader_failed(self, cursor: Trail, error: Exception) -> bool:
+        """Get the state ready for a save, or else return True: the loader is to be tried again."""
+        state = self._state
         if not state.progress.batch_idx and not cursor.current.offset and cursor.iterator is None:
-            self._streams().restore(cursor.current.origin or {})
+            state.streams().restore(cursor.current.origin or {})
             state.progress.unfinished = "epoch_start"
-        if state.interrupted and state.world_size > 1 and cursor.iterator is None:
+        again = state.interrupted and state.world_size > 1 and not self._tried_again
+        if again and cursor.iterator is None:
             # A signal has ended the workers, and the other ranks have begun one more window.
-            if getattr(cursor.loader, "persistent_workers", False):
-                vars(cursor.loader)["_iterator"] = None
-                # Only the pass that starts such workers draws a seed, and this one did not.
+            self._tried_again, loader = True, cursor.loader
+            if getattr(loader, "persistent_workers", False):
+                loader._iterator = None  # type: ignore[attr-defined]  # noqa: SLF001
+                # The pass that starts such workers draws their seed. In the run that this one must
+                # equal they had been started before, so they are started here, leaving no trace.
                 if state.progress.epoch or self._workers_came_first:
-                    with self._streams().preserved():
-                        iter(cursor.loader)
-            return fetch_window()
+                    with state.streams().preserved():
+                        iter(loader)
+            return True
         self._whole = self._tell_of_failure(error, attempts=1)
-        raise error
+        return False
 
     # These methods guard a validation.
 
     @contextlib.contextmanager
     def validating(self, unfinished: str) -> Iterator[None]:
         """Surround a validation. `unfinished` is what `progress` says if it does not finish."""
-        state = self._state
-        streams, self._cut = self._streams(), False
-        before = streams.capture()
+        undo, self._cut = self._trainer.remember(*self._counting_plugins()), False
         try:
             yield
             if self._agree(_GOING) == _FAILED:
@@ -162,35 +140,26 @@ class Rescue:
             elif not self._sharded:
                 # If the first message finds the others elsewhere, they fail too, and then answer.
                 self._whole = self._tell_of_failure(error, attempts=2)
-            streams.restore(before)
-            for undo in self._undo:
-                undo()
-            state.progress.unfinished = unfinished
+            undo()
+            self._state.progress.unfinished, self._state.progress.validated = unfinished, False
             raise
-        finally:
-            self._undo = []
 
-    def before_evaluation(self) -> None:
-        """Copy the saved state that the evaluation's listeners and the model may count in."""
-        state, bus = self._state, self._bus
-        names = {each.plugin for hook in _EVALUATION_HOOKS for each in bus.listeners(hook)}
-        plugins = [p.target for p in bus.plugins if p.stateful and p.name in names]
-        plugins = [plugin for plugin in plugins if not Traits.of(plugin).state_optional]
-        if plugins:
-            bus.hook.flush_metrics(state.training.metrics)  # Training's values must not be undone.
-        kept = [(plugin.load_state_dict, plugin.state_dict()) for plugin in plugins]
-        kept += [
-            (module.set_extra_state, module.get_extra_state())
-            for module in state.model.modules()
-            if type(module).set_extra_state is not nn.Module.set_extra_state
+    def _counting_plugins(self) -> list[Any]:
+        """Return the plugins whose saved state an evaluation may change."""
+        trainer = self._trainer
+        names = {each.plugin for hook in _EVALUATION_HOOKS for each in trainer.listeners(hook)}
+        plugins = [
+            plugin
+            for name, plugin in _snapshot.stateful(trainer).items()
+            if name in names and not tb.Traits.of(plugin).state_optional
         ]
-        kept.append((functools.partial(setattr, state, "call_counts"), state.call_counts))
-        self._undo = [functools.partial(load, _copied(saved)) for load, saved in kept]
+        if plugins:  # What they hear of training's values must not be undone.
+            trainer.hook.flush_metrics(self._state.training.metrics)
+        return plugins
 
-    def batches(self, loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
+    def batches(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yield a validation loader's batches, until this rank or another is interrupted."""
         state, together = self._state, True
-        batches = _lazily(loader, limit)
         while True:
             news, batch = _INTERRUPTED, None
             try:
@@ -215,7 +184,7 @@ class Rescue:
             raise _CutShortError
 
     def _agree(self, news: int) -> int:
-        return news if self._state.world_size == 1 else self._bus.hook.ranks_reduce(news, "max")
+        return news if self._state.world_size == 1 else self._trainer.reduce(news, "max")
 
     def _tell_of_failure(self, error: Exception, attempts: int) -> bool:
         """Return whether every rank has heard of it, and will take part in the save."""
@@ -227,31 +196,8 @@ class Rescue:
         for _ in range(attempts):
             try:
                 return self._agree(_FAILED) == _FAILED
-            except ConfigurationError:  # The others are waiting for something else.
+            except tb.ConfigurationError:  # The others are waiting for something else.
                 continue
             except (ConnectionError, TimeoutError):
                 break
         return False
-
-    def _streams(self) -> RandomStreams:
-        """Search for the generators once an epoch, since `epoch_start` may replace one."""
-        state, training = self._state, self._state.training
-        key = training.cursor.current, len(training.val)
-        if self._found is None or self._found[0] != key:
-            self._found = key, training.streams(state.device, state.model)
-        return self._found[1]
-
-
-def _lazily(loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
-    """Open the loader at the first `next`, so that one handler sees both fail."""
-    yield from itertools.islice(loader, limit)
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()  # `deepcopy` refuses a tensor that has a history.
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    return copy.deepcopy(value)

@@ -5,17 +5,15 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trainbus._state.data_cursor import Cursor, LookAhead, Pass
-from trainbus._state.data_digest import digest, excerpt
-from trainbus._state.object_search import UNREADABLE, small_values
-from trainbus._state.rng import RandomStreams, same_state
-from trainbus._state.run_state import RunState
+from trainbus.engine import RandomStreams, RunState
+from trainbus_resume._digest import digest, excerpt, same_state
+from trainbus_resume._search import UNREADABLE, small_values
+from trainbus_resume._trail import Lap, LookAhead, Trail
 
 
-def place_of(state: RunState) -> dict[str, Any]:
+def place_of(state: RunState, cursor: Trail) -> dict[str, Any]:
     """Return the place, as far as it can be found again by replaying the data."""
-    cursor = state.training.cursor
-    values = small_values(cursor.source)
+    values, fresh = small_values(cursor.source), cursor.fresh_values
     return {
         **_described(cursor.current),
         "exhausted": cursor.exhausted and not cursor.pending,
@@ -26,24 +24,20 @@ def place_of(state: RunState) -> dict[str, Any]:
         "ranks": state.world_size,
         "length": cursor.length(),
         "batch_size": getattr(cursor.loader, "batch_size", None),
-        "memory": {
-            k: v for k, v in values.items() if v != cursor.fresh_values.get(k) or v == UNREADABLE
-        },
+        "memory": {k: v for k, v in values.items() if v != fresh.get(k) or v == UNREADABLE},
         "previous": cursor.previous and _described(cursor.previous),
     }
 
 
-def loader_state(state: RunState, streams: RandomStreams) -> dict[str, Any]:
+def loader_state(state: RunState, cursor: Trail, streams: RandomStreams) -> dict[str, Any]:
     """Return the loader's own state, with a digest of the batch that must follow."""
-    cursor = state.training.cursor
-    following = next_batch(state, streams)
+    following = next_batch(state, cursor, streams)
     own = _own_state(cursor) if cursor.ahead is None else cursor.ahead.loader_state
     return {"loader": own, "next": following}
 
 
-def next_batch(state: RunState, streams: RandomStreams) -> int | None:
+def next_batch(state: RunState, cursor: Trail, streams: RandomStreams) -> int | None:
     """Return a digest of the next batch, where no replay could tell whether a resume is exact."""
-    cursor = state.training.cursor
     needed = hasattr(cursor.loader, "state_dict") or cursor.draws_globally
     over = cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
     possible = not (getattr(cursor.loader, "num_workers", 0) or over or cursor.pending)
@@ -53,7 +47,7 @@ def next_batch(state: RunState, streams: RandomStreams) -> int | None:
     return None if ahead is None or ahead.error else digest(excerpt(ahead.batches))
 
 
-def _own_state(cursor: Cursor) -> Any:
+def _own_state(cursor: Trail) -> Any:
     loader: Any = cursor.loader
     # Asked before its first pass, a loader may start one. With batches pending it is ahead of us.
     in_step = not cursor.pending and (cursor.iterator is not None or cursor.current.origin is None)
@@ -61,20 +55,13 @@ def _own_state(cursor: Cursor) -> Any:
     return loader.state_dict() if usable and hasattr(loader, "state_dict") else None
 
 
-def pass_from(saved: Mapping[str, Any]) -> Pass:
-    """Undo `_described`. A state of the first release has only the random states."""
-    digests, offset = dict(saved.get("digests", {})), saved.get("offset", 0)
-    return Pass(
-        saved["origin"],
-        saved["opened"],
-        digests,
-        offset,
-        list(saved.get("groups", ())),
-        saved.get("batches", 0),
-    )
+def lap_from(saved: Mapping[str, Any]) -> Lap:
+    """Undo `_described`."""
+    digests, groups = dict(saved["digests"] or {}), list(saved["groups"])
+    return Lap(saved["origin"], saved["opened"], digests, saved["offset"], groups, saved["batches"])
 
 
-def _described(one: Pass) -> dict[str, Any]:
+def _described(one: Lap) -> dict[str, Any]:
     one.excerpts = {index: digest(parts) for index, parts in one.excerpts.items()}
     return {
         "origin": one.origin,

@@ -5,20 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import trainbus as tb
+from trainbus.inspection import plugins_with
+from trainbus_resume import hookspecs
 
 _PER_RANK = ("gradients", "random", "data", "progress", "metrics", "call_counts")
 
 
-def _plugins_per_rank(trainer: tb.Trainer) -> list[str]:
-    return [name for name, plugin in trainer.plugins.items() if tb.Traits.of(plugin).state_per_rank]
-
-
 def _keys_per_rank(trainer: tb.Trainer) -> list[str]:
-    return [*_PER_RANK, *(key for keys in trainer.hook.per_rank_keys() for key in keys)]
+    return [*_PER_RANK, *(key for keys in hookspecs.of(trainer).per_rank_keys() for key in keys)]
 
 
 def own_part(trainer: tb.Trainer, state: Mapping[str, Any]) -> dict[str, Any]:
-    plugins = {name: state["plugins"][name] for name in _plugins_per_rank(trainer)}
+    plugins = {name: state["plugins"][name] for name in plugins_with(trainer, "state_per_rank")}
     return {key: state[key] for key in _keys_per_rank(trainer)} | {"plugins": plugins}
 
 
@@ -38,7 +36,7 @@ def for_this_rank(
             "the batches that its remaining samples fall into are not.",
             stacklevel=2,
         )
-    local = _plugins_per_rank(trainer)
+    local = plugins_with(trainer, "state_per_rank")
     return {
         **state,
         "data": {**state["data"], "loader": None, "exhausted": False},

@@ -69,9 +69,7 @@ _ON_DEMAND = (
     "log_value",
     "flush_metrics",
     "metrics_ready",
-    "replay_closure",
     "retry_window",
-    "final_weights",
 )
 
 
@@ -85,7 +83,8 @@ class _Text(str):
 def explain(bus: Bus, model: nn.Module | None) -> str:
     automatic = is_automatic(model)
     lines = _STEP.format(update=_AUTOMATIC if automatic else _MANUAL).splitlines()
-    added = [name for name in bus.specs if not hasattr(hookspecs, name)]
+    placed = {*_ON_DEMAND, *(line.split()[0] for line in lines)}
+    added = [name for name in bus.specs if not (hasattr(hookspecs, name) or name in placed)]
     lines += ["whenever they are emitted:", *(f"  {name}" for name in (*_ON_DEMAND, *added))]
     rows = [(line, "; ".join(_parts(bus, model, line.split()[0]))) for line in lines]
     rows = [(line, who) for line, who in rows if who or line.endswith(":")]

@@ -1,0 +1,1 @@
+"""Putting things back, after work that is to leave no trace."""
