@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import trainbus as tb
 
-_LIBRARIES = ("jsonargparse", "ruamel.yaml")
+_LIBRARIES = ("jsonargparse", "ruamel.yaml", "yaml")
 
 
 def fit(arguments: Sequence[str]) -> None:
@@ -34,7 +34,7 @@ def _run(command: Callable[..., None], arguments: Sequence[str]) -> None:
             importlib.import_module(library)
     except ImportError as error:
         raise tb.ConfigurationError(
-            f"Configs need {' and '.join(_LIBRARIES)}. Install trainbus with its `config` extra, "
+            f"Configs need {error.name}. Install trainbus with its `config` extra, "
             'as with `pip install ".[config]"` in a clone.'
         ) from error
     running = importlib.import_module("trainbus_config._running")
