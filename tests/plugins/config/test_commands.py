@@ -15,7 +15,6 @@ import trainbus as tb
 from plugins.test_options import REQUIRED
 from support import assert_same_weights, plain_loop, run_python, write
 from trainbus_checkpoint import load_model
-from trainbus_tools.command import main
 
 JOB = '''
     import torch
@@ -92,28 +91,6 @@ plugins:
     directory: runs/a
 """
 ELSEWHERE = ["--plugins.run-record.directory=runs/b", "--plugins.checkpoint.directory", "runs/b"]
-
-
-@pytest.fixture(autouse=True)
-def job(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write(tmp_path / "job.py", JOB)
-    write(tmp_path / "config.yaml", CONFIG)
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.delitem(sys.modules, "job", raising=False)
-    yield lambda: sys.modules["job"]
-    sys.modules.pop("job", None)
-
-
-@pytest.fixture
-def trainbus(capsys):
-    def run(*words, status=0):
-        capsys.readouterr()
-        code, shown = main(list(map(str, words))), capsys.readouterr()
-        assert code == status, shown.err
-        return shown
-
-    return run
 
 
 def plain(job, seed=3, hidden=37, lr=1e-2):

@@ -1,98 +1,84 @@
 """Running one stage of a config."""
 
+import codecs
 import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from jsonargparse import ArgumentParser, set_parsing_settings
 
 import trainbus as tb
-from trainbus import settings
-from trainbus.storage import locate
-from trainbus_config._job import Job
+from trainbus.inspection import printable
+from trainbus.storage import Location, locate
+from trainbus_config import _folders, _help, _trained
+from trainbus_config._credentials import refuse_removed
+from trainbus_config._job import Job, calls_in
 from trainbus_config._merging import merged
-from trainbus_config._saving import (
-    SavedConfig,
-    as_yaml,
-    refuse_removed_credentials,
-    run_directory,
-    write_new,
-    writers_of_another_run,
-)
+from trainbus_config._saving import SavedConfig, run_directory, saved_text, write_new
+from trainbus_config._writing import as_yaml
 
-_SWITCHES = ("-h", "--help", "--print_config")
-_OWN_OPTIONS = {
-    "weights": "A checkpoint, or a folder for its best. By default the `checkpoint` plugin's.",
-    "output": "The file for the predictions. By default predictions.pt in the run's folder.",
+_FIT = {"--print_config": "Print the merged config with every default, and exit."}
+_EVALUATE = _FIT | {
+    "--weights PATH": "A checkpoint, or a folder for its best. By default `checkpoint`'s folder.",
+    "--as_built": "Load no checkpoint, for a model that is pretrained when it is built.",
 }
-_OPTIONS_OF = {"fit": (), "predict": ("weights", "output")}
+_PREDICT = _EVALUATE | {
+    "--output FILE": "The file for the predictions. By default predictions.pt in the run's folder."
+}
+_OPTIONS_OF = {"fit": _FIT, "validate": _EVALUATE, "test": _EVALUATE, "predict": _PREDICT}
 _DATA_OF = {"validate": ("val",), "test": ("test",), "predict": ("predict", "test")}
 
 
 def run(stage: str, description: str, arguments: Sequence[str]) -> None:
-    set_parsing_settings(unset_sentinel=True)  # Otherwise an empty value would suit every type.
-    try:
-        _run(stage, description, arguments)
-    finally:
-        set_parsing_settings(unset_sentinel=False)
-
-
-def _run(stage: str, description: str, arguments: Sequence[str]) -> None:
-    files, overrides, switches = _split(arguments)
-    names = _OPTIONS_OF.get(stage, ("weights",))
-    own = {key: text for key, text in overrides if key in names}
+    usages = _OPTIONS_OF[stage]
+    files, options, switches = _split(arguments, ["-h", "--help", *usages])
+    names = [usage.split()[0].removeprefix("--") for usage in usages]
+    own = {key: text for key, text in options if key in names}
     sys.path.insert(0, str(Path.cwd()))
-    parser = ArgumentParser(
-        prog=f"trainbus {stage}", description=description, exit_on_error=False,
-        usage="%(prog)s CONFIG.yaml... [--KEY=VALUE]... [--print_config]",
-        epilog="Later files win, and options win over files. --model.NAME is short for "
-        "--model.init_args.NAME. With a config, this help has its classes' options too.",
-    )  # fmt: skip
-    job = Job(merged(files, [pair for pair in overrides if pair[0] not in names]), parser)
+    config, insisted = merged(files, [pair for pair in options if pair[0] not in names])
     if switches & {"-h", "--help"}:
-        parser.add_argument("--print_config", action="store_true", help="Print it all, and exit.")
-        for name in names:
-            parser.add_argument(f"--{name}", help=_OWN_OPTIONS[name])
-        job.print_help()
+        print(_help.help_text(stage, description, calls_in(config), usages), end="")
         return
-    job.check()
-    resolved = job.resolved()
-    refuse_removed_credentials(resolved)
-    if switches:
-        print(as_yaml(resolved, job.help_texts()), end="")
+    refuse_removed(config)
+    job = Job(config)
+    if "--print_config" in switches:
+        # In any other encoding the output could not be printed, or not be read as a config.
+        is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
+        comments = _help.comments(job.calls.values())
+        print(as_yaml(job.resolved, comments, only_ascii=not is_utf8), end="")
         return
-    others = writers_of_another_run(resolved, own["weights"]) if "weights" in own else []
-    trainer = job.build_trainer(SavedConfig(resolved), without=others)
-    if others:
-        trainer.notify(f"These weights are another run's, so {', '.join(others)} will not be used.")
-    model, data = job.build("model.init_args"), job.build("data.init_args")
-    if not isinstance(model, torch.nn.Module):
-        raise tb.ConfigurationError(
-            f"`model.class_path` gave a {type(model).__name__}. Name a `torch.nn.Module`."
-        )
-    if settings.arguments_of(model) is None:
-        settings.remember_arguments(model, job.arguments("model.init_args"))
+    as_built = "--as_built" in switches
+    _folders.refuse_the_originals(config, uses_checkpoints=not (as_built or "weights" in own))
     if stage == "fit":
+        trainer = job.build_trainer(SavedConfig(job.resolved, saved_text(job.resolved)))
+        model, data = job.build_model({})[0], job.build("data.init_args")
         trainer.fit(model, _required(data, ["train"]), _loader(data, "val"))
         return
-    loader = _required(data, _DATA_OF[stage])
-    _load_weights(trainer, model, own.get("weights"))
+    source = _source(job, own.get("weights"), as_built=as_built)
+    if source is None:
+        trainer, model = _trained.as_built(job)
+    else:
+        trainer, model = _trained.with_weights(job, source, insisted)
+    loader = _required(job.build("data.init_args"), _DATA_OF[stage])
     if stage == "predict":
         _predict(trainer, model, loader, own.get("output"))
     else:
         getattr(trainer, stage)(model, loader)
 
 
-def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str]], set[str]]:
-    """Return the files, the overrides and the switches. The files decide which options exist."""
-    files, overrides, switches = [], [], set()
+def _split(
+    arguments: Sequence[str], known: Collection[str]
+) -> tuple[list[str], list[tuple[str, str]], set[str]]:
+    """Return the files, the options and the switches. The files decide which options exist."""
+    files, options, switches = [], [], set()
     words = iter(arguments)
     for word in words:
         key, equals, text = word.partition("=")
-        if key in _SWITCHES:
+        if key in known and equals and key != "--print_config":
+            raise tb.ConfigurationError(f"{key} takes no value. Give it alone, or leave it out.")
+        if key in known:
             switches.add(key)
         elif not word.startswith("-"):
             files.append(word)
@@ -101,8 +87,8 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str]], 
         elif key == "--config":
             files.append(value)
         else:
-            overrides.append((key.removeprefix("--"), value))
-    return files, overrides, switches
+            options.append((key.removeprefix("--"), value))
+    return files, options, switches
 
 
 def _loader(data: object, name: str) -> Any:
@@ -120,21 +106,33 @@ def _required(data: object, names: Sequence[str]) -> Any:
     )
 
 
-def _load_weights(trainer: tb.Trainer, model: torch.nn.Module, source: str | None) -> None:
-    saved = trainer.plugins.get("checkpoint")
-    if source is not None:
-        saved = tb.load_plugin("checkpoint")(source)
-    if saved is None:
-        trainer.notify("With neither `checkpoint` nor --weights, the model stays as it was built.")
+def _source(job: Job, weights: str | None, *, as_built: bool) -> Location | None:
+    """Return where the weights to evaluate are, or None if the model is to keep its own."""
+    if as_built and weights is not None:
+        raise tb.ConfigurationError("--as_built loads no weights. Give it or --weights, not both.")
+    if as_built:
+        return None
+    if weights is not None:
+        return locate(weights, "weights")
+    if (folder := _folders.directories(job.resolved).get("checkpoint")) is None:
+        problem = "The config has no `checkpoint` plugin"
+    elif not folder.exists():
+        problem = f"There is no checkpoint in {folder}"
     else:
-        trainer.notify(f"The weights are from {saved.load_weights(model)}.")
+        return folder
+    raise tb.ConfigurationError(
+        f"{problem}, so the model would be untrained. Fit it with `checkpoint`, or give "
+        "--weights=PATH. If it is pretrained when it is built, give --as_built."
+    )
 
 
 def _predict(trainer: tb.Trainer, model: torch.nn.Module, loader: Any, output: str | None) -> None:
     usual = (run_directory(trainer) or Path()) / "predictions.pt"
     file = locate(output or usual, "output")
+    if file.is_dir():
+        raise tb.ConfigurationError(f"{file} is a folder. Give --output the name of a file.")
     outputs = trainer.predict(model, loader)
     if trainer.rank == 0:
         torch.save(outputs, data := io.BytesIO())
         write_new(trainer, file, data.getvalue())
-        print(file)
+        print(printable(file))
