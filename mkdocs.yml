@@ -38,6 +38,7 @@ nav:
       - plugins/report.md
       - plugins/trackers.md
       - plugins/checkpoint.md
+      - plugins/resume.md
       - plugins/config.md
       - plugins/optuna.md
       - plugins/speed.md

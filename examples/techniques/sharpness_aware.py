@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import trainbus as tb
-from trainbus.inspection import evaluates_once, is_automatic, parameters_of
+from trainbus.inspection import evaluates_once, is_automatic, parameters_of, plugins_with
 
 
 class SharpnessAware:
@@ -26,7 +26,7 @@ class SharpnessAware:
                 "SharpnessAware replays the window, so it needs automatic optimization and one "
                 "optimizer such as SGD or AdamW."
             )
-        if getattr(trainer.plugins.get("precision"), "mode", None) == "fp16":
+        if plugins_with(trainer, "scales_loss"):
             raise tb.ConfigurationError("SharpnessAware cannot skip an overflow uphill. Use bf16.")
 
     @tb.provides

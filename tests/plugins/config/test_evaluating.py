@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainbus import files
+from trainbus_helpers import files
 
 JOB = """
     from pathlib import Path

@@ -14,7 +14,7 @@ from trainbus._bus.bus import Bus
 from trainbus._state.loaders import Loaders, empty
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
-from trainbus._undo.buffers import StepWrites, buffer_holders
+from trainbus._undo.buffers import Holders, StepWrites
 
 STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -31,7 +31,7 @@ def evaluate(state: RunState, bus: Bus, stage: str, loaders: Loaders) -> list[li
         undone = stage == "validate" and not any(
             p.traits.keeps_validation_writes for p in bus.plugins
         )
-        writes = StepWrites(buffer_holders(state.model) if undone else [])
+        writes = StepWrites(Holders(state.model)() if undone else [])
         try:
             outputs = [
                 _run_loader(state, bus, stage, loader, (index, name), writes.by_hook)

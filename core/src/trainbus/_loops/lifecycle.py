@@ -92,7 +92,6 @@ def configure_optimizers(state: RunState, bus: Bus, updates: Updates, given: obj
             "A scheduler was given, but no plugin steps schedulers. Install and enable the "
             "`optim` plugin, or keep the scheduler on the model and step it yourself."
         )
-    preflight.check_parameters(state.model, optimizers)
     move_optimizer_states(optimizers)  # They may have been built before the model moved.
     state.optimizers, state.schedulers = optimizers, schedulers
     state.training.trainable = {id(p) for p in state.model.parameters() if p.requires_grad}

@@ -1,11 +1,9 @@
 """The checks that come before a run's first batch, so that a mistake costs no training time."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from trainbus._bus.bus import Bus
 from trainbus._bus.signatures import Implementation
@@ -97,17 +95,6 @@ def check_not_empty(state: RunState, loaders: Loaders, what: str) -> None:
         # One rank's share may be empty. The loop finds out if all are.
         if state.world_size == 1 and length(loader) == 0:
             raise empty(loader, f"{what} data" if name is None else f"{what} loader {name!r}")
-
-
-def check_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    own, held = set(model.parameters()), parameters_of(optimizers)
-    # Bare tensors may be an engine's master copies.
-    if own and own.isdisjoint(held) and any(isinstance(p, nn.Parameter) for p in held):
-        warnings.warn(
-            "No optimizer holds a parameter of this model, so the model will not change. Build "
-            "the optimizer from the parameters of the model that is passed to `fit`.",
-            stacklevel=5,
-        )
 
 
 def check_new_parameters(state: RunState) -> None:

@@ -4,7 +4,6 @@
 
 import operator
 from collections.abc import Callable, Container
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -14,13 +13,19 @@ from trainbus._undo.values import Constants, Values
 Key = tuple[nn.Module, str]
 
 
-def buffer_holders(model: nn.Module) -> list[nn.Module]:
-    """Return the modules that have buffers. Every window asks, and `modules()` is too slow."""
-    modules: list[Any] = [model]
-    for module in modules:
-        if children := module._modules:
-            modules += [child for child in children.values() if child is not None]
-    return [module for module in modules if module._buffers]
+class Holders:
+    """Finds a model's modules that have buffers. Every window asks, and `modules()` is too slow."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._modules = model, list(model.modules())
+        self._children = [module._modules for module in self._modules]
+        self._as_found = [dict(children.items()) for children in self._children]
+        self._buffers = [module._buffers for module in self._modules]
+
+    def __call__(self) -> list[nn.Module]:
+        if self._children != self._as_found:
+            Holders.__init__(self, self._model)
+        return [module for module in self._modules if module._buffers] if any(self._buffers) else []
 
 
 class Buffers:

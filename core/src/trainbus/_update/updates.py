@@ -25,7 +25,7 @@ from trainbus._bus.suggestions import warn_if_ignored
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._state.log_router import LogRouter
 from trainbus._state.run_state import RunState
-from trainbus._undo.buffers import Buffers, buffer_holders
+from trainbus._undo.buffers import Buffers, Holders
 from trainbus._update.call_counting import closure_parameter, counting_calls
 from trainbus._update.torch_shortcuts import changes_in_place, quick_backward
 from trainbus.inspection import is_automatic
@@ -68,6 +68,7 @@ class Updates:
         self._awaited: _Step | None = None  # This is set while `optimizer.step` is expected.
         self._warned = self._keeps_buffers = False
         self._buffers: Buffers | None = None
+        self._holders: Callable[[], list[Any]] = list
         bus.result_watchers["optimizer_step"] = self._note_result
 
     def zero_grad(self, optimizer_idx: int, options: Mapping[str, Any] = _NO_OPTIONS) -> None:
@@ -332,7 +333,7 @@ class Updates:
         self._keeps_buffers = False
 
     def remember_buffers(self) -> None:
-        holders = buffer_holders(self._state.model)
+        holders = self._holders()
         self._buffers = Buffers(holders, self._state.constants) if holders else None
 
     def put_buffers_back(self) -> None:
@@ -348,8 +349,9 @@ class Updates:
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:
         """See the optimizers' real calls, for the length of a fit."""
-        self._warned = False
+        self._warned, self._holders = False, Holders(self._state.model)
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_holders", list)
             for index in range(len(self._state.optimizers)):
                 stack.enter_context(counting_calls(self._state, index, self._saw_step))
             yield

@@ -105,6 +105,7 @@ class Checkpoint:
     """
 
     name: ClassVar[str] = "checkpoint"
+    folder_rank: ClassVar[int] = 1
     hookspecs: ClassVar[object] = hookspecs
     traits = tb.Traits(unique="Keep one: it holds the latest checkpoint beside the best.")
 

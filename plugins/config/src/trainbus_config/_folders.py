@@ -1,10 +1,12 @@
 """A run's folders, and making a saved config follow its run when that is copied or moved."""
 
 import contextlib
+import functools
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from importlib import metadata
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,7 +18,6 @@ from trainbus_config._reading import read_file
 from trainbus_config._scalars import Unquoted, is_none, reading_of
 
 FILE = "config.yaml"
-WITH_RUN_DIRECTORY = ("run-record", "checkpoint", "csv-log", "json-log", "tensorboard")
 _WRITTEN_TO = ("directory", "trace")  # These options of a plugin say where it writes.
 _HEADING = "# trainbus saved this config with a run, and knows its folders by:"
 _HEADING_LINE = re.compile(rf"{_HEADING}((?: [0-9a-f]{{8}})+)")
@@ -34,14 +35,25 @@ class _Original(str):
     __slots__ = ()
 
 
+def with_run_directory(names: Iterable[str]) -> list[str]:
+    """Return the plugins that can hold a run, by the `folder_rank` that each declares."""
+    ranks = {}
+    for name in names:
+        with contextlib.suppress(tb.ConfigurationError, AttributeError):
+            ranks[name] = tb.load_plugin(name).folder_rank
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+@functools.cache
+def weights_keeper() -> str:
+    """Return the installed plugin that says that its folder holds trained weights, or ""."""
+    return min(metadata.entry_points(group="trainbus.weights").names, default="")
+
+
 def directories(config: Mapping[str, Any]) -> dict[str, Location]:
     """Return the folders of the record, the checkpoints and the logs. The first is the run's."""
-    places = _places(config, ("directory",))
-    return {
-        name: locate(str(places[name, "directory"]), "directory")
-        for name in WITH_RUN_DIRECTORY
-        if (name, "directory") in places
-    }
+    places = {name: place for (name, _), place in _places(config, ("directory",)).items()}
+    return {name: locate(str(places[name]), "directory") for name in with_run_directory(places)}
 
 
 def is_complete(config: Mapping[str, Any]) -> bool:
@@ -98,7 +110,7 @@ def refuse_the_originals(config: Mapping[str, Any], *, uses_checkpoints: bool) -
     found = {
         f"--plugins.{name}.{option}": place
         for (name, option), place in _places(config, _WRITTEN_TO).items()
-        if isinstance(place, _Original) and (uses_checkpoints or name != "checkpoint")
+        if isinstance(place, _Original) and (uses_checkpoints or name != weights_keeper())
     }
     if found:
         places = ", ".join(dict.fromkeys(str(locate(p, "directory")) for p in found.values()))
@@ -122,7 +134,8 @@ def _places(config: Mapping[str, Any], options: tuple[str, ...]) -> dict[tuple[s
 def _written_places(config: Mapping[str, Any]) -> list[str]:
     """Return where the plugins write, with the run's folder first. Without one, return nothing."""
     places = _places(config, _WRITTEN_TO)
-    own = [places[key] for name in WITH_RUN_DIRECTORY if (key := (name, "directory")) in places]
+    holders = with_run_directory(name for name, option in places if option == "directory")
+    own = [places[name, "directory"] for name in holders]
     return list(dict.fromkeys(map(str, [*own, *places.values()]))) if own else []
 
 

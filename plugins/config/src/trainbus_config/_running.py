@@ -114,7 +114,7 @@ def _source(job: Job, weights: str | None, *, as_built: bool) -> Location | None
         return None
     if weights is not None:
         return locate(weights, "weights")
-    if (folder := _folders.directories(job.resolved).get("checkpoint")) is None:
+    if (folder := _folders.directories(job.resolved).get(_folders.weights_keeper())) is None:
         problem = "The config has no `checkpoint` plugin"
     elif not folder.exists():
         problem = f"There is no checkpoint in {folder}"

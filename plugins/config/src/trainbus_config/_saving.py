@@ -8,7 +8,7 @@ from trainbus.files import replacing
 from trainbus.settings import hyperparameters_of
 from trainbus.storage import Location, locate, unused_name
 from trainbus_config._credentials import marked
-from trainbus_config._folders import FILE, WITH_RUN_DIRECTORY, heading
+from trainbus_config._folders import FILE, heading, with_run_directory
 from trainbus_config._merging import Config
 from trainbus_config._reading import Reader
 from trainbus_config._writing import as_yaml
@@ -17,7 +17,7 @@ from trainbus_config._writing import as_yaml
 def run_directory(trainer: tb.Trainer) -> Location | None:
     """Return the folder of the record, or else that of the checkpoints or of a log."""
     plugins = trainer.plugins
-    for name in WITH_RUN_DIRECTORY:
+    for name in with_run_directory(plugins):
         if (directory := getattr(plugins.get(name), "directory", None)) is not None:
             return locate(directory, "directory")
     return None

@@ -10,7 +10,7 @@ import trainbus as tb
 from trainbus.settings import arguments_of, is_credential, without_credentials
 from trainbus.storage import Location
 from trainbus_config._credentials import filled_in
-from trainbus_config._folders import FILE, directories, is_complete, is_within
+from trainbus_config._folders import FILE, directories, is_complete, is_within, weights_keeper
 from trainbus_config._job import Job
 from trainbus_config._merging import Config, read_config
 from trainbus_config._mistakes import section
@@ -44,7 +44,9 @@ def with_weights(job: Job, source: Location, insisted: set[str]) -> tuple[tb.Tra
     The arguments that the checkpoint records replace the files', but not those that options have
     `insisted` on. A difference that the checkpoint cannot mend is refused.
     """
-    checkpoint = tb.load_plugin("checkpoint")(source)
+    if not weights_keeper():
+        raise tb.ConfigurationError("No plugin reads checkpoints. Install trainbus-checkpoint.")
+    checkpoint = tb.load_plugin(weights_keeper())(source)
     recorded = checkpoint.model_arguments()
     fit, writers = _fit_of(source, job), _writers_of_a_fit(job)
     unused = [name for name, folder in writers.items() if not _made(folder, source, fit)]
@@ -177,10 +179,10 @@ def _fit_of(source: Location, job: Job) -> _Fit | None:
             config = read_config(place / FILE, Reader())
             named = directories(config)
             is_saved = is_complete(config) and section(config, "model") and section(config, "data")
-            if not (is_saved and "checkpoint" in named):
+            if not (is_saved and weights_keeper() in named):
                 continue
             is_home = place.resolve() == next(iter(named.values())).resolve()
-            if place is folder or (is_home and is_within(source, named["checkpoint"])):
+            if place is folder or (is_home and is_within(source, named[weights_keeper()])):
                 return _Fit(place / FILE, config)
     return None
 
@@ -191,7 +193,7 @@ def _writers_of_a_fit(job: Job) -> dict[str, Location]:
     for name, own in folders.items():
         # A fit saves its config only in the first of the folders.
         fitted = [f for f in (own, next(iter(folders.values()))) if (f / FILE).is_file()]
-        if fitted and name != "checkpoint":
+        if fitted and name != weights_keeper():
             found[name] = fitted[0]
     return found
 

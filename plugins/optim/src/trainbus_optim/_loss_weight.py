@@ -24,7 +24,7 @@ class LossWeight:
     """
 
     name: ClassVar[str] = "loss-weight"
-    requires = ("optim",)
+    requires = ("trait:optimizes",)
     # A strategy's wrapper of the step must see the weight, so this plugin's is inside it.
     after = ("trait:joins_ranks", "trait:autocasts")
     traits = tb.Traits(weighs_loss=True, unique="A batch has one weight. Keep one.")

@@ -70,6 +70,7 @@ class Optimization:
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         step = trainer.provider("training_step")
+        _check_parameters(trainer)
         self._automatic = is_automatic(model)
         self._separate = step is not None and "optimizer_idx" in step.arguments
         self._engine_accumulates = bool(plugins_with(trainer, "accumulates_gradients"))
@@ -258,6 +259,17 @@ def _step_whole_window(trainer: tb.Trainer, closure: Closure) -> Mapping[str, An
     closure.window = trainer.window
     closure.reset()
     return _step(trainer, closure)
+
+
+def _check_parameters(trainer: tb.Trainer) -> None:
+    own, held = set(trainer.model.parameters()), parameters_of(trainer.optimizers)
+    # Bare tensors may be an engine's master copies.
+    if own and own.isdisjoint(held) and any(isinstance(p, torch.nn.Parameter) for p in held):
+        warnings.warn(
+            "No optimizer holds a parameter of this model, so the model will not change. Build "
+            "the optimizer from the parameters of the model that is passed to `fit`.",
+            stacklevel=2,
+        )
 
 
 def _uses_fp16(trainer: tb.Trainer) -> bool:

@@ -33,6 +33,8 @@ class CSVLog(Log):
         name: The name under which the state is saved.
     """
 
+    folder_rank = 2
+
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "csv-log"
     ) -> None:

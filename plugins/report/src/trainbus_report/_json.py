@@ -19,6 +19,8 @@ class JSONLog(Log):
         name: The name under which the state is saved.
     """
 
+    folder_rank = 3
+
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "json-log"
     ) -> None:

@@ -37,6 +37,7 @@ class RunRecord:
     """
 
     name: ClassVar[str] = "run-record"
+    folder_rank: ClassVar[int] = 0
     hookspecs: ClassVar[object] = hookspecs
     traits = tb.Traits(unique=True, state_optional=True)
 

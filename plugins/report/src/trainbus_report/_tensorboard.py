@@ -30,6 +30,8 @@ class TensorBoard(Log):
         name: The name under which the state is saved.
     """
 
+    folder_rank = 4
+
     def __init__(
         self, directory: str | os.PathLike[str], *, every: int = 1, name: str = "tensorboard"
     ) -> None:

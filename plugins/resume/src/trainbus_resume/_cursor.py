@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 import trainbus as tb
+from trainbus.engine import Cursor
 from trainbus_resume import _optimizer_state, _snapshot
 from trainbus_resume._place import place_of
 from trainbus_resume._rescue import Rescue
@@ -73,9 +74,11 @@ class ResumingCursor(Trail):
             self.open(progress, epoch_start)
 
     def fetch(self, size: int, done: int) -> list[Any]:
-        if self.rescue is None:
-            return Trail.fetch(self, size, done)
-        return self.rescue.fetch(self, size, done)
+        if self.rescue is not None:
+            return self.rescue.fetch(self, size, done)
+        if self.ahead is None and self.next_excerpt >= done + size:
+            return Cursor.fetch(self, size, done)  # Most windows have nothing to note.
+        return Trail.fetch(self, size, done)
 
     def _start_again(self, lap: Lap) -> None:
         """Emit `epoch_start` for what it sets up, and undo what it counts a second time."""

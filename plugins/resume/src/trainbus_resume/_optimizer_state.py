@@ -21,7 +21,8 @@ def describe(optimizer: Optimizer, model: nn.Module, trainer: tb.Trainer) -> dic
     }
     names = parameter_names(model, optimizer.param_groups)
     # An engine that keeps the optimizer's state also keeps the master copies in its groups.
-    own_state = getattr(trainer.provider("optimizer_state"), "plugin", None) == "resume"
+    provider = trainer.provider("optimizer_state")
+    own_state = provider is not None and provider.traits.essential
     outside = _outside(optimizer.param_groups, names) if own_state else {}
     return entry | {"names": names, "outside": {k: v.detach() for k, v in outside.items()}}
 

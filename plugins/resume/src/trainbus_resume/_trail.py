@@ -91,8 +91,6 @@ class Trail(Cursor):
         return length(self.loader) if self.undo_offset is None else self.full_length
 
     def fetch(self, size: int, done: int) -> list[Any]:
-        if self.ahead is None and self.next_excerpt >= done + size:
-            return Cursor.fetch(self, size, done)  # Most windows have nothing to note.
         watched = 0 < done <= self.next_excerpt < done + size and self._global_states()
         if self.ahead is not None and len(self.pending) < size:
             self._take_look_ahead(self.ahead)
