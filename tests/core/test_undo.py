@@ -190,7 +190,9 @@ def test_the_model_changes_all_that_it_shows():
 def test_a_skipped_update_takes_the_buffers_back(skipper):
     def train(data):
         tb.Trainer([skipper()], max_epochs=1).fit(model := Model(), data)
-        return {name: value.tolist() for name, value in model.named_buffers()}, model.net.number
+        return {
+            name: value.tolist() for name, value in model.named_buffers()
+        }, model.net.store.count
 
     found, calls = train([DATA[0], DATA[1] * torch.nan])
     assert (found, calls) == (train(DATA[:1])[0], 2)
@@ -250,3 +252,54 @@ def test_validation_leaves_the_buffers_but_for_what_its_hooks_write():
     plain_loop(net, torch.optim.SGD(net.parameters(), 0.1), batches() * 2)
     torch.testing.assert_close(model.net.state_dict(), net.state_dict(), rtol=0, atol=0)
     assert (model.seen, model.threshold, model.per_batch) == (0, 3, 6)
+
+
+class Table(nn.Module):
+    """A cache whose key is in an attribute. It is either filled in place or replaced."""
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(64) if in_place else None, persistent=False)
+        self.in_place, self.key = in_place, None
+
+    def forward(self, count):
+        if self.key != (count,) and self.in_place:
+            self.rows.zero_()[:count] = torch.arange(count)
+        elif self.key != (count,):
+            self.rows = torch.arange(count)
+        self.key = (count,)
+        return self.rows[:count].tolist()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_cache_that_is_put_back_keeps_in_step_with_its_key(in_place):
+    model, trainer = Regressor(), tb.Trainer(max_epochs=1)
+    model.table = Table(in_place)
+    trainer.on("validation_step")(lambda: model.table(5) and None)
+    trainer.on("evaluation_end")(lambda: setattr(model.table, "best", 7))
+    trainer.fit(model, batches(1), batches(1))
+    assert (model.table(5), model.table.best) == ([0, 1, 2, 3, 4], 7)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["scripted", "lazy"])
+def test_a_first_update_is_skipped_in_a_scripted_or_a_lazy_model(kind):
+    def train(data):
+        torch.manual_seed(0)
+        norm = nn.LazyBatchNorm1d() if kind == "lazy" else nn.BatchNorm1d(2)
+        net = nn.Sequential(norm, nn.Linear(2, 1))
+        net = torch.jit.script(net) if kind == "scripted" else net
+        trainer = tb.Trainer([SkipNonFinite()], max_epochs=1)
+        for step in ("training_step", "validation_step"):
+            trainer.provide(step)(lambda batch: net(batch).square().mean())
+        trainer.fit(net, data, DATA, optimizers=torch.optim.SGD(net.parameters(), 0.1))
+        return net.state_dict()
+
+    torch.testing.assert_close(train([DATA[0] * torch.nan, *DATA]), train(DATA), rtol=0, atol=0)
+
+
+def test_a_sweep_refuses_buffers_that_have_no_values_yet():
+    model = Regressor()
+    model.net.insert(0, nn.LazyBatchNorm1d(affine=False))
+    with pytest.raises(tb.ConfigurationError, match="no values yet"):
+        lr_find(tb.Trainer(), model, batches())

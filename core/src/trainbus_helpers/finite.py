@@ -3,7 +3,6 @@
 import collections
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +42,7 @@ class FiniteCheck:
     ) -> Iterator[tuple[str, str]]:
         """Measure the tensors now, and return an iterator that reads the result."""
         buffers = {} if model is None else dict(model.named_buffers())
-        caches = {name for name in buffers if not _is_saved(model, name)}
+        caches = set() if model is None else _unsaved_buffers(model)
         by_device: dict[torch.device, dict[str, Tensor]] = collections.defaultdict(dict)
         shapes = {}
         for name, tensor in {**parameters, **buffers}.items():
@@ -79,9 +78,12 @@ class FiniteCheck:
                         yield name, "-inf"
 
 
-def _is_saved(model: Any, buffer: str) -> bool:
-    owner, _, name = buffer.rpartition(".")
-    return name not in model.get_submodule(owner)._non_persistent_buffers_set  # noqa: SLF001
+def _unsaved_buffers(model: nn.Module) -> set[str]:
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name in module._non_persistent_buffers_set  # noqa: SLF001
+    }
 
 
 def _real_values(tensor: Tensor) -> Tensor | None:

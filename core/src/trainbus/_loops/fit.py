@@ -5,7 +5,6 @@ from typing import Any
 
 from trainbus import options
 from trainbus._bus.bus import Bus
-from trainbus._loops.idle_windows import IdleWindows
 from trainbus._loops.validation import Validation
 from trainbus._loops.window import train_window
 from trainbus._state.loaders import empty
@@ -21,7 +20,6 @@ class FitLoop:
         self._state, self._bus, self._updates = state, bus, updates
         self._hook, self._active = bus.hook, bus.active
         self._first_epoch = state.progress.epoch
-        self._idle = IdleWindows(state)
         self._validation = Validation(state, bus)
 
     def run(self) -> None:
@@ -33,7 +31,6 @@ class FitLoop:
             for context in hook.loop_context():
                 stack.enter_context(context)
             self._loop()
-        self._idle.warn_if_nothing_was_applied()
         if (self._out_of_epochs() or self._out_of_steps()) and not state.progress.unfinished:
             self._validation.warn_if_unused()
         state.looping = False
@@ -50,9 +47,9 @@ class FitLoop:
             if state.request:  # A listener of `epoch_start` wants something done first.
                 stopping = self._between_windows(worked=False)
                 continue
-            epoch_done = not (
-                hook.should_run_window(batches) if active.should_run_window else batches
-            )
+            epoch_done = not batches
+            if active.should_run_window:  # Another rank may have batches left.
+                epoch_done = not hook.should_run_window(batches)
             if epoch_done:
                 self._end_epoch(stopping)
             elif stopping:
@@ -78,6 +75,7 @@ class FitLoop:
                 options.count(least=1).check(size, "window_size")
             check_planned_size(state, size)
         batches = cursor.fetch(size if limit is None else max(0, min(size, limit - done)), done)
+        # A provider of `window_full` gets one more batch at a time, until it has enough.
         while "window_full" in self._bus.provided and len(batches) == size and done + size != limit:
             if hook.window_full(batches):
                 break
@@ -93,18 +91,12 @@ class FitLoop:
             self._validation.after_window(applied)
         if self._active.step_end:
             self._hook.step_end(applied)
-        if applied:
-            self._idle.in_a_row = 0
-        else:
-            self._idle.add_one()
 
     def _end_epoch(self, stopping: bool) -> None:
         progress, cursor = self._state.progress, self._state.training.cursor
-        batches = max(self._hook.rank_group().all_gather(progress.batch_idx))
-        if not batches:
+        if not any(self._hook.rank_group().all_gather(progress.batch_idx)):
             cursor.release()
             raise empty(cursor.loader, f"training data of epoch {progress.epoch}")
-        self._idle.check_epoch(batches)
         self._validation.at_an_end(epoch_done=True, last=stopping or self._out_of_epochs(ahead=1))
         self._hook.epoch_end()
         self._hook.step_schedulers("epoch", None)
@@ -115,7 +107,8 @@ class FitLoop:
     def _between_windows(self, *, worked: bool, epoch_done: bool = False) -> bool:
         """Be the one point at which a fit is changed, stopped and saved. Return whether to stop.
 
-        `worked` says whether a window or an epoch's end has run since the last time.
+        `worked` says whether a window or an epoch's end has run since the last time. A request
+        returns True if it has done such work itself.
         """
         state, again = self._state, False
         while True:
@@ -127,8 +120,8 @@ class FitLoop:
             if not (worked or (again and last)):
                 return stopping
             if last:  # The metrics must describe the final weights.
-                cut_short = not epoch_done and (self._out_of_epochs() or self._out_of_steps())
-                self._validation.at_an_end(epoch_done=cut_short, last=True)
+                at_limit = self._out_of_epochs() or self._out_of_steps()  # It ends the epoch too.
+                self._validation.at_an_end(epoch_done=at_limit and not epoch_done, last=True)
             if not self._active.save_point:
                 return stopping
             self._hook.save_point(epoch_done, last)

@@ -89,7 +89,8 @@ class Undo:
 
 def _parameters(met: Attributes, models: Sequence[nn.Module], frozen_too: bool) -> list[Tensor]:
     own = [p for model in models for p in model.parameters() if p.requires_grad or frozen_too]
-    if any(nn.parameter.is_lazy(p) or p.is_meta for p in own):
+    buffers = (buffer for model in models for buffer in model.buffers())
+    if any(nn.parameter.is_lazy(p) or p.is_meta for p in (*own, *buffers)):
         raise ConfigurationError(
             "The model has parameters with no values yet, which a trial run could not put back. "
             "Run one forward pass, or materialise them, first."

@@ -52,6 +52,14 @@ class Values:
                 self._copies[tensor] = _copy(tensor, "cpu" if on_host else None)
         self._groups = [(group, _joined(group)) for group in groups.values()]
 
+    def renew(self) -> bool:
+        """Copy the values again, or return False unless all are small and have their shapes."""
+        shapes = [tensor.shape for tensor in self._stamps]
+        if self._copies or shapes != [then[0] for then in self._stamps.values()]:
+            return False
+        self._groups = [(group, _joined(group)) for group, _ in self._groups]
+        return True
+
     def _share(self, tensor: Tensor, constants: Constants) -> bool:
         """Use the one copy of a constant. A write through `.data` shows only in its values.
 
@@ -114,7 +122,8 @@ def _copy(tensor: Tensor, device: str | None) -> Tensor:
 
 
 def _joined(group: list[Tensor]) -> Tensor:
-    return torch.cat([tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in group])
+    joined = torch._C._nn.flatten_dense_tensors(group)  # noqa: SLF001 (`cat` needs a loop first)
+    return joined if len(group) > 1 else joined.clone()
 
 
 def _is_dense(tensor: Tensor) -> bool:

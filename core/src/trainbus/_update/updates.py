@@ -165,7 +165,7 @@ class Updates:
                 "or `closure()` and then `optimizer.step()`."
             )
         if (step.evaluations or dropped) and not step.partial:
-            if self._buffers is not None:
+            if self._buffers is not None and self._state.window is not None:
                 self._settle_buffers(step.stepped)
             self._count(index, step.stepped)
 
@@ -333,8 +333,10 @@ class Updates:
         self._keeps_buffers = False
 
     def remember_buffers(self) -> None:
-        holders = self._holders()
-        self._buffers = Buffers(holders, self._state.constants) if holders else None
+        if not (holders := self._holders()):
+            self._buffers = None
+        elif self._buffers is None or not self._buffers.renew(holders):
+            self._buffers = Buffers(holders, self._state.constants)
 
     def put_buffers_back(self) -> None:
         if self._buffers is not None:
@@ -343,7 +345,7 @@ class Updates:
     def end_window(self) -> bool:
         """Forget this window's flags, and return whether it changed the parameters."""
         applied, self.applied = self.applied, False
-        self.skipping = self._skipping_window = self._buffers = None
+        self.skipping = self._skipping_window = None
         return applied
 
     @contextlib.contextmanager
@@ -351,7 +353,7 @@ class Updates:
         """See the optimizers' real calls, for the length of a fit."""
         self._warned, self._holders = False, Holders(self._state.model)
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "_holders", list)
+            stack.callback(vars(self).update, _holders=list, _buffers=None)
             for index in range(len(self._state.optimizers)):
                 stack.enter_context(counting_calls(self._state, index, self._saw_step))
             yield

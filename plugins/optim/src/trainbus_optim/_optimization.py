@@ -23,6 +23,7 @@ from trainbus.inspection import (
 from trainbus_optim import _passes, hookspecs
 from trainbus_optim._closure import Closure
 from trainbus_optim._finite import CHECK_AT, LossCheck, failure
+from trainbus_optim._idle import IdleWindows
 from trainbus_optim._lockstep import LockstepClosure
 from trainbus_optim._loss_terms import check_loss_terms, with_loss_terms
 from trainbus_optim._modes import evaluating, with_modes
@@ -54,6 +55,7 @@ class Optimization:
     _closures: list[Closure] = attrs.field(factory=list, init=False, repr=False)
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
+    _idle: IdleWindows = attrs.field(factory=IdleWindows, init=False, repr=False)
     _losses: LossCheck = attrs.field(factory=LossCheck, init=False, repr=False)
     _weights: WeightCheck | None = attrs.field(default=None, init=False, repr=False)
 
@@ -71,6 +73,7 @@ class Optimization:
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         step = trainer.provider("training_step")
         _check_parameters(trainer)
+        self._idle = IdleWindows(trainer.progress.step)
         self._automatic = is_automatic(model)
         self._separate = step is not None and "optimizer_idx" in step.arguments
         self._engine_accumulates = bool(plugins_with(trainer, "accumulates_gradients"))
@@ -176,7 +179,11 @@ class Optimization:
     def after_optimizer_step(self, applied: bool) -> None:
         self._losses.kept.append(applied)
 
-    def step_end(self, trainer: tb.Trainer) -> None:
+    def step_end(self, trainer: tb.Trainer, applied: bool) -> None:
+        if applied:
+            self._idle.in_a_row = 0
+        else:
+            self._idle.add_one(trainer)
         if len(self._losses.kept) >= CHECK_AT and self._losses.is_due(trainer):
             self._losses.check(trainer)
             weights = self._weights
@@ -191,9 +198,11 @@ class Optimization:
         return evaluating(self._switched) if self._switched else None
 
     def epoch_end(self, trainer: tb.Trainer) -> None:
+        self._idle.check_epoch(trainer)
         self._check_finite(trainer, buffers=False)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
+        self._idle.warn_if_nothing_was_applied(trainer)
         self._check_finite(trainer, buffers=True)
 
     def _check_finite(self, trainer: tb.Trainer, *, buffers: bool) -> None:
