@@ -5,6 +5,7 @@ import pytest
 from api.surface import SNAPSHOT, breaks, current, shown_in
 from support import ROOT
 
+KEEP = "`new_schedule=False`"
 # Each break since the release, with the words by which the changelog gives its upgrade step.
 ANNOUNCED = {
     "hook idle_hooks (event) is gone": "`idle_hooks`",
@@ -15,6 +16,8 @@ ANNOUNCED = {
     "hook replay_closure (action) is gone": "`replay_closure`",
     "hook stand_in (action) is gone": "`stand_in`",
     "trainbus_checkpoint.Checkpoint has changed the default of *mode": '`mode="min"`',
+    "trainbus.Trainer.load_state_dict has changed the default of *new_schedule": KEEP,
+    "trainbus_checkpoint.Checkpoint has changed the default of *new_schedule": KEEP,
     "trainbus_metrics.EarlyStopping has changed the default of mode": '`mode="min"`',
 }
 

@@ -47,7 +47,7 @@ def test_validation_data_that_is_never_used_is_pointed_out():
 
 
 @pytest.mark.parametrize("change", ["unfreeze", "replace"])
-def test_a_second_fit_points_out_new_parameters_that_no_optimizer_holds(change):
+def test_a_second_fit_refuses_new_parameters_that_no_optimizer_holds(change):
     model = Regressor(lambda p: torch.optim.SGD([one for one in p if one.requires_grad][1:]))
     model.net[0].requires_grad_(False)
     trainer, data = tb.Trainer(max_epochs=1), batches(2)
@@ -58,8 +58,9 @@ def test_a_second_fit_points_out_new_parameters_that_no_optimizer_holds(change):
     else:
         model.net[0] = nn.Linear(4, 8)
     trainer.max_epochs = 3
-    with pytest.warns(UserWarning, match=r"2 parameters .* net\.0\.weight.*optimizers="):
-        trainer.fit(model, data)
+    for _ in range(2):
+        with pytest.raises(tb.ConfigurationError, match=r"net\.0\.weight.*optimizers="):
+            trainer.fit(model, data)
 
 
 @pytest.mark.parametrize("fails_in", ["listener", "provider", "torch's hook"])

@@ -90,7 +90,7 @@ class SavesAFunction(SavedDecay):
 
 class SavesAnObject(SavedDecay):
     def state_dict(self):
-        return {**super().state_dict(), "rule": random.Random(0)}
+        return {**super().state_dict(), "rule": slice(1)}
 
 
 class MovesTheStep:
@@ -162,7 +162,7 @@ FAULTS = {
     ResetsAtStart: r"`fit_start`, which follows it, resets none",
     GlobalState: r"Two runs from one seed trained differently.*class attribute",
     SavesAFunction: r"cannot be saved.*only tensors",
-    SavesAnObject: r"cannot be saved.*\['rule'\] is a Random",
+    SavesAnObject: r"cannot be saved.*\['rule'\] is a slice",
     MovesTheStep: r"`progress.step` is 2 after 1 windows.*only read it",
     RewindsATracker: r"`progress.batches` fell from \(5, 5, 5\) to \(0, 0, 0\)",
     CompletesEarly: r"`progress.batches` has ready=1, started=0 and completed=1",

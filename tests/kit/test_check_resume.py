@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -23,11 +24,12 @@ def test_a_sound_job_passes_and_leaves_the_random_streams_alone():
 
 def test_a_models_unsaved_state_is_named_by_the_first_loss_that_differs():
     class Ramping(Regressor):
-        weight = 0
+        def __init__(self):
+            super().__init__()
+            self.weights = itertools.count(1)
 
         def training_step(self, batch):
-            self.weight += 1
-            return super().training_step(batch) * self.weight
+            return super().training_step(batch) * next(self.weights)
 
     with pytest.raises(AssertionError, match=r"step 1 .* loss of batch 1 of epoch 0.*extra_state"):
         check_resume(job(model=Ramping))
@@ -35,9 +37,12 @@ def test_a_models_unsaved_state_is_named_by_the_first_loss_that_differs():
 
 def test_a_loaders_unsaved_state_is_named_by_the_first_batch_that_differs():
     class Rotating(Unsized):
+        def __init__(self, items):
+            self.items, self.turns = items, iter(range(1, 99))
+
         def __iter__(self):
-            self.items = [*self.items[1:], self.items[0]]
-            return iter(self.items)
+            turn = next(self.turns) % 3
+            return iter([*self.items[turn:], *self.items[:turn]])
 
     with pytest.raises(AssertionError, match=r"step 4 .* batch 1 of epoch 1 holds other data"):
         check_resume(job(data=lambda: Rotating(batches(3))), at_steps=[1, 4])

@@ -111,6 +111,11 @@ def tune(loader: Iterable[Any]) -> None:
     """Search for settings here. `loader` is the training data as `fit` was given it."""
 
 
+@hookspec
+def optimizers_replaced(asked: bool) -> None:
+    """The running fit has other optimizers. With `asked`, they are from `configure_optimizers`."""
+
+
 @hookspec(kind="chain", tier="engine")
 def wrap_step(step: Callable[..., Any], name: str) -> Callable[..., Any] | None:
     """Return a function to call in place of the provider of the step hook `name`.
@@ -598,7 +603,7 @@ def trainer_state() -> dict[str, Any]:
 
 @hookspec(kind="action", tier="engine")
 def load_trainer_state(
-    state: Mapping[str, Any], replay_workers: bool, new_schedule: bool, source: str | None
+    state: Mapping[str, Any], options: Mapping[str, bool], source: str | None
 ) -> None:
     """Do the work of `trainer.load_state_dict`, which was called from the hook `source`."""
 

@@ -10,7 +10,7 @@ from trainbus._traits import Traits
 
 __all__ = [
     "evaluates_once", "gradients_of", "is_at_limit", "is_automatic", "is_sharded", "local_shard",
-    "parameters_of", "plain_name", "plugins_with", "printable", "uncompiled",
+    "parameters_of", "plain_name", "plugins_with", "printable", "trains_by_steps", "uncompiled",
     "user_controls_gradients",
 ]  # fmt: skip
 
@@ -28,6 +28,13 @@ def is_at_limit(trainer: Any) -> bool:
     progress = trainer.progress
     pairs = (progress.step, trainer.max_steps), (progress.epoch, trainer.max_epochs)
     return any(limit is not None and done >= limit for done, limit in pairs)
+
+
+def trains_by_steps(trainer: Any) -> bool:
+    """Return whether a fit has no epoch's end in sight, so that its validations stand for them."""
+    if not (trainer.validate_every and trainer.max_steps and trainer.max_epochs in (None, 1)):
+        return False
+    return bool((trainer.batches("train") or trainer.max_steps) >= trainer.max_steps)
 
 
 def user_controls_gradients(trainer: Any, model: object = None) -> bool:

@@ -9,11 +9,16 @@ from torch import nn
 from torch.optim import lr_scheduler as schedules
 
 import trainbus as tb
-from support import Regressor, assert_same_weights, batches, mse, network, plain_loop
+from support import Regressor, Unsized, assert_same_weights, batches, mse, network, plain_loop
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint, load_weights
 
 DATA = batches(4)
+
+
+class Sized(Unsized):
+    def __len__(self):
+        return len(self.items)
 
 
 def fit(folder, model, epochs, plugins=(), data=DATA, **options):
@@ -64,7 +69,7 @@ def scheduled(kind, lr, steps):
 def test_a_new_schedule_goes_on_from_the_saved_step_with_the_saved_moments(kind, tmp_path):
     fit(tmp_path, Regressor(scheduled(kind, 0.1, 8)), 2)
     for epochs in (3, 4):  # The second resume finds nothing changed.
-        model = fit(tmp_path, Regressor(scheduled(kind, 0.01, 16)), epochs, new_schedule=True)
+        model = fit(tmp_path, Regressor(scheduled(kind, 0.01, 16)), epochs)
     net = network()
     old, new = (scheduled(kind, *given)(net.parameters()) for given in ((0.1, 8), (0.01, 16)))
     plain_loop(net, old["optimizer"], DATA, 2, after_step=old["lr_scheduler"].step)
@@ -77,19 +82,20 @@ def test_a_new_schedule_goes_on_from_the_saved_step_with_the_saved_moments(kind,
 
 
 @pytest.mark.parametrize("kind", SCHEDULES)
-def test_a_longer_schedule_gets_a_warning_that_names_the_option(kind, tmp_path):
+def test_without_new_schedule_a_longer_schedule_gets_a_warning(kind, tmp_path):
     fit(tmp_path, Regressor(scheduled(kind, 0.1, 8)), 2)
     with pytest.warns(UserWarning, match="changed from 8 to 16.* used.*new_schedule=True"):
-        model = fit(tmp_path, Regressor(scheduled(kind, 0.1, 16)), 4)
+        model = fit(tmp_path, Regressor(scheduled(kind, 0.1, 16)), 4, new_schedule=False)
     assert model.trainer.progress.step == 16
 
 
 @pytest.mark.parametrize("option", [{"lr": 0.5}, {"weight_decay": 0.5}])
-def test_a_changed_option_is_named_and_the_saved_one_used(option, tmp_path):
+def test_without_new_schedule_a_changed_option_is_named_and_the_saved_one_used(option, tmp_path):
     fit(tmp_path, Regressor(torch.optim.Adam), 1)
     for epochs in (2, 3):
+        model = Regressor(functools.partial(torch.optim.Adam, **option))
         with pytest.warns(UserWarning, match=f"{min(option)} changed .* to 0.5.*saved rates"):
-            model = fit(tmp_path, Regressor(functools.partial(torch.optim.Adam, **option)), epochs)
+            fit(tmp_path, model, epochs, new_schedule=False)
     net = network()
     assert_same_weights(model, plain_loop(net, torch.optim.Adam(net.parameters()), DATA, 3))
 
@@ -98,7 +104,7 @@ def test_a_changed_option_is_named_and_the_saved_one_used(option, tmp_path):
     ("change", "message"),
     [
         ({"plugins": [Accumulate(2)]}, "window size.* from 1 to 2. The new size is used"),
-        ({"data": DATA[:3]}, "length changed from 4 to 3. The new loader is used"),
+        ({"data": Sized(DATA[:3])}, "length changed from 4 to 3. The new loader is used"),
     ],
 )
 def test_another_window_or_loader_is_named(change, message, tmp_path):

@@ -252,7 +252,7 @@ def test_ordinary_values_come_back_as_they_were_and_the_file_holds_no_code(tmp_p
         "others": [1j, 2**80, datetime.date(2020, 1, 2), torch.float16, {"__trainbus__": "path"}],
     }
     fit(tmp_path, model, epochs=1)
-    assert torch.load(tmp_path / "step-00000002.ckpt", weights_only=True)["version"] == 2
+    assert torch.load(tmp_path / "step-00000002.ckpt", weights_only=True)["version"] == 3
     assert repr(fit(tmp_path, Keeps(), epochs=1, resume=True).model.extra) == repr(model.extra)
 
 
@@ -446,6 +446,34 @@ def test_the_committed_format_2_file_resumes_and_checks_itself(tmp_path):
     assert_same_weights(model, net, 1e-6)
     with pytest.warns(UserWarning, match="not exact"):
         resume("b", Released(), loader(shuffle=True))
+
+
+class Counted(Released):
+    """The model of the format 3 fixture, whose count is a plain attribute. Never change it."""
+
+    rows = 0
+
+    def training_step(self, batch):
+        self.rows += len(batch[0])
+        return super().training_step(batch)
+
+
+def test_the_committed_format_3_file_resumes_with_its_stages_attributes_and_rows(tmp_path):
+    """The file is from `Counted` on `whole_numbers()`, in fits to 6 and 8 steps. Never remake it."""
+
+    def resume(folder, model, data):
+        torch.manual_seed(5)
+        checkpoint = Checkpoint(tmp_path / folder, resume=FIXTURE.with_name("format-3.ckpt"))
+        return model.fit(checkpoint, 12, data)
+
+    assert resume("a", model := Counted(), whole_numbers()) == {"rows": 24}
+    net = network(0.3)
+    plain_loop(net, torch.optim.Adam(net.parameters()), whole_numbers(), 2)
+    assert_same_weights(model, net, 1e-6)
+    (stage,) = torch.load(tmp_path / "a/step-00000012.ckpt", weights_only=True)["stages"]
+    assert (model.rows, stage["step"]) == (48, 6)
+    with pytest.raises(tb.ConfigurationError, match="not the saved run's"):
+        resume("b", Counted(), loader(shuffle=True))
 
 
 def test_the_scalers_state_is_in_the_file(tmp_path):

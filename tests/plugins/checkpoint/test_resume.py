@@ -3,6 +3,7 @@ import itertools
 import json
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -126,16 +127,15 @@ def test_resumed_at_an_epochs_end_it_equals_the_plain_loop(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("kind", "reads"), [(StatefulDataLoader, 2), (DataLoader, 22)])
-def test_a_loaders_own_state_spares_the_replay(kind, reads, tmp_path):
-    items = Augmented()
+@pytest.mark.parametrize(("kind", "reads"), [(StatefulDataLoader, 2), (DataLoader, 3 * 4 + 2)])
+def test_a_resume_loads_only_the_batches_that_check_it(kind, reads, tmp_path):
     for saves in (5, 1):
-        trainer, fit = build(tmp_path, lambda: kind(items, batch_size=4, shuffle=True))
+        trainer, fit = build(tmp_path, lambda: kind(Augmented(), batch_size=4, shuffle=True))
         die_after(trainer, saves)
-        items.reads = 0
-        with pytest.raises(Killed):
+        counting = mock.patch.object(job.random, "random", wraps=job.random.random)
+        with counting as loaded, pytest.raises(Killed):
             fit()
-    assert items.reads == reads
+    assert loaded.call_count == reads
 
 
 def test_with_workers_the_fast_way_is_an_option(tmp_path):

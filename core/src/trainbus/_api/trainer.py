@@ -48,6 +48,8 @@ def _field(name: str, doc: str | None = None) -> Any:
         return getattr(self._state, name)
 
     def write(self: "Trainer", value: object) -> None:
+        if name == "optimizers" and value:
+            raise ConfigurationError("To replace optimizers, call `trainer.configure_optimizers`.")
         setattr(self._state, name, value)
 
     return property(read, write, doc=doc)
@@ -381,9 +383,12 @@ class Trainer:
         return self.hook.rank_group().reduce(value, op)
 
     def configure_optimizers(self, optimizers: object = None) -> None:
-        """Replace the optimizers and schedulers, from `tune`; by default, by asking the hook."""
-        if self.current_hook != "tune":
-            raise ConfigurationError("Optimizers can be replaced only in the `tune` hook.")
+        """Replace the optimizers and schedulers; by default, by asking the hook again."""
+        if self.window is not None or not self.optimizers or self.stage is None:
+            raise ConfigurationError(
+                "Optimizers can be replaced only in a fit: in `tune`, or between windows, as in "
+                "`step_end`. Between fits, pass `fit(..., optimizers=...)`."
+            )
         lifecycle.configure_optimizers(self._state, self._bus, self.updates, optimizers)
 
     def preserve_random(self, *owners: object) -> AbstractContextManager[None]:
@@ -431,7 +436,12 @@ class Trainer:
         self._resuming("rewind").rewind_trainer(state, bool(repeat_data))
 
     def load_state_dict(
-        self, state: Mapping[str, Any], *, replay_workers: bool = True, new_schedule: bool = False
+        self,
+        state: Mapping[str, Any],
+        *,
+        replay_workers: bool = True,
+        new_schedule: bool = True,
+        new_data: bool = False,
     ) -> None:
         """Make `fit` carry on from `state`. Before the first fit, the state waits for its model.
 
@@ -440,15 +450,16 @@ class Trainer:
 
         Args:
             state: What `state_dict` returned.
-            replay_workers: Whether a loader with workers is replayed up to its place even if it has
-                a `state_dict`. False is quicker, but loses the workers' random states.
-            new_schedule: Whether rates and schedules that the script has changed since the save
-                replace the saved ones, from the saved step on. The optimizers keep their moments.
+            replay_workers: Whether to replay a loader whose workers draw random numbers. False is
+                quicker, but their augmentation then differs for the rest of the epoch.
+            new_schedule: Whether the script's rates, options and schedules replace the saved ones
+                where they differ. The optimizers keep their moments.
+            new_data: Whether the training data may be other data than the saved run's.
         """
-        options.flag().check(replay_workers, "replay_workers")
-        options.flag().check(new_schedule, "new_schedule")
-        hook = self._resuming("load_state_dict")
-        hook.load_trainer_state(state, replay_workers, new_schedule, self.current_hook)
+        given = {"replay_workers": replay_workers, "new_schedule": new_schedule}
+        self._resuming("load_state_dict").load_trainer_state(
+            state, given | {"new_data": new_data}, self.current_hook
+        )
 
     def _resuming(self, method: str) -> Hooks:
         if "trainer_state" not in self._bus.provided:

@@ -30,6 +30,7 @@ class Hooks:
         configure_optimizers = staticmethod(specs.configure_optimizers)
         restore = event(specs.restore)
         tune = event(specs.tune)
+        optimizers_replaced = event(specs.optimizers_replaced)
         wrap_step = chain(specs.wrap_step)
         wrap_call = chain(specs.wrap_call)
         fit_start = event(specs.fit_start)

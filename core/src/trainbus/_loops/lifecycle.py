@@ -43,9 +43,9 @@ def fit(
         state.longest_epoch = None if None in lengths else max(lengths)
         if optimizers is not None or not state.optimizers:
             configure_optimizers(state, bus, updates, optimizers)
-        else:
-            preflight.check_new_parameters(state)
         _restore(state, bus)
+        if state.passed_over:
+            return
         hook.tune(train)
         bus.wrap_steps("training_step", *(["validation_step"] if training.val else []))
         try:
@@ -79,7 +79,7 @@ def evaluation_run(state: RunState, bus: Bus, stage: str, data: Loaders) -> Iter
 
 
 def configure_optimizers(state: RunState, bus: Bus, updates: Updates, given: object) -> None:
-    if given is None:
+    if asked := given is None:
         if bus.provider("configure_optimizers") is None:
             raise ConfigurationError(
                 "There is no optimizer. Define `configure_optimizers` on a `trainbus.Module`, or "
@@ -94,10 +94,12 @@ def configure_optimizers(state: RunState, bus: Bus, updates: Updates, given: obj
         )
     move_optimizer_states(optimizers)  # They may have been built before the model moved.
     state.optimizers, state.schedulers = optimizers, schedulers
-    state.training.trainable = {id(p) for p in state.model.parameters() if p.requires_grad}
     updates.handles = make_handles(state, bus.hook, updates)
     counters = state.progress.optimizers
     counters[:] = [*counters, *(OptimizerProgress() for _ in optimizers)][: len(optimizers)]
+    if state.looping:
+        updates.watch_optimizers()
+        bus.hook.optimizers_replaced(asked)
 
 
 @contextlib.contextmanager
@@ -140,7 +142,7 @@ def _carry_on_or_start_over(state: RunState, bus: Bus) -> None:
         state.optimizers, state.schedulers = [], []
         bus.hook.start_over()
     state.training.model = state.model
-    state.stop_requested = state.interrupted = False
+    state.stop_requested = state.interrupted = state.passed_over = False
     forget_unfinished(state.progress, state.training.batches_done)
 
 
@@ -149,7 +151,8 @@ def _restore(state: RunState, bus: Bus) -> None:
     reached_before = state.training.ended_at == (state.progress.step, state.progress.epoch)
     reached_before &= bool(_limit_reached(state))
     bus.hook.restore()
-    if not (limit := _limit_reached(state)) or not state.progress.batches.completed:
+    limit = _limit_reached(state)
+    if not (limit and state.progress.batches.completed) or state.passed_over:
         return
     if reached_before:
         warnings.warn(

@@ -20,7 +20,7 @@ from trainbus._state.loaders import (
 )
 from trainbus._state.run_state import RunState
 from trainbus._traits import Traits
-from trainbus.inspection import is_automatic, parameters_of, uncompiled
+from trainbus.inspection import is_automatic, uncompiled
 
 
 def check_fit_arguments(limits: Limits, train: Any, val: Loaders) -> None:
@@ -95,19 +95,6 @@ def check_not_empty(state: RunState, loaders: Loaders, what: str) -> None:
         # One rank's share may be empty. The loop finds out if all are.
         if state.world_size == 1 and length(loader) == 0:
             raise empty(loader, f"{what} data" if name is None else f"{what} loader {name!r}")
-
-
-def check_new_parameters(state: RunState) -> None:
-    """Warn if a fit that keeps the last one's optimizers has parameters that they lack."""
-    known = state.training.trainable | set(map(id, parameters_of(state.optimizers)))
-    named = uncompiled(state.model).named_parameters()
-    if new := [name for name, p in named if p.requires_grad and id(p) not in known]:
-        warnings.warn(
-            f"No optimizer holds {len(new)} parameters that have become trainable, such as "
-            f"{new[0]}, so they will not change. A second `fit` keeps the optimizers of the "
-            "first. Pass new ones, as in `fit(..., optimizers=model.configure_optimizers())`.",
-            stacklevel=4,
-        )
 
 
 def require_provider(state: RunState, bus: Bus, hook: str) -> Implementation:

@@ -28,8 +28,6 @@ class Training:
     """The validation data as `fit` was given it. `val` is what `prepare_loader` made of it."""
     val: Loaders = attrs.Factory(dict)
     metrics: dict[str, float] = attrs.Factory(dict)
-    trainable: set[int] = attrs.Factory(set)
-    """The ids of the parameters that were trainable when the optimizers were built."""
     hides_generators: bool = False
     batches_done: int = 0
     """The batches of the windows that will not run again."""
@@ -61,6 +59,8 @@ class RunState:
     failure: Exception | None = None
     """An error that is raised once the run has been saved."""
     defers_failures: bool = False
+    passed_over: bool = False
+    """Set this in `restore`, and the fit goes from there straight to `teardown`."""
     looping: bool = False
     """Whether the run is between `fit_start` and `fit_end`."""
     request: Callable[[], bool | None] | None = None

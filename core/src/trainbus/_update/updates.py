@@ -67,6 +67,7 @@ class Updates:
         self._skipping_window: str | None = None
         self._awaited: _Step | None = None  # This is set while `optimizer.step` is expected.
         self._warned = self._keeps_buffers = False
+        self._watching = contextlib.ExitStack()
         self._buffers: Buffers | None = None
         self._holders: Callable[[], list[Any]] = list
         bus.result_watchers["optimizer_step"] = self._note_result
@@ -352,11 +353,17 @@ class Updates:
     def watching_optimizers(self) -> Iterator[None]:
         """See the optimizers' real calls, for the length of a fit."""
         self._warned, self._holders = False, Holders(self._state.model)
-        with contextlib.ExitStack() as stack:
-            stack.callback(vars(self).update, _holders=list, _buffers=None)
-            for index in range(len(self._state.optimizers)):
-                stack.enter_context(counting_calls(self._state, index, self._saw_step))
+        try:
+            self.watch_optimizers()
             yield
+        finally:
+            self._watching.close()
+            self._holders, self._buffers = list, None
+
+    def watch_optimizers(self) -> None:
+        self._watching.close()
+        for index in range(len(self._state.optimizers)):
+            self._watching.enter_context(counting_calls(self._state, index, self._saw_step))
 
     def _note_result(self, result: object) -> None:
         """A provider of `optimizer_step` returns True if it has changed the parameters itself."""

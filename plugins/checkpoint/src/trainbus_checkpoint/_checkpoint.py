@@ -13,7 +13,7 @@ from torch import nn
 
 import trainbus as tb
 from trainbus import options
-from trainbus.inspection import is_at_limit, plugins_with
+from trainbus.inspection import is_at_limit, plugins_with, trains_by_steps
 from trainbus.storage import URL, Location, locate
 from trainbus.weights import FiniteCheck
 from trainbus_checkpoint import (
@@ -24,6 +24,7 @@ from trainbus_checkpoint import (
     _restoring,
     _run_folder,
     _slurm,
+    _stages,
     hookspecs,
 )
 from trainbus_checkpoint._frozen import BaseWeights
@@ -39,6 +40,7 @@ _RESUME = options.Rule(
 _MONITOR = options.Rule(lambda name: isinstance(name, str), "a metric's name", optional=True)
 _MODE = options.choice("min", "max", None)
 _COUNT = options.count(least=1, optional=True)
+_DEFAULT_SECONDS = 1800.0
 _SECONDS = options.number(above=0, optional=True)
 
 
@@ -60,11 +62,14 @@ class _Fit:
     keeper: Keeper
     held: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
     signals: Signals = attrs.Factory(Signals)
+    limits: list[float | None] = attrs.Factory(list)  # They are those that the fit began with.
+    finished: bool = False
     timer: Timer | None = None
     replaced: list[Location] = attrs.Factory(list)  # The first save removes these old files.
     measured: tuple[int, float] | None = None  # This is the monitor's latest step and value.
     new_score: bool = False
     validated: bool = False
+    just_validated: bool = False
     outdated: bool = False  # Without one more save, `load_weights` would not find the best.
     refusal: str | None = None  # This says why the latest save was not made.
     step: int = 0
@@ -77,14 +82,15 @@ class _Fit:
 class Checkpoint:
     """Saves the whole training, and resumes from it.
 
-    It saves at each epoch's end, or as `every_steps` and `every_seconds` say. It also saves when
-    the fit ends, on a signal, when a log, a loader or a validation fails, and when `monitor`
-    reaches one of its best values.
+    It saves at each epoch's end, or as `every_steps` and `every_seconds` say. With no epoch's end
+    in sight, it saves after each validation. It also saves when the fit ends, on a signal, when a
+    log, a loader or a validation fails, and when `monitor` reaches one of its best values.
 
     Args:
         directory: The run's folder, as a path or as a URL such as `s3://bucket/run`.
         every_steps: Save after every so many updates.
-        every_seconds: Save once this long has passed since the last save.
+        every_seconds: Save once this long has passed since the last save. By default that is 30
+            minutes, and `math.inf` turns it off.
         monitor: The metric that ranks checkpoints. Without it the newest are the best.
         mode: Whether "min" or "max" is better. By default the metric's `higher_is_better` or its
             name says. If neither does, the run is saved and ends with an error.
@@ -94,10 +100,11 @@ class Checkpoint:
             file that is named is never removed.
         overwrite: Whether a new run may replace the checkpoints that the directory holds.
         background: Whether to write in a thread, so that training waits only for a copy.
-        replay_workers: False trusts the `state_dict` of a loader with workers. That is quick, but
-            their random augmentation then differs for the rest of the epoch.
-        new_schedule: Whether rates and schedules that the script has changed since the save
-            replace the saved ones, from the saved step on. The optimizers keep their moments.
+        replay_workers: Whether to replay a loader whose workers draw random numbers. False is
+            quicker, but their augmentation then differs for the rest of the epoch.
+        new_schedule: Whether the script's rates, options and schedules replace the saved ones
+            where they differ. The optimizers keep their moments.
+        new_data: Whether the training data may be other data than the saved run's.
         requeue: Whether to have SLURM run the job again after a save on SIGUSR1 or a `TimeLimit`.
         frozen: False leaves out the frozen parameters that training has never changed. Loading
             then needs a model with the same values for them, and refuses any other.
@@ -119,7 +126,8 @@ class Checkpoint:
     overwrite: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     background: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     replay_workers: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
-    new_schedule: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
+    new_schedule: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
+    new_data: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     requeue: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     frozen: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
     load_best: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
@@ -128,6 +136,7 @@ class Checkpoint:
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
     _progress: object = attrs.field(default=None, init=False, repr=False)
+    _over: bool = attrs.field(default=False, init=False, repr=False)  # That run's fit finished.
     _keeper: Keeper | None = attrs.field(default=None, init=False, repr=False)  # The last fit's.
     _kept: dict[str, Location] = attrs.field(factory=dict, init=False, repr=False)
     _finite: FiniteCheck = attrs.field(factory=FiniteCheck, init=False, repr=False)
@@ -166,8 +175,34 @@ class Checkpoint:
             trainer.state_dict()  # Its error says what to install.
 
     def restore(self, trainer: tb.Trainer) -> None:
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run or trainer.run_state.passed_over:
             return
+        same_run = self._progress is trainer.progress
+        fit, stages = self._begin(trainer, same_run=same_run), self._finished_stages(trainer)
+        path, contents = self._choose(trainer, fit, same_run=same_run)
+        if not same_run:
+            self._base = None if self.frozen else BaseWeights(trainer)
+            self._finite = FiniteCheck()
+            self._finite.accept(dict(trainer.model.named_parameters()), trainer.model)
+        if path is not None:
+            contents = contents or _files.read(path, check_shards=False)
+            fit.best = _stages.resume(trainer, stages, path, contents, self._options())
+            self._finite.accept(dict(trainer.model.named_parameters()), trainer.model)
+        elif not same_run:
+            stages.clear()
+        _stages.keep_end(trainer, stages, self.directory, path, every=self.keep is None)
+        if trainer.run_state.passed_over:
+            return
+        if trainer.rank == 0:
+            self._scan_folder(trainer, fit, path, contents, same_run=same_run)
+        fit.keeper = trainer.broadcast(fit.keeper)
+        if contents is not None:
+            turned = contents["monitor"] == self.monitor and contents["mode"] != fit.keeper.mode
+            fit.outdated = turned or bool(fit.keeper.elsewhere)
+        if not fit.replaced:
+            self._progress = trainer.progress
+
+    def _begin(self, trainer: tb.Trainer, *, same_run: bool) -> _Fit:
         for name in (
             plugins_with(trainer, "holds_weights") if self.load_best or not self.frozen else ()
         ):
@@ -175,14 +210,25 @@ class Checkpoint:
                 f"{name!r} saves and holds the weights itself, so 'checkpoint' cannot have "
                 "frozen=False or load_best=True. Leave them out, or use FSDP."
             )
+        self._over &= not (same_run or self._finished_stages(trainer))
+        if self._over and self.resume is True and _run_folder.listing(self.directory):
+            raise tb.ConfigurationError(
+                f"A fit with another model starts over, but {self.directory} holds the finished "
+                "run of the earlier model. Give each model a `Checkpoint` with a folder of its own."
+            )
         background = bool(self.background) and not _dtensors.sharded_in(trainer.model)
         if self.background and not background:
             trainer.notify("The ranks write a sharded checkpoint together, so training waits.")
         keeper = new_keeper(self.directory, self.monitor, self.keep, self.mode)
-        fit = self._fit = _Fit(Saver(background=background), keeper)
-        same_run = self._progress is trainer.progress
         if same_run and (earlier := self._keeper) and earlier.monitor == self.monitor:
             keeper.mode, keeper.named = self.mode or earlier.mode, earlier.named
+        self._fit = _Fit(Saver(background=background), keeper, limits=_stages.limits_of(trainer))
+        return self._fit
+
+    def _choose(
+        self, trainer: tb.Trainer, fit: _Fit, *, same_run: bool
+    ) -> tuple[Location | None, dict[str, Any] | None]:
+        """Lock the folder, and return the file to resume from. Only rank 0 gets its contents."""
         path, contents, failure = None, None, None
         if trainer.rank == 0:
             try:
@@ -196,28 +242,16 @@ class Checkpoint:
         path, failure_text = trainer.broadcast((path, failure and str(failure)))
         if failure_text:
             raise failure or tb.ConfigurationError(failure_text)
-        if not same_run:
-            self._base = None if self.frozen else BaseWeights(trainer)
-            self._finite = FiniteCheck()
-            self._finite.accept(dict(trainer.model.named_parameters()), trainer.model)
-        if path is not None:
-            contents = contents or _files.read(path, check_shards=False)
-            self._load(trainer, path, contents)
-            self._finite.accept(dict(trainer.model.named_parameters()), trainer.model)
-        if trainer.rank == 0:
-            self._scan_folder(trainer, fit, path, contents, same_run=same_run)
-        fit.keeper = trainer.broadcast(keeper)
-        if contents is not None:
-            turned = contents["monitor"] == self.monitor and contents["mode"] != fit.keeper.mode
-            fit.outdated = turned or bool(fit.keeper.elsewhere)
-        if not fit.replaced:
-            self._progress = trainer.progress
+        return path, contents
+
+    def _finished_stages(self, trainer: tb.Trainer) -> list[_stages.Stage]:
+        return _stages.finished_by(trainer.model, self.directory)
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         if fit := self._fit:
             fit.step = trainer.progress.step
             fit.first_place = fit.saved_place = _place(trainer)
-            fit.timer = None if self.every_seconds is None else Timer(self.every_seconds)
+            fit.timer = Timer(self.every_seconds or _DEFAULT_SECONDS)
             fit.held.enter_context(fit.signals.handled(trainer))
 
     def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -239,17 +273,23 @@ class Checkpoint:
 
     def evaluation_end(self) -> None:
         if self._fit:
-            self._fit.validated = True
+            self._fit.validated = self._fit.just_validated = True
 
     def save_point(self, trainer: tb.Trainer, epoch_done: bool, stopping: bool) -> None:
         if (fit := self._fit) is None:
             return
         fit.saver.finish(wait=False)
+        if fit.just_validated:
+            fit.just_validated, epoch_done = False, epoch_done or trains_by_steps(trainer)
         if self._is_due(trainer, fit, epoch_done) or stopping:
             self._save(trainer, fit, final=stopping and _finished(trainer))
         if stopping:
             self._exit_if_signalled(trainer, fit)
-        if epoch_done and (fit.validated or not trainer.loaders["validate"]):
+        if (
+            epoch_done
+            and not trainer.progress.unfinished
+            and (fit.validated or not trainer.loaders["validate"])
+        ):
             self._check_monitor(trainer)
 
     @tb.hookimpl(wrapper=True, optionalhook=True)
@@ -287,12 +327,17 @@ class Checkpoint:
             if self.load_best:
                 self._choose_best(trainer, fit)
             fit.saver.finish()  # If the last write fails, `teardown` should hear of a failure.
+            fit.finished = _finished(trainer)
 
     @tb.hookimpl(trylast=True)  # An optimizer's eval mode must not change the best weights.
-    def teardown(self, model: Any, error: BaseException | None) -> None:
+    def teardown(self, trainer: tb.Trainer, model: Any, error: BaseException | None) -> None:
         fit, self._fit, self._kept = self._fit, None, {}
         if fit is not None:
             self._keeper = fit.keeper
+            self._over |= fit.finished
+            if fit.finished and error is None:
+                best = fit.keeper.ranked()[0] if fit.best else None
+                self._finished_stages(trainer).append(_stages.ending(trainer, fit.limits, best))
             with fit.held:
                 fit.saver.close()
                 if not isinstance(error, OSError):  # That may have been the last save's.
@@ -315,15 +360,9 @@ class Checkpoint:
                 stacklevel=2,
             )
 
-    def _load(self, trainer: tb.Trainer, path: Location, contents: Mapping[str, Any]) -> None:
-        try:
-            state = _packing.unpack(trainer, path, contents)
-            trainer.load_state_dict(
-                state, replay_workers=self.replay_workers, new_schedule=self.new_schedule
-            )
-        except tb.ConfigurationError as error:
-            raise tb.ConfigurationError(f"{path} cannot be resumed. {error}") from error
-        trainer.notify(f"Resuming from {path}, at step {trainer.progress.step}.")
+    def _options(self) -> dict[str, bool]:
+        names = "replay_workers", "new_schedule", "new_data"
+        return {name: getattr(self, name) for name in names}
 
     def _scan_folder(
         self,
@@ -363,7 +402,7 @@ class Checkpoint:
     def _is_due(self, trainer: tb.Trainer, fit: _Fit, epoch_done: bool) -> bool:
         step, every = trainer.progress.step, self.every_steps
         stepped, fit.step = step != fit.step, step
-        due = epoch_done and (every is None and fit.timer is None)
+        due = epoch_done and every is None and self.every_seconds is None
         due |= every is not None and stepped and step % every == 0
         due |= fit.timer is not None and fit.timer.is_due(trainer)
         if fit.new_score and fit.measured:
@@ -391,7 +430,8 @@ class Checkpoint:
         if trainer.rank == 0:
             before, score = fit.keeper, keeper.scores[step]
             contents |= {"monitor": self.monitor, "mode": keeper.mode, "score": score}
-            contents["kept"] = keeper.record()
+            contents |= {"kept": keeper.record(), "limits": fit.limits}
+            contents["stages"] = list(self._finished_stages(trainer))
             contents["hyperparameters"] = _rebuilding.packed_arguments(trainer.model)
             obsolete = before.scores.keys() - keeper.scores.keys() - before.elsewhere.keys()
             copied = (before.elsewhere.keys() & keeper.scores.keys()) - {step}

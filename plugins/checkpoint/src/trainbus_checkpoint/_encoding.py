@@ -8,6 +8,7 @@ import collections
 import datetime
 import enum
 import pathlib
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,6 +22,29 @@ from trainbus.inspection import is_sharded
 TAG = "__trainbus__"
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+
+
+def _bits(state: Mapping[str, Any]) -> Any:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise tb.ConfigurationError(f"numpy has no generator {state['bit_generator']!r}.")
+    bits = getattr(np.random, state["bit_generator"])()
+    bits.state = state
+    return bits
+
+
+def _random_state(state: Mapping[str, Any]) -> np.random.RandomState:
+    generator = np.random.RandomState(_bits(state))
+    generator.set_state(state)  # type: ignore[arg-type]
+    return generator
+
+
+def _python_generator(state: Any) -> random.Random:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
 # For each type: its name in the file, how to make it plain, and how to undo that.
 _TAGGED: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     bytes: ("bytes", bytes.hex, bytes.fromhex),
@@ -33,6 +57,18 @@ _TAGGED: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     datetime.datetime: ("datetime", datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     datetime.date: ("date", datetime.date.isoformat, datetime.date.fromisoformat),
     type(pathlib.Path()): ("path", str, pathlib.Path),
+    np.random.Generator: (
+        "numpy generator",
+        lambda g: g.bit_generator.state,
+        lambda s: np.random.Generator(_bits(s)),
+    ),
+    np.random.RandomState: ("numpy state", lambda g: g.get_state(legacy=False), _random_state),
+    random.Random: ("python generator", random.Random.getstate, _python_generator),
+    torch.Generator: (
+        "torch generator",
+        lambda g: [g.device, g.get_state()],
+        lambda parts: torch.Generator(parts[0]).set_state(parts[1]),
+    ),
     pathlib.PurePosixPath: ("posix path", str, pathlib.PurePosixPath),
 }
 _UNTAG = {name: undo for name, _, undo in _TAGGED.values()}
@@ -161,5 +197,5 @@ def _subclasses(base: type) -> Iterator[type]:
 def _unsavable(value: object, key: str) -> tb.ConfigurationError:
     return tb.ConfigurationError(
         f"{key} is a {type(value).__qualname__}, which a checkpoint cannot hold without pickled "
-        "code. Save tensors, numbers, strings, paths, enums and containers of them."
+        "code. Save tensors, numbers, strings, paths, enums, generators and containers of them."
     )

@@ -15,7 +15,7 @@ from trainbus import files
 from trainbus.storage import URL, Location, local_copy
 from trainbus_checkpoint import _shard_folder
 
-FORMAT, VERSION = "trainbus-checkpoint", 2
+FORMAT, VERSION = "trainbus-checkpoint", 3
 
 
 class DamagedError(tb.ConfigurationError):

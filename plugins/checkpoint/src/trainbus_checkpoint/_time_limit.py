@@ -58,6 +58,9 @@ class TimeLimit:
     _last: float = attrs.field(default=0.0, init=False, repr=False)
     _longest: float = attrs.field(default=0.0, init=False, repr=False)
     _ahead: int = attrs.field(default=2, init=False, repr=False)
+    _first_place: tuple[object, ...] = attrs.field(default=(), init=False, repr=False)
+    _has_advanced: bool = attrs.field(default=False, init=False, repr=False)
+    _margin: float = attrs.field(default=0.0, init=False, repr=False)
     _first_step: int = attrs.field(default=0, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -90,9 +93,16 @@ class TimeLimit:
         tenth = min(max(now + left - self._built, 0) / 10, _LONGEST_DEFAULT_RESERVE)
         self._end = now + left - (tenth if self.reserve is None else _seconds(self.reserve))
 
+    @tb.hookimpl(tryfirst=True)
+    def restore(self, trainer: tb.Trainer) -> None:
+        if self.reached and any(trainer.all_gather(time.monotonic() >= self._end - self._margin)):
+            # The last fit is unfinished, so a later stage of the script must not begin.
+            trainer.run_state.passed_over = True
+            trainer.notify("The time limit has been reached, so this fit does not start.")
+
     def fit_start(self, trainer: tb.Trainer) -> None:
         self.reached, self._last, self._longest = False, time.monotonic(), 0.0
-        self._first_step = trainer.progress.step
+        self._first_step, self._first_place = trainer.progress.step, _place(trainer)
         # A window and a save must still fit, and ranks may need another window to agree.
         self._ahead = 2 + (trainer.world_size > 1)
 
@@ -106,16 +116,32 @@ class TimeLimit:
         else:
             gap = 0.0
         if now + self._ahead * gap >= self._end:
-            self.reached, self._end = True, math.inf
+            self.reached, self._end, self._margin = True, math.inf, self._ahead * gap
             trainer.interrupt()
 
     def eval_batch_end(self, trainer: tb.Trainer) -> None:
         if self._end < math.inf:
             self.step_done(trainer)
 
+    @tb.hookimpl(optionalhook=True)
+    def replay_progress(self, trainer: tb.Trainer) -> None:
+        self.eval_batch_end(trainer)
+
     def fit_end(self, trainer: tb.Trainer) -> None:
         progress = trainer.progress
         cut = not is_at_limit(trainer) or progress.unfinished is not None
         self.reached = any(trainer.all_gather(self.reached)) and cut
+        self._has_advanced |= any(trainer.all_gather(_place(trainer) != self._first_place))
+        if self.reached and progress.step and not self._has_advanced:
+            raise tb.ConfigurationError(
+                f"The time ran out before the resumed run got beyond step {progress.step}, so "
+                "no such job ever will. Give it more time, a shorter validation, or a loader that "
+                "needs no replay."
+            )
         if self.reached:
             trainer.notify(f"Stopping at step {progress.step}: the time limit is near.")
+
+
+def _place(trainer: tb.Trainer) -> tuple[object, ...]:
+    progress = trainer.progress
+    return progress.step, progress.epoch, progress.batch_idx, progress.validated

@@ -141,6 +141,12 @@ class DeepSpeed:
         # The warning waits until here, so that a run which another plugin refuses gets none.
         _compatibility.warn_of_gradient_readers(trainer)
 
+    def optimizers_replaced(self) -> None:
+        raise tb.ConfigurationError(
+            "DeepSpeed's engine keeps the optimizer that it was built with. Start a new run from "
+            "this one's weights, or use FSDP."
+        )
+
     def wrap_step(
         self, trainer: tb.Trainer, step: Callable[..., Any], name: str
     ) -> Callable[..., Any] | None:

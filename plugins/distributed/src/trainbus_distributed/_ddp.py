@@ -103,6 +103,12 @@ class DDP(Strategy):
         super().fit_start(trainer, model)
         self._means = trainer.broadcast(self._means)  # A rank added on resuming has none.
         _local_updates.check_setup(trainer)
+        self._take_optimizers(trainer, model)
+
+    def optimizers_replaced(self, trainer: tb.Trainer) -> None:
+        self._take_optimizers(trainer, trainer.model)
+
+    def _take_optimizers(self, trainer: tb.Trainer, model: Any) -> None:
         own = set(model.parameters())
         if not (trainer.progress.step and _local_updates.possible(trainer)):
             _reduction.copy_from_rank_zero(

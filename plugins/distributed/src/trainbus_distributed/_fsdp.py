@@ -137,6 +137,9 @@ class FSDP(Lockstep):
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         super().fit_start(trainer, model)
+        self.optimizers_replaced(trainer)
+
+    def optimizers_replaced(self, trainer: tb.Trainer) -> None:
         for optimizer in trainer.optimizers:
             if not all(map(inspection.is_sharded, inspection.parameters_of([optimizer]))):
                 raise tb.ConfigurationError(

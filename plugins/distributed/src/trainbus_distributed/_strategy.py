@@ -158,6 +158,9 @@ class Strategy:
     def prepare_loader(self, trainer: tb.Trainer, loader: Iterable[Any], stage: str) -> Any:
         if stage == "train" and self._train is not None and self._train[0] is loader:
             return self._train[1]  # Its random streams hold the next epoch's order.
+        if self.shard and hasattr(loader, "share_out"):  # It knows best how, as a `Mix` does.
+            loader.share_out(trainer)
+            return None
         shardable = self.shard and _data_shards.can_shard(loader)
         dataset: Any = getattr(loader, "dataset", None)
         size = len(dataset) if shardable and hasattr(dataset, "__len__") else shardable

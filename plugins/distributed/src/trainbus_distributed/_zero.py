@@ -33,6 +33,9 @@ class ZeRO(DDP):
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         _local_updates.refuse(trainer, "under 'zero' a rank updates only some of the parameters")
         super().fit_start(trainer, model)
+
+    def _take_optimizers(self, trainer: tb.Trainer, model: Any) -> None:
+        super()._take_optimizers(trainer, model)
         for index, optimizer in enumerate(trainer.optimizers):
             _check(optimizer, trainer.updates.needs_closure(index), trainer.rank)
             self._share(optimizer, index).drop_others()

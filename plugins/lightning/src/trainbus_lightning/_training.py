@@ -40,7 +40,10 @@ class Training:
 
     name = "lightning-training"
     before = ("metrics",)
-    traits = tb.Traits(state_optional=True)
+    traits = tb.Traits(
+        state_optional=True,
+        module_attributes=("_current_fx_name", "_device", "_metric_attributes", "_trainer"),
+    )
 
     def __init__(self, session: Session) -> None:
         self._session = session

@@ -1,7 +1,7 @@
 """The `auto-lr` plugin."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -45,6 +45,7 @@ class AutoLR:
     lr: float | None = attrs.field(default=None, init=False)
     """The rate that was chosen."""
     sweep: Sweep | None = attrs.field(default=None, init=False, repr=False)
+    _given: list[float] = attrs.field(factory=list, init=False, repr=False)
     _configured: bool = attrs.field(default=False, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -65,11 +66,17 @@ class AutoLR:
     def configure_optimizers(self) -> None:
         self._configured = True  # The optimizers were not passed to `fit`, so can be built again.
 
+    @tb.hookimpl(wrapper=True)
+    def restore(self, trainer: tb.Trainer) -> Generator[None, Any, Any]:
+        fresh = not trainer.progress.step
+        self._given = _rates.base_rates(trainer.optimizers[0]) if fresh else []
+        return (yield)
+
     def tune(self, trainer: tb.Trainer, model: nn.Module, loader: Iterable[Any]) -> None:
         fields = _rates.fields_of(model, self.attr)
         if trainer.progress.step or trainer.progress.epoch:
             if self.lr is not None:
-                _rates.write(fields, self.lr)
+                self._carry_on(trainer, fields, self.lr)
             return
         self.sweep = lr_find(
             trainer,
@@ -106,3 +113,13 @@ class AutoLR:
                 _rates.write(fields, self.lr)
             _rates.rescale(trainer, self.lr / unit)
         trainer.notify(f"Training with the learning rate {self.lr:.3g}.")
+
+    def _carry_on(self, trainer: tb.Trainer, fields: list[_rates.Field], found: float) -> None:
+        """A schedule that a resume has laid out anew starts from the script's rate, not ours."""
+        old = _rates.read(fields)
+        _rates.write(fields, found)
+        optimizer = trainer.optimizers[0]
+        if trainer.schedulers and self._given == _rates.base_rates(optimizer):
+            unit = _rates.reference(optimizer, old)
+            if unit and not any(math.isclose(rate, found) for rate in self._given):
+                _rates.rescale(trainer, found / unit)

@@ -278,6 +278,8 @@ class Metrics:
             return {"series": _serialization.dump(self._training, attached), "objects": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._model is not None and (model := self._model()) is not None:
+            _torchmetrics.resize_trackers(model, state["objects"])
         attached = self._attached()
         self._training_states.restore()
         _serialization.load(self._training, state["series"], attached)

@@ -8,7 +8,7 @@ import attrs
 
 import trainbus as tb
 from trainbus import options
-from trainbus.inspection import is_at_limit
+from trainbus.inspection import is_at_limit, trains_by_steps
 
 
 @attrs.define(eq=False)
@@ -41,6 +41,7 @@ class EarlyStopping:
     _checked: bool = attrs.field(default=False, init=False, repr=False)
     _validated: bool = attrs.field(default=False, init=False, repr=False)
     _on_step: float | None = attrs.field(default=None, init=False, repr=False)
+    _just_validated: bool = attrs.field(default=False, init=False, repr=False)
     _fitting: bool = attrs.field(default=False, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -65,9 +66,11 @@ class EarlyStopping:
             self._checked, self._validated = state["checked"], state["validated"]
             self._on_step = state["on_step"]
 
-    def fit_start(self, trainer: tb.Trainer) -> None:
+    def tune(self, trainer: tb.Trainer) -> None:
+        self._stop_if_due(trainer)  # A resume must know before `fit_start` that the run is over.
+
+    def fit_start(self) -> None:
         self._fitting = True
-        self._stop_if_due(trainer)
 
     def teardown(self) -> None:
         self._fitting = False
@@ -88,11 +91,13 @@ class EarlyStopping:
 
     def evaluation_end(self) -> None:
         self._validated |= self._fitting
+        self._just_validated = self._fitting
 
     def step_done(self, trainer: tb.Trainer, epoch_done: bool) -> None:
-        """At an epoch's very end, when everything is logged, look for a step value."""
-        if not epoch_done or self._checked:
+        """At the very end of an epoch, or of a step that stands for one, look for a step value."""
+        if self._checked or not (epoch_done or (self._just_validated and trains_by_steps(trainer))):
             return
+        self._just_validated = False
         value, self._direction = trainer.broadcast((self._on_step, self._direction))
         if value is not None:
             self._check(trainer, value)

@@ -8,7 +8,7 @@ reductions, so this file, and only this one, uses the private ones.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,20 @@ def metrics_in(model: nn.Module) -> dict[str, Any]:
     if "torchmetrics" not in sys.modules:
         return {}
     return {path: module for path, module in model.named_modules() if is_metric(module)}
+
+
+def resize_trackers(model: nn.Module, saved: Collection[str]) -> None:
+    """Give each `MetricTracker` the rounds that it had when the metrics of `saved` were there."""
+    trackers: list[Any] = [item for item in model.named_modules() if _is(item[1], "MetricTracker")]
+    for path, tracker in trackers:
+        rounds = getattr(tracker, "_metrics", tracker)
+        prefix = f"{path}." if rounds is tracker else f"{path}._metrics."
+        names = (name[len(prefix) :].partition(".")[0] for name in saved if name.startswith(prefix))
+        wanted = max((int(name) + 1 for name in names if name.isdigit()), default=0)
+        while len(rounds) < wanted:
+            tracker.increment()
+        while len(rounds) > wanted:
+            del rounds[len(rounds) - 1]
 
 
 def batch_value(metric: Any) -> Any:

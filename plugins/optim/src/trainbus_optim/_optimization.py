@@ -23,6 +23,7 @@ from trainbus.inspection import (
 from trainbus_optim import _passes, hookspecs
 from trainbus_optim._closure import Closure
 from trainbus_optim._finite import CHECK_AT, LossCheck, failure
+from trainbus_optim._groups import follow
 from trainbus_optim._idle import IdleWindows
 from trainbus_optim._lockstep import LockstepClosure
 from trainbus_optim._loss_terms import check_loss_terms, with_loss_terms
@@ -72,11 +73,23 @@ class Optimization:
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         step = trainer.provider("training_step")
-        _check_parameters(trainer)
         self._idle = IdleWindows(trainer.progress.step)
         self._automatic = is_automatic(model)
         self._separate = step is not None and "optimizer_idx" in step.arguments
         self._engine_accumulates = bool(plugins_with(trainer, "accumulates_gradients"))
+        self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
+        self._warned, self._stepper = False, Stepper()
+        self._take_optimizers(trainer)
+
+    def optimizers_replaced(self, trainer: tb.Trainer) -> None:
+        self._check_finite(trainer, buffers=False)
+        for optimizer in self._switched:
+            optimizer.eval()
+        self._stepper = Stepper(since=trainer.progress.step)
+        self._take_optimizers(trainer)
+
+    def _take_optimizers(self, trainer: tb.Trainer) -> None:
+        _check_parameters(trainer)
         kind = LockstepClosure if trainer.provider("window_passes") else Closure
         indices = tuple(range(len(trainer.optimizers)))
         if self._separate:
@@ -85,9 +98,7 @@ class Optimization:
             self._closures = [kind(trainer, indices, None, self._warn_skipped)]
         for closure in self._closures:
             closure.defers_weights = kind is Closure and not _uses_fp16(trainer)
-        self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
         self._weights = WeightCheck(trainer) if self.check_finite else None
-        self._warned, self._stepper = False, Stepper()
         if self._automatic and not self._separate and len(trainer.optimizers) > 1:
             _refuse_shared_replays(trainer)
         if getattr(trainer.provider("step_schedulers"), "plugin", None) == self.name:
@@ -157,6 +168,11 @@ class Optimization:
         if trainer.schedulers:
             self._stepper.step(trainer, interval, optimizer_idx)
 
+    @tb.provides(default=True)
+    def follow_groups(self, trainer: tb.Trainer) -> None:
+        for schedule in trainer.schedulers:
+            follow(schedule.scheduler)
+
     def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
         # A line search may well try a point where the loss is infinite.
         if self.check_finite and not trainer.updates.replaying:
@@ -180,6 +196,7 @@ class Optimization:
         self._losses.kept.append(applied)
 
     def step_end(self, trainer: tb.Trainer, applied: bool) -> None:
+        progress = trainer.progress
         if applied:
             self._idle.in_a_row = 0
         else:
@@ -187,9 +204,11 @@ class Optimization:
         if len(self._losses.kept) >= CHECK_AT and self._losses.is_due(trainer):
             self._losses.check(trainer)
             weights = self._weights
-            due = weights and trainer.progress.step >= weights.finite_at + _WEIGHT_CHECK_STEPS
+            due = weights and progress.step >= weights.finite_at + _WEIGHT_CHECK_STEPS
             if weights and due and (fault := weights.fault(trainer)):
                 raise failure(fault)
+        if progress.validated and trainer.schedulers:
+            self._stepper.after_validation(trainer)
         if self._stepper.waiting:
             self._stepper.step_waiting(trainer)
 

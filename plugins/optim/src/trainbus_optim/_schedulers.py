@@ -6,17 +6,24 @@ from typing import Any
 
 import trainbus as tb
 from trainbus import options
+from trainbus.inspection import trains_by_steps
+from trainbus_optim._groups import follow
 
 
 class Stepper:
     """Steps each scheduler when it is due, going by the trainer's own counters."""
 
-    def __init__(self) -> None:
+    def __init__(self, since: int | None = None) -> None:
+        self._since = since  # The schedulers were put in at this step of a running fit.
         self.waiting: list[tb.Schedule] = []
 
     def step(self, trainer: tb.Trainer, interval: str, optimizer_idx: int | None) -> None:
         for schedule in trainer.schedulers:
             if schedule.interval != interval or optimizer_idx not in (None, schedule.optimizer_idx):
+                continue
+            if interval == "epoch" and (
+                trainer.progress.step == self._since or _follows_validation(trainer, schedule)
+            ):
                 continue
             count = trainer.progress.epoch + 1
             if interval == "step":
@@ -32,6 +39,13 @@ class Stepper:
                     if trainer.progress.step:  # torch cannot know of the steps before a resume.
                         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
                     _step(trainer, schedule)
+
+    def after_validation(self, trainer: tb.Trainer) -> None:
+        """With no epoch's end in sight, a scheduler that watches a metric counts validations."""
+        count = trainer.progress.step // (trainer.validate_every or 1)
+        for schedule in trainer.schedulers:
+            if _follows_validation(trainer, schedule) and not count % schedule.frequency:
+                self.waiting.append(schedule)
 
     def step_waiting(self, trainer: tb.Trainer) -> None:
         while self.waiting:
@@ -77,7 +91,14 @@ def _watches(schedule: tb.Schedule) -> bool:
     return next(iter(inspect.signature(schedule.scheduler.step).parameters), "epoch") != "epoch"
 
 
+def _follows_validation(trainer: tb.Trainer, schedule: tb.Schedule) -> bool:
+    if schedule.interval != "epoch" or not _watches(schedule):
+        return False
+    return bool(trainer.loaders.get("validate")) and trains_by_steps(trainer)
+
+
 def _step(trainer: tb.Trainer, schedule: tb.Schedule) -> None:
+    follow(schedule.scheduler)
     if not _watches(schedule):
         schedule.scheduler.step()
         return

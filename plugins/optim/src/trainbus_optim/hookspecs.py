@@ -85,6 +85,11 @@ def rescale_gradients(optimizers: Sequence[Optimizer], factor: float) -> None:
     """Multiply the gradients that the window has accumulated so far by `factor`."""
 
 
+@tb.hookspec(kind="action", tier="engine")
+def follow_groups() -> None:
+    """Make the schedulers cover the parameter groups that were added since they were built."""
+
+
 if TYPE_CHECKING:
 
     class Emitted(Hooks):
@@ -95,6 +100,7 @@ if TYPE_CHECKING:
         window_loss = staticmethod(window_loss)
         window_passes = staticmethod(window_passes)
         align_pass = staticmethod(align_pass)
+        follow_groups = staticmethod(follow_groups)
         rescale_gradients = staticmethod(rescale_gradients)
 
 

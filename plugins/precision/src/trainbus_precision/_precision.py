@@ -87,6 +87,9 @@ class Precision:
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         self._warn_of_outer_wrappers(trainer)
+        self.optimizers_replaced(trainer)
+
+    def optimizers_replaced(self, trainer: tb.Trainer) -> None:
         if self.mode != "fp16":
             return
         for index, optimizer in enumerate(trainer.optimizers):

@@ -66,18 +66,29 @@ class Progress:
         if time.monotonic() >= self._due:
             self._draw(trainer)
 
+    @tb.hookimpl(optionalhook=True)
+    def replay_progress(self, trainer: tb.Trainer, done: int, total: int) -> None:
+        if done == 1:
+            self.evaluation_start()
+        self._draw_side_bar(trainer, "finding the place in the data", done, total)
+        if done == total:
+            self.evaluation_end()
+
     def evaluation_start(self) -> None:
         self._evaluated, self._began["evaluation"] = 0, time.monotonic()
 
     def eval_batch_end(self, trainer: tb.Trainer) -> None:
         self._evaluated += 1
-        now, stage = time.monotonic(), trainer.stage or ""
+        self._draw_side_bar(trainer, trainer.stage or "", self._evaluated, None)
+
+    def _draw_side_bar(self, trainer: tb.Trainer, label: str, done: int, total: int | None) -> None:
+        now = time.monotonic()
         elapsed = now - self._began["evaluation"]
-        # A very short evaluation gets no bar, because the bar would only flicker.
+        # Very short work gets no bar, because the bar would only flicker.
         if now >= self._due and elapsed >= self.refresh_seconds:
             if self._evaluation is None:
-                self._evaluation = Bar(trainer.batches(stage), 0, "batch", keep=False)
-            self._evaluation.draw(stage, self._evaluated, "", elapsed)
+                self._evaluation = Bar(total or trainer.batches(label), 0, "batch", keep=False)
+            self._evaluation.draw(label, done, "", elapsed)
             self._schedule_redraw(trainer)
 
     def evaluation_end(self) -> None:

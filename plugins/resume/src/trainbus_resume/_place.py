@@ -2,47 +2,69 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import trainbus as tb
 from trainbus.engine import RandomStreams, RunState
 from trainbus_resume._digest import digest, excerpt, same_state
+from trainbus_resume._live import can_be_saved, keeper_of_state
 from trainbus_resume._search import UNREADABLE, small_values
 from trainbus_resume._trail import Lap, LookAhead, Trail
 
+_MOVED_BY_A_FETCH = ("memory", "attributes")
 
-def place_of(state: RunState, cursor: Trail) -> dict[str, Any]:
-    """Return the place, as far as it can be found again by replaying the data."""
-    values, fresh = small_values(cursor.source), cursor.fresh_values
+
+def place_of(trainer: tb.Trainer, cursor: Any) -> dict[str, Any]:
+    """Return the place, as far as it can be found again by going through the data."""
+    fresh, ahead = cursor.fresh_values, cursor.ahead
+    values = {} if ahead else small_values(cursor.source, fresh)
+    memory = {k: v for k, v in values.items() if v != fresh.get(k) or v == UNREADABLE}
+    own = ahead.before if ahead else {"memory": memory, "attributes": cursor.changed_attributes()}
+    live = cursor.is_live()
+    if cursor.pending and not live:  # The attributes are ahead of the place.
+        own = {**own, "attributes": None}
     return {
         **_described(cursor.current),
+        **own,
         "exhausted": cursor.exhausted and not cursor.pending,
         "laps": list(cursor.epoch_lengths),
         "first_origin": cursor.first_origin if cursor.epoch_lengths else None,
         "loader": None,
         "next": None,
-        "ranks": state.world_size,
+        "ranks": trainer.world_size,
         "length": cursor.length(),
         "batch_size": getattr(cursor.loader, "batch_size", None),
-        "memory": {k: v for k, v in values.items() if v != fresh.get(k) or v == UNREADABLE},
         "previous": cursor.previous and _described(cursor.previous),
+        "rows": cursor.rows or {},
+        "live": live,
+        "made": cursor.is_made(),
+        "pending": list(cursor.pending) if live and can_be_saved(cursor.pending) else [],
     }
 
 
-def loader_state(state: RunState, cursor: Trail, streams: RandomStreams) -> dict[str, Any]:
-    """Return the loader's own state, with a digest of the batch that must follow."""
-    following = next_batch(state, cursor, streams)
+def loader_state(
+    state: RunState, cursor: Trail, streams: RandomStreams, place: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Add the loader's own state, with a digest of the batch that must follow."""
+    if place["live"]:
+        keeper = keeper_of_state(cursor.loader)
+        return {**place, "loader": None if keeper is None else keeper.state_dict()}
+    following = next_batch(state, cursor, streams, place)
     own = _own_state(cursor) if cursor.ahead is None else cursor.ahead.loader_state
-    return {"loader": own, "next": following}
+    return {**place, "loader": own, "next": following}
 
 
-def next_batch(state: RunState, cursor: Trail, streams: RandomStreams) -> int | None:
+def next_batch(
+    state: RunState, cursor: Trail, streams: RandomStreams, place: Mapping[str, Any]
+) -> int | None:
     """Return a digest of the next batch, where no replay could tell whether a resume is exact."""
-    needed = hasattr(cursor.loader, "state_dict") or cursor.draws_globally
+    needed = (hasattr(cursor.loader, "state_dict") or cursor.draws_globally) and not place["made"]
     over = cursor.at_end(state.progress.batch_idx, state.limits.batches("train"))
     possible = not (getattr(cursor.loader, "num_workers", 0) or over or cursor.pending)
     if needed and possible and cursor.ahead is None and cursor.iterator is not None:
-        cursor.ahead = _look_ahead(cursor.iterator, copy.deepcopy(_own_state(cursor)), streams)
+        own, before = copy.deepcopy(_own_state(cursor)), {k: place[k] for k in _MOVED_BY_A_FETCH}
+        cursor.ahead = LookAhead(own, before, *_look_ahead(cursor.iterator, streams))
     ahead = cursor.ahead
     return None if ahead is None or ahead.error else digest(excerpt(ahead.batches))
 
@@ -58,7 +80,8 @@ def _own_state(cursor: Trail) -> Any:
 def lap_from(saved: Mapping[str, Any]) -> Lap:
     """Undo `_described`."""
     digests, groups = dict(saved["digests"] or {}), list(saved["groups"])
-    return Lap(saved["origin"], saved["opened"], digests, saved["offset"], groups, saved["batches"])
+    counts = saved["offset"], groups, saved["batches"]
+    return Lap(saved["origin"], saved["opened"], digests, *counts, saved.get("first_attributes"))
 
 
 def _described(one: Lap) -> dict[str, Any]:
@@ -70,10 +93,13 @@ def _described(one: Lap) -> dict[str, Any]:
         "offset": one.offset,
         "groups": list(one.groups),
         "batches": one.batches,
+        "first_attributes": one.attributes,
     }
 
 
-def _look_ahead(iterator: Iterator[Any], own_state: Any, streams: RandomStreams) -> LookAhead:
+def _look_ahead(
+    iterator: Iterator[Any], streams: RandomStreams
+) -> tuple[list[Any], Exception | None, Callable[[], None]]:
     """Fetch one batch early. Its draws and its error count only once the loop asks for it."""
     before, batches, error = streams.capture(), [], None
     try:
@@ -87,4 +113,4 @@ def _look_ahead(iterator: Iterator[Any], own_state: Any, streams: RandomStreams)
         now = streams.capture()
         streams.restore({k: v for k, v in after.items() if same_state(now[k], before[k])})
 
-    return LookAhead(own_state, batches, error, hand_over)
+    return batches, error, hand_over

@@ -11,7 +11,16 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus.inspection import is_at_limit
-from trainbus_resume import _rank_state, _rewind, _snapshot, hookspecs
+from trainbus_resume import (
+    _holders,
+    _next_fit,
+    _rank_state,
+    _replaced,
+    _rewind,
+    _setup_record,
+    _snapshot,
+    hookspecs,
+)
 from trainbus_resume._cursor import ResumingCursor
 from trainbus_resume._format import upgraded
 from trainbus_resume._rescue import Rescue
@@ -36,7 +45,9 @@ class Resume:
 
     def __init__(self) -> None:
         self._baseline = Baseline()
-        self._new_optimizers = False
+        self._new_optimizers = self._given = self._begun = False
+        self._planned: Mapping[str, Any] = {}
+        self._last: _next_fit.Ending | None = None
         self._waiting: Loading | None = None  # There was no model yet to load this state into.
         self._offered: Loading | None = None  # The next fit may bring another model for this one.
         self._rescue: Rescue | None = None
@@ -47,12 +58,13 @@ class Resume:
     # These methods take note of how a run begins.
 
     def start_over(self) -> None:
-        self._baseline, self._waiting = Baseline(), self._offered
+        self._baseline, self._waiting, self._last = Baseline(), self._offered, None
 
     def setup(self, trainer: tb.Trainer, stage: str, optimizers: object) -> None:
         if stage == "fit":
             self._offered = None
-            self._new_optimizers = optimizers is not None or not trainer.optimizers
+            self._given, self._begun = optimizers is not None, False
+            self._new_optimizers = self._given or not trainer.optimizers
             if isinstance(cursor := trainer.run_state.training.cursor, ResumingCursor):
                 cursor.trainer = weakref.ref(trainer)
 
@@ -74,11 +86,53 @@ class Resume:
 
     @tb.hookimpl(wrapper=True, tryfirst=True)
     def restore(self, trainer: tb.Trainer) -> Wrapper:
+        baseline = self._baseline
         if self._new_optimizers:
-            self._baseline.note_setup(trainer)
+            baseline.note_setup(trainer, asked=not self._given)
+        elif self._last is not None and not trainer.is_fork:
+            _next_fit.carry_on(trainer, baseline, self._last)
+            baseline.setup = {**baseline.setup, **_setup_record.record_settings(trainer)}
+        baseline.attributes.begin(_holders.of_model(trainer, trainer.model))
+        baseline.changed_switches(trainer.model)
+        _snapshot.cursor_of(trainer).begin()
         if self._waiting is not None:
             self._load(trainer, self._waiting)
-        return (yield)
+        result = yield
+        self._begun, self._planned = True, _next_fit.scheduled_length(trainer)
+        return result
+
+    @tb.hookimpl(wrapper=True, tryfirst=True)
+    def tune(self, trainer: tb.Trainer) -> Wrapper:
+        result = yield
+        if is_at_limit(trainer) or trainer.run_state.stop_requested:
+            self._refuse_news(trainer)
+        self._baseline.news = ""
+        return result
+
+    def _refuse_news(self, trainer: tb.Trainer) -> None:
+        news, self._baseline.news = self._baseline.news, ""
+        if news := next(filter(None, trainer.all_gather(news)), ""):
+            raise tb.ConfigurationError(
+                f"The saved run is finished, so this fit would give that run's result, but {news}. "
+                "For a new run, use another folder. To train on, raise the limit, which counts "
+                "from the run's start."
+            )
+
+    def optimizers_replaced(self, trainer: tb.Trainer, asked: bool) -> None:
+        settings = {key: self._baseline.setup[key] for key in ("settings", "windows")}
+        self._baseline.note_setup(trainer, asked=asked)
+        replaced = _replaced.marker(trainer, asked=asked)
+        self._baseline.setup = {**self._baseline.setup, **settings, "replaced": replaced}
+        self._planned = _next_fit.scheduled_length(trainer)
+
+    @tb.hookimpl(trylast=True)
+    def teardown(self, trainer: tb.Trainer) -> None:
+        """What changes from here to the next fit is the script's doing, and not the training's."""
+        if self._begun and not trainer.is_fork:
+            self._baseline.attributes.note_changes(_holders.of_model(trainer, trainer.model))
+            _snapshot.cursor_of(trainer).note_changes()
+            self._last = _next_fit.Ending.of(trainer, self._planned)
+        self._begun = False
 
     # These methods take and load a state.
 
@@ -90,14 +144,9 @@ class Resume:
 
     @tb.provides(default=True)
     def load_trainer_state(
-        self,
-        trainer: tb.Trainer,
-        state: State,
-        replay_workers: bool,
-        new_schedule: bool,
-        source: str | None,
+        self, trainer: tb.Trainer, state: State, options: Mapping[str, bool], source: str | None
     ) -> None:
-        loading = Loading(upgraded(state), bool(replay_workers), bool(new_schedule))
+        loading = Loading(upgraded(state), **options)
         if trainer.window is not None:
             raise tb.ConfigurationError("A state cannot be loaded inside a window. Use `rewind`.")
         if not trainer.run_state.looping:
@@ -116,6 +165,21 @@ class Resume:
         trainer.run_state.request = finish
 
     @tb.provides(default=True)
+    def load_stage(
+        self, trainer: tb.Trainer, state: State, options: Mapping[str, bool], passed_over: bool
+    ) -> None:
+        loading = Loading(upgraded(state), **options)
+        if not passed_over:
+            _snapshot.load_next_stage(trainer, self._baseline, loading)
+            return
+        # A logger must stay where the latest state will put it.
+        active = _snapshot.stateful(trainer).items()
+        plugins = {name: p for name, p in active if not tb.Traits.of(p).state_optional}
+        _snapshot.load(trainer, self._baseline, loading, plugins)
+        self._refuse_news(trainer)
+        _snapshot.cursor_of(trainer).stay()
+
+    @tb.provides(default=True)
     def rewind_trainer(self, trainer: tb.Trainer, state: State, repeat_data: bool) -> None:
         state = upgraded(state)
         _rewind.check_rewind(trainer, state)
@@ -127,6 +191,7 @@ class Resume:
             self._waiting = loading
             return
         _snapshot.load(trainer, self._baseline, loading)
+        self._last = None if trainer.stage is None else self._last
         self._waiting, self._offered = None, loading if trainer.stage is None else None
 
     @tb.provides(default=True)
@@ -163,8 +228,12 @@ class Resume:
                 earlier()
             if run.progress.unfinished not in (None, "epoch_start"):
                 return _finish_cut_step(trainer, cursor)
-            if not (is_at_limit(trainer) or any(trainer.all_gather(run.stop_requested))):
-                cursor.go_to_loaded_place()
+            if is_at_limit(trainer) or any(trainer.all_gather(run.stop_requested)):
+                cursor.stay()
+            elif any(trainer.all_gather(cursor.loaded is not None)):
+                cursor.go_to_loaded_place(may_stop=True)
+                if any(trainer.all_gather(cursor.gave_up)):
+                    trainer.interrupt()
             return False
 
         run.request = begin

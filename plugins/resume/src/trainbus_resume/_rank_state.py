@@ -8,7 +8,7 @@ import trainbus as tb
 from trainbus.inspection import plugins_with
 from trainbus_resume import hookspecs
 
-_PER_RANK = ("gradients", "random", "data", "progress", "metrics", "call_counts")
+_PER_RANK = ("gradients", "random", "data", "progress", "metrics", "call_counts", "attributes")
 
 
 def _keys_per_rank(trainer: tb.Trainer) -> list[str]:
@@ -39,7 +39,8 @@ def for_this_rank(
     local = plugins_with(trainer, "state_per_rank")
     return {
         **state,
-        "data": {**state["data"], "loader": None, "exhausted": False},
+        "data": {**state["data"], "exhausted": False, "rows": {}, "pending": []}
+        | ({} if state["data"].get("live") else {"loader": None}),
         # Ranks that shared rank 0's global streams would draw the same dropout masks.
         "random": {
             k: v

@@ -82,7 +82,7 @@ class Rescue:
 
     # These methods guard the training data.
 
-    def fetch(self, cursor: Trail, size: int, done: int) -> list[Any]:
+    def fetch(self, cursor: Any, size: int, done: int) -> list[Any]:
         """Fetch a window. If that fails, undo its random draws."""
         self._fetches += bool(done)
         # Capturing every stream would slow a small step, so only a few fetches are probed.
@@ -90,14 +90,14 @@ class Rescue:
         streams = self._state.known_streams() if probing or self._drawn else None
         before = streams.capture(None if probing else self._drawn) if streams else {}
         try:
-            batches = Trail.fetch(cursor, size, done)
+            batches: list[Any] = cursor.fetch_and_note(size, done)
         except Exception as error:
             if streams:
                 streams.restore(before)
             if not self.loader_failed(cursor, error):
                 raise
             cursor.open(self._state.progress, self._trainer.hook.epoch_start)
-            return Trail.fetch(cursor, size, done)
+            return list(cursor.fetch_and_note(size, done))
         if probing and streams:
             after = streams.capture()
             self._drawn |= {name for name in before if not same_state(before[name], after[name])}

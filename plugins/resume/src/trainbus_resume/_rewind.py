@@ -48,10 +48,10 @@ def rewind(
     }
     saved = {**saved, "plugins": {name: copy.deepcopy(saved["plugins"][name]) for name in plugins}}
     if repeat_data:
-        _snapshot.load(trainer, baseline, _snapshot.Loading(saved), plugins)
+        _snapshot.load(trainer, baseline, _snapshot.Loading(saved, new_data=True), plugins)
     else:
         place = progress.epoch, progress.batch_idx, progress.batches, progress.unfinished
         _snapshot.check(trainer, baseline, saved, schedulers=True)
-        _snapshot.apply(trainer, saved, plugins=plugins)
+        _snapshot.apply(trainer, baseline, saved, plugins=plugins)
         progress.epoch, progress.batch_idx, progress.batches, progress.unfinished = place
     hookspecs.of(trainer).after_rewind(repeat_data)

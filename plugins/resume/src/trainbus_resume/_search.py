@@ -2,18 +2,19 @@
 
 import collections
 import functools
+import io
 import itertools
 import sys
 import types
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trainbus.engine import is_generator
 from trainbus_resume._sample_offset import Offset
@@ -37,11 +38,34 @@ def all_generators(owners: Mapping[str, object]) -> dict[str, object]:
     return {path: value for path, value, _ in _Search().through(owners) if is_generator(value)}
 
 
-def small_values(owner: object) -> dict[str, Any]:
-    """Return what could be a loader's memory: its counters, flags, and containers' summaries."""
+def objects_in(source: object, *, but: Collection[int]) -> Iterator[tuple[str, Any]]:
+    """Yield all that some data refers to. The objects with the ids `but` are not looked into."""
+    found = _Search(but).through({"loader": source})
+    return ((path, value) for path, value, _ in found if not isinstance(value, _PLAIN))
+
+
+def is_users(kind: type) -> bool:
+    """Return whether a class is the user's own, or another library's dataset or sampler."""
+    if kind is types.SimpleNamespace:
+        return True
+    package = _package(kind)
+    if package.startswith(_CLOSED) or package in (*_LIBRARIES, "datasets"):
+        return package == "__main__"
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return "-packages" not in file or issubclass(kind, (Dataset, Sampler))
+
+
+def small_values(owner: object, fresh: Collection[str] | None = None) -> dict[str, Any]:
+    """Return what could be a loader's memory: its counters, flags, and containers' summaries.
+
+    A library's object whose paths are not in `fresh` was made on first use, as an open file is.
+    """
     found = {}
     for path, value, holder in _Search().through({"loader": owner}):
-        if _package(type(holder)) in ("torch", "torchdata"):
+        if _package(type(holder)) in ("torch", "torchdata") or isinstance(value, io.IOBase):
+            continue
+        is_new = fresh is not None and path not in fresh and holder is not None
+        if is_new and not (is_users(type(holder)) or callable(holder) or is_generator(value)):
             continue
         if isinstance(value, _PLAIN):
             found[path] = repr(value[:_SHORT] if isinstance(value, (str, bytes)) else value)
@@ -59,7 +83,8 @@ def small_values(owner: object) -> dict[str, Any]:
 class _Search:
     """A walk through all that objects refer to, which runs none of their code."""
 
-    def __init__(self) -> None:
+    def __init__(self, closed: Collection[int] = ()) -> None:
+        self._closed = closed
         self._seen: dict[int, object] = {}  # It holds the objects, so that no id is reused.
         self._generators = 0
 
@@ -83,7 +108,7 @@ class _Search:
         yield path, value, holder
         if is_generator(value):
             self._generators += 1
-        elif depth and not isinstance(value, _OPAQUE):
+        elif depth and not isinstance(value, _OPAQUE) and id(value) not in self._closed:
             before, keeper = self._generators, holder if type(value) in _CONTAINERS else value
             for at, (name, part) in enumerate(_items(value)):
                 if at == _SHORT and self._generators == before:
@@ -106,8 +131,13 @@ def _items(value: Any) -> Iterator[tuple[object, Any]]:
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
-    if kind in _CONTAINERS or _package(kind).startswith(_CLOSED):
+    if kind in _CONTAINERS:
         return []
+    if _package(kind).startswith(_CLOSED):  # Ours may hold the user's data, as a `Mix` does.
+        held = getattr(value, "__dict__", {}) if getattr(kind, "live", False) is True else {}
+        return [(name, held[name]) for name in ("loaders", "dataset") if name in held]
+    if isinstance(value, types.GeneratorType):
+        return _arguments_of(value)
     if isinstance(value, functools.partial):
         return [("func", value.func), ("args", value.args), *value.keywords.items()]
     if isinstance(value, types.FunctionType):
@@ -130,6 +160,17 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
             elif isinstance(member, types.FunctionType) or not name.startswith("__"):
                 found.setdefault(name, member)
     return list(found.items())
+
+
+def _arguments_of(generator: Any) -> list[tuple[str, Any]]:
+    """Return the objects that a generator was called with, or has from an enclosing function."""
+    code, frame = generator.gi_code, generator.gi_frame
+    names = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
+    variables = {} if frame is None else frame.f_locals
+    held = ((name, variables[name]) for name in names if name in variables)
+    return [
+        (name, value) for name, value in held if hasattr(value, "__dict__") or is_generator(value)
+    ]
 
 
 def _referred_to_by(function: types.FunctionType) -> list[tuple[str, Any]]:

@@ -1,9 +1,11 @@
 """Finding a saved place in the training data again, and checking that the data is the same.
 
 Whatever the loader drew before that place, it draws again from the same random states. That gives
-it the same order and the same worker seeds, without running the model.
+it the same order and the same worker seeds, without running the model. Batches are passed over by
+their indices where loading them would leave nothing behind.
 """
 
+import contextlib
 import inspect
 import itertools
 import warnings
@@ -13,16 +15,24 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 import trainbus as tb
-from trainbus.engine import RandomStreams, RunState, length
+from trainbus.engine import RandomStreams, length
+from trainbus_resume import hookspecs
 from trainbus_resume._digest import digest, excerpt, same_state
+from trainbus_resume._live import is_declared, keeper_of_state
 from trainbus_resume._loaders import loads_in_process, ordered_in_advance
 from trainbus_resume._place import lap_from, next_batch
 from trainbus_resume._sample_offset import leave_out
+from trainbus_resume._saved import Saved
 from trainbus_resume._search import UNREADABLE, small_values
-from trainbus_resume._trail import Lap, Trail
+from trainbus_resume._skipping import Skipping, can_skip, workers_keep_nothing
+from trainbus_resume._trail import Lap
 
 _GLOBAL_STREAMS = ("python", "numpy", "torch")
 _ENOUGH_TO_COMPARE = 5
+
+
+class _StoppedError(Exception):
+    """The fit was interrupted on its way to the place."""
 
 
 class Seek:
@@ -30,28 +40,84 @@ class Seek:
 
     def __init__(
         self,
-        state: RunState,
-        cursor: Trail,
+        trainer: tb.Trainer,
+        cursor: Any,
         place: Mapping[str, Any],
         start_epoch: Callable[[Lap], None],
     ) -> None:
-        self._state, self._place, self._start_epoch = state, place, start_epoch
-        self._cursor = cursor
+        self._trainer, self._state = trainer, trainer.run_state
+        self._cursor, self._place, self._start_epoch = cursor, place, start_epoch
         self._loader: Any = self._cursor.loader
         self._comparable = True  # It is false if the batches are known to have changed.
-        self._workers_started = False
+        self._workers_started = self._may_stop = False
+        self._replay_workers = True
+        self._lost: list[str] = []  # The saved loader had these values, and this one lacks them.
         self._if_next_differs: tuple[str, ...] = ()  # It is a finding, and the advice for it.
 
-    def run(self, random: Mapping[str, Any], *, replay_workers: bool = True) -> None:
-        """Bring the cursor to the place, and leave the random streams in the states `random`."""
+    def run(
+        self, random: Mapping[str, Any], *, replay_workers: bool = True, may_stop: bool = False
+    ) -> bool:
+        """Bring the cursor to the place, and leave the random streams in the states `random`.
+
+        With `may_stop`, an interruption ends a replay, and the result is False.
+        """
         cursor, place, progress = self._cursor, self._place, self._state.progress
+        self._replay_workers, self._may_stop, done = replay_workers, may_stop, progress.batch_idx
         self._streams().restore(random)
         self._now = {**random, **self._streams().capture()}
         cursor.current = lap_from(place)
         cursor.previous = place["previous"] and lap_from(place["previous"])
         cursor.epoch_lengths, cursor.first_origin = list(place["laps"]), place["first_origin"]
+        cursor.evidence.calls_model |= place["made"]
+        cursor.set_attributes(place["attributes"])
+        try:
+            with self._leaving_no_trace():
+                if place["live"] or is_declared(cursor.source):
+                    self._go_on_live()
+                else:
+                    self._go_back()
+            cursor.used = True
+        except BaseException as error:
+            cursor.release()
+            progress.batch_idx = done
+            if not isinstance(error, _StoppedError):
+                raise
+            return False
+        finally:
+            cursor.set_attributes(place["attributes"])
+            self._streams().restore(self._now)
+        checks = self._if_next_differs and self._comparable and place["next"] is not None
+        found = next_batch(self._state, cursor, self._streams(), place) if checks else None
+        if found not in (None, place["next"]):
+            _warn_not_exact(*self._if_next_differs)
+        return True
+
+    def _leaving_no_trace(self) -> contextlib.AbstractContextManager[object]:
+        if self._place["live"] or not self._place["made"]:
+            return contextlib.nullcontext()
+        saved = (p for p in self._trainer.plugins.values() if isinstance(p, Saved))
+        return self._trainer.remember(*saved)
+
+    def _go_on_live(self) -> None:
+        """Live data keeps its own place, so it is only opened."""
+        cursor, place, done = self._cursor, self._place, self._state.progress.batch_idx
+        cursor.evidence.changes_model |= place["live"]
+        if place["loader"] is not None and (keeper := keeper_of_state(self._loader)) is not None:
+            keeper.load_state_dict(place["loader"])
+        if not (done or place["pending"]):
+            cursor.current = Lap(groups=cursor.current.groups)
+            return
+        cursor.pending, cursor.exhausted = list(place["pending"]), place["exhausted"]
+        cursor.iterator = iter(()) if cursor.exhausted else iter(self._loader)
+        size = length(self._loader)
+        if size is not None and place["loader"] is None and not place["attributes"]:
+            cursor.iterator = itertools.islice(cursor.iterator, max(0, size - done))
+
+    def _go_back(self) -> None:
+        cursor, place, progress = self._cursor, self._place, self._state.progress
+        self._lost = self._forgotten()
         self._follow_changed_batches()
-        own_state = place["loader"] if self._can_load(replay_workers) else None
+        own_state = place["loader"] if self._can_load() else None
         begun = bool(progress.batch_idx or cursor.current.offset)
         no_next = place["next"] in (None, digest(excerpt([])))
         unchecked = begun and no_next and loads_in_process(self._loader)
@@ -59,39 +125,28 @@ class Seek:
             own_state = None  # With no next batch to compare, only a replay can tell.
         # Persistent workers carry their random states into the next epoch, so they are replayed.
         persistent = own_state is None and getattr(self._loader, "persistent_workers", False)
-        exhausted = place["exhausted"] and not persistent
+        exhausted = place["exhausted"] and not (persistent and self._replay_workers)
         if own_state is None and (place["laps"] or (begun and not exhausted)):
             _check_fresh(self._loader)
-        try:
-            if own_state is None:
-                self._replay_spanned_epochs()
-            if begun:
-                self._enter(cursor.current, progress.epoch)
-            elif self._may_remember(own_state):
-                self._replay_previous_epoch()
-            if own_state is None:
-                self._start_persistent_workers(progress.epoch)
-            else:
-                self._loader.load_state_dict(own_state)
-            if begun and not exhausted:
-                self._reopen(replay=own_state is None)
-            elif own_state is not None and isinstance(self._loader, DataLoader):
-                iter(self._loader)  # It applies a state on its next pass, and that pass is over.
-            if begun and exhausted:
-                cursor.iterator, cursor.exhausted = iter(()), True
-            if not begun:
-                cursor.current = Lap(groups=cursor.current.groups)
-            cursor.used = True
-        except BaseException:
-            cursor.release()
-            raise
-        finally:
-            self._streams().restore(self._now)
-        if own_state is not None:
+        if own_state is None:
+            self._replay_spanned_epochs()
+        if begun:
+            self._enter(cursor.current, progress.epoch)
+        elif self._may_remember(own_state):
+            self._replay_previous_epoch()
+        if own_state is None:
+            self._start_persistent_workers(progress.epoch + exhausted)
+        else:
+            self._loader.load_state_dict(own_state)
             self._if_next_differs = _INCOMPLETE_STATE
-        checks = self._if_next_differs and self._comparable and place["next"] is not None
-        if checks and next_batch(self._state, cursor, self._streams()) not in (None, place["next"]):
-            _warn_not_exact(*self._if_next_differs)
+        if begun and not exhausted:
+            self._reopen(replay=own_state is None)
+        elif own_state is not None and isinstance(self._loader, DataLoader):
+            iter(self._loader)  # It applies a state on its next pass, and that pass is over.
+        if begun and exhausted:
+            cursor.iterator, cursor.exhausted = iter(()), True
+        if not begun:
+            cursor.current = Lap(groups=cursor.current.groups)
 
     def _streams(self) -> RandomStreams:
         """Search anew each time, since starting an epoch may replace a generator."""
@@ -117,21 +172,27 @@ class Seek:
         if not self._comparable:
             current.excerpts, self._cursor.previous = {}, None
 
-    def _can_load(self, replay_workers: bool) -> bool:
+    def _can_load(self) -> bool:
         """Return whether to use the loader's own state, which leaves out its workers' streams."""
         workers = getattr(self._loader, "num_workers", 0) > 0
         if not (self._comparable and hasattr(self._loader, "load_state_dict")):
             return False
         if workers:
-            return not replay_workers
+            return not self._replay_workers
         return not _would_fast_forward(self._place["loader"], self._loader)
 
     def _replay_spanned_epochs(self) -> None:
         if self._cursor.epoch_lengths:
             self._streams().restore(self._place["first_origin"])
-            for count in self._cursor.epoch_lengths:
-                for _ in itertools.islice(self._loader, count):
-                    pass
+            self._cursor.set_attributes({} if self._place["attributes"] else None)
+            total = sum(self._cursor.epoch_lengths)
+            for done, _ in enumerate(itertools.islice(self._loader, total), 1):
+                self._tell(done, total)
+
+    def _tell(self, done: int, total: int) -> None:
+        hookspecs.of(self._trainer).replay_progress(done, total)
+        if self._may_stop and self._state.interrupted:
+            raise _StoppedError
 
     def _start_persistent_workers(self, epoch: int) -> None:
         """Only the pass that starts them draws their seed, and that was the first epoch's."""
@@ -146,6 +207,7 @@ class Seek:
     def _enter(self, one: Lap, epoch: int) -> None:
         """Start an epoch again, up to the point where its data was opened."""
         self._streams().restore(one.origin or {})
+        self._cursor.set_attributes(one.attributes)
         self._cursor.set_epoch(epoch)
         self._start_epoch(one)
         if not self._comparable and one.opened:
@@ -167,13 +229,17 @@ class Seek:
 
     def _reopen(self, *, replay: bool) -> None:
         cursor, done = self._cursor, self._state.progress.batch_idx
-        restored = bool(self._place["memory"]) and not self._forgotten()
-        cursor.iterator = iter(self._loader)
         if not replay:
+            cursor.set_attributes(self._place["attributes"])
+            cursor.iterator = iter(self._loader)
             return
-        found, differing, shared = self._replay(cursor.iterator, cursor.current, done)
+        restored = bool(self._place["memory"]) and not self._forgotten()
+        cursor.iterator, skipping = self._opened(cursor.current, done)
+        found, differing, shared = self._replay(cursor.iterator, cursor.current, done, skipping)
         if found < done and self._comparable:
             _warn(f"the data ended after {found} of the {done} batches done", "The epoch ends.")
+        elif self._place["made"]:
+            pass  # The weights have changed since those batches were made.
         # Whoever restored the loader's memory may have changed it in mid-epoch, as a curriculum.
         elif differing is not None and not (restored and not self._forgotten()):
             self._warn_of_other_data(f"batch {differing} of this epoch")
@@ -184,28 +250,73 @@ class Seek:
                 _warn(cause, advice)
             cursor.draws_globally, self._if_next_differs = True, (cause, advice)
 
+    def _opened(self, one: Lap, count: int) -> tuple[Iterator[Any], Skipping | None]:
+        """Open the loader, in a way that can leave out some of its first `count` batches."""
+        workers, trusted = getattr(self._loader, "num_workers", 0), not self._replay_workers
+        known = self._place["digests"] is not None and not self._lost
+        if not (can_skip(self._loader) and (known or (workers and trusted))):
+            return iter(self._loader), None
+        skipping = Skipping(self._loader, count)
+        if workers and (trusted or self._workers_keep_nothing(one, count)):
+            skipping.wanted = {0, count - 1}
+        return skipping.open(), skipping
+
+    def _workers_keep_nothing(self, one: Lap, count: int) -> bool:
+        """Find out whether the workers' batches depend on those that they loaded before."""
+        loader = self._loader
+        if not self._comparable:
+            return True  # Their random streams could not be the saved run's in any case.
+        checked = {index: parts for index, parts in one.excerpts.items() if index < count}
+        # Until each worker has had a few batches, a replay is as quick, and tells more.
+        if max(checked, default=0) < 4 * loader.num_workers or not ordered_in_advance(loader):
+            return False
+        with self._streams().preserved():
+            return workers_keep_nothing(loader, checked, draws_seed=not self._workers_started)
+
     def _replay(
-        self, batches: Iterator[Any], one: Lap, count: int, *, give_up: bool = False
+        self,
+        batches: Iterator[Any],
+        one: Lap,
+        count: int,
+        skipping: Skipping | None = None,
+        *,
+        give_up: bool = False,
     ) -> tuple[int, int | None, str | None]:
         """Pass over batches, and return how many there were and the first that has changed.
 
         The third result names a stream that both the data and the model draw from.
         """
         found, differing, first = 0, [], {}
-        for found, batch in enumerate(itertools.islice(batches, count), 1):
-            saved = one.excerpts.get(found - 1)
+        for index in range(count):
+            if skipping and skipping.wanted is not None and index not in skipping.wanted:
+                continue
+            if (batch := next(batches, self)) is self:
+                break
+            found, saved = index + 1, one.excerpts.get(index)
             if saved is not None and digest(saved) != digest(excerpt(batch)):
-                differing.append(found - 1)
-            if found == 1 and differing and give_up:
+                differing.append(index)
+            if index == 0 and differing and give_up:
                 return found, 0, None
-            if found == 1:
+            if index == 0:
                 first = self._streams().capture()
+            if index == 1 and skipping and loads_in_process(self._loader) and self._is_fixed(first):
+                skipping.wanted = {max(one.excerpts, default=0), count - 1}
+            self._tell(found, count)
         last = self._streams().capture() if found else {}
         drawn = (name for name in last if not same_state(last[name], first.get(name)))
         shared = next((n for n in drawn if not same_state(last[n], self._now.get(n))), None)
-        # The model's draws are not replayed, so on a shared stream only the first batch is alike.
-        differing = [index for index in differing if shared is None or index == 0]
+        # The model's draws are not replayed, nor is what a hook does to the data's attributes.
+        only_first = shared or self._place["attributes"] or not self._replay_workers
+        unknown_start = self._place["attributes"] and one.attributes is None
+        differing = [at for at in differing if not (unknown_start or (at and only_first))]
         return found, next(iter(differing), None), shared
+
+    def _is_fixed(self, first: Mapping[str, Any]) -> bool:
+        """Return whether the order of the rows is the same whether or not they are loaded."""
+        now = self._streams().capture()
+        drawn = [name for name in now if not same_state(now[name], first.get(name))]
+        by_sampler = any("sampler" in name or name.endswith("train.generator") for name in drawn)
+        return not drawn or (ordered_in_advance(self._loader) and not by_sampler)
 
     def _forgotten(self) -> list[str]:
         """Return the values that the saved run's loader had changed, and this one's lacks."""
@@ -221,9 +332,11 @@ class Seek:
         """Return whether the loader may have carried something over from the last epoch."""
         if not self._cursor.previous or isinstance(self._loader, Iterator):
             return False
+        if self._place["made"]:
+            return False
         self._cursor.set_epoch(self._state.progress.epoch - 1)
         persistent = getattr(self._loader, "persistent_workers", False)
-        return persistent or self._forgets(own_state)
+        return (persistent and self._replay_workers) or self._forgets(own_state)
 
     def _forgets(self, own_state: object) -> bool:
         """Return whether the loader lacks a saved value that its own state will not bring back."""
@@ -247,6 +360,8 @@ class Seek:
             self._start_persistent_workers(progress.epoch)
             self._enter(previous, progress.epoch)
             whole = progress.epoch == 0
+            if whole and not self._lost and can_skip(self._loader) and self._loader.num_workers:
+                whole = not self._workers_keep_nothing(previous, previous.batches)
             count = previous.batches if whole else min(previous.batches, _ENOUGH_TO_COMPARE)
             batches = iter(self._loader)
             self._workers_started = True
@@ -265,7 +380,7 @@ class Seek:
 
     def _warn_of_other_data(self, batch: str) -> None:
         cause = "The data or its order has changed, or depends on a state that is not saved."
-        if forgotten := self._forgotten():
+        if forgotten := self._lost or self._forgotten():
             cause = f"The likely cause is a state that is not saved, such as `{forgotten[0]}`."
         advice = (
             "Derive such a state from the epoch in a `set_epoch` method, or draw from a seeded "

@@ -1,180 +1,199 @@
-"""What the script configured, and what a resume does when that has changed since the save."""
+"""What the script configured, and how that differs from what a saved run's script did."""
 
-import warnings
+import inspect
 from collections.abc import Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
+import attrs
 import torch
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 import trainbus as tb
+from trainbus import nested
+from trainbus.inspection import uncompiled
+from trainbus.settings import hyperparameters_of, without_credentials
 
-_RECORDED_WINDOWS = 32
-# Schedulers write these options of a parameter group.
-_SCHEDULED = frozenset({
-    "lr", "initial_lr", "max_lr", "min_lr", "momentum", "base_momentum", "max_momentum", "betas",
-})  # fmt: skip
+_RECORDED_WINDOWS, _MOST_ITEMS = 32, 1000
+RATES = frozenset({"lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"})
+"""A scheduler works out its course from these options of a parameter group."""
 _DERIVED = ("_last_lr", "base_lrs", "last_epoch", "_step_count")
+# The options of a plugin that implements one of these hooks have a bearing on the weights.
+_SHAPING = ("transform_batch", "loss_terms", "transform_gradients")
 
 Setup = Mapping[str, Any]
 
 
+@attrs.define(eq=False)
+class Changes:
+    """How a script differs from the saved one."""
+
+    optimizers: list[str] = attrs.Factory(list)
+    settings: list[str] = attrs.Factory(list)
+    window: str | None = None
+    options: dict[tuple[int, int], dict[str, Any]] = attrs.Factory(dict)
+    """The changed options with their new values, by optimizer and group."""
+    schedules: set[int] = attrs.Factory(set)
+    """The places of the changed schedulers."""
+
+    def listed(self) -> str:
+        found = [*self.optimizers, *self.settings, *filter(None, [self.window])]
+        return "; ".join(found if len(found) < 6 else [*found[:4], f"{len(found) - 4} more"])
+
+
 def record_setup(trainer: tb.Trainer) -> dict[str, Any]:
     """Describe the optimizers and schedulers as they were built, before anything changes them."""
-    epochs = range(int(min(trainer.max_epochs or 1, _RECORDED_WINDOWS)))
+    progress = trainer.progress
     return {
-        "options": [[_numbers(group) for group in o.param_groups] for o in trainer.optimizers],
+        "options": [[options_of(group) for group in o.param_groups] for o in trainer.optimizers],
         "schedules": [_described(schedule) for schedule in trainer.schedulers],
-        "windows": [_window_size(trainer, epoch) for epoch in epochs],
+        "start": {"epoch": progress.epoch, "steps": [c.step.applied for c in progress.optimizers]},
+        "replaced": None,
+        **record_settings(trainer),
     }
 
 
-def compare_setup(
-    trainer: tb.Trainer, new: Setup, saved: Mapping[str, Any], *, renew: bool
-) -> bool:
-    """Say what has changed, and return whether to go on with the script's rates and schedules."""
-    old = saved["setup"]
+def record_settings(trainer: tb.Trainer) -> dict[str, Any]:
+    """Describe what else the script has set, that has a bearing on the weights."""
+    epochs = range(int(min(trainer.max_epochs or 1, _RECORDED_WINDOWS)))
+    found = model_settings(trainer.model)
+    if hasattr(trainer.hook, "extra_hyperparameters") and trainer.rank == 0:
+        for extra in trainer.hook.extra_hyperparameters():
+            found |= _plain(extra)
+    hooks = (hook for hook in _SHAPING if hasattr(trainer.hook, hook))
+    for name in {each.plugin for hook in hooks for each in trainer.listeners(hook)}:
+        if (plugin := trainer.plugins.get(name)) is not None and not inspect.ismodule(plugin):
+            given = inspect.signature(type(plugin).__init__).parameters
+            found |= _plain({f"{name}'s {key}": getattr(plugin, key, ...) for key in given})
+    size = getattr(trainer.run_state.training.cursor.source, "batch_size", None)
+    found |= {"the batch size": size * trainer.world_size} if type(size) is int else {}
+    return {"windows": [_window_size(trainer, epoch) for epoch in epochs], "settings": found}
+
+
+def model_settings(model: object) -> dict[str, Any]:
+    own = vars(uncompiled(model))
+    rates = {name: own[name] for name in ("lr", "learning_rate") if name in own}
+    return _plain(rates | hyperparameters_of(model))
+
+
+def planned(trainer: tb.Trainer) -> dict[str, Any]:
+    epochs = trainer.max_epochs
+    return {"total_steps": trainer.total_steps, "max_epochs": epochs and float(epochs)}
+
+
+def compare(new: Setup, saved: Mapping[str, Any]) -> Changes:
+    changes, old = Changes(), saved["setup"]
     if not old or not new:  # A state of the first release has no record.
-        return renew
+        return changes
     epoch = min(saved["progress"]["epoch"], len(old["windows"]) - 1, len(new["windows"]) - 1)
     if old["windows"][epoch] != new["windows"][epoch]:
-        _warn(
+        changes.window = (
             f"the window size, which is the batches of one update, changed from "
-            f"{old['windows'][epoch]} to {new['windows'][epoch]}. The new size is used."
+            f"{old['windows'][epoch]} to {new['windows'][epoch]}"
         )
-    changes = _changed_options(old, new, saved) + _changed_schedules(old, new)
-    planned = old["total_steps"], trainer.total_steps
-    if planned[0] != planned[1]:
-        length = f"the planned steps changed from {planned[0]} to {planned[1]}"
-        if changes:
-            changes.append(length)
-        else:
-            trainer.notify(f"The run goes on with its new limits: {length}.")
-    if not changes:
-        return False
-    listed = "; ".join(changes if len(changes) < 5 else [*changes[:3], changes[-1]])
-    if renew:
-        trainer.notify(f"The run goes on with the script's new rates and schedules: {listed}.")
-    elif _runs_out(trainer, old):
-        _warn(
-            f"{listed}. The saved schedule ends too soon, so the script's is used from the saved "
-            "step on. If that is meant, pass `new_schedule=True` to `Checkpoint`."
-        )
-        return True
-    else:
-        functions = any("lr_lambdas" in change for change in changes)
-        _warn(
-            f"{listed}. The saved rates and schedules are used"
-            + (", except inside a schedule's function, which is the script's" if functions else "")
-            + ". To go on with the script's rates and schedules, and keep the optimizer's "
-            "moments, pass `new_schedule=True` to `Checkpoint`."
-        )
-    return renew
+    changes.settings = _differences("", old["settings"], new["settings"])
+    _compare_options(changes, old, new, saved)
+    _compare_schedules(changes, old, new)
+    return changes
 
 
-def renew_schedules(trainer: tb.Trainer, setup: Setup, saved: Mapping[str, Any]) -> None:
-    """Put the script's options back into the loaded optimizers, and catch its schedulers up."""
-    new = setup["options"]
-    old = (saved["setup"] or {}).get("options")
-    for at, optimizer in enumerate(trainer.optimizers):
-        for number, (group, options) in enumerate(
-            zip(optimizer.param_groups, new[at], strict=False)
-        ):
-            before = old[at][number] if old and number < len(old[at]) else options
-            for key in {"initial_lr", "max_lr", "min_lr"} - options.keys():
-                group.pop(key, None)
-            # Other options may be the optimizer's own state, so only the changed ones are set.
-            for key, value in options.items():
-                if isinstance(group.get(key), torch.Tensor) and key in _SCHEDULED:
-                    group[key].fill_(value)
-                elif key in _SCHEDULED or before.get(key) != value:
-                    group[key] = value
-    for schedule in trainer.schedulers:
-        scheduler, progress = schedule.scheduler, trainer.progress
-        applied = progress.optimizers[schedule.optimizer_idx].step.applied
-        steps = (applied if schedule.interval == "step" else progress.epoch) // schedule.frequency
-        if isinstance(scheduler, OneCycleLR):
-            steps = min(steps, scheduler.total_steps)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step|Seems like `o")
-            for _ in range(0 if isinstance(scheduler, ReduceLROnPlateau) else steps):
-                scheduler.step()
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in group.items():
+        if type(value) is tuple and all(isinstance(item, (int, float)) for item in value):
+            found[key] = tuple(map(float, value))
+        elif value is None or type(value) in (bool, int, str):
+            found[key] = value
+        elif isinstance(value, float) or (key in RATES and isinstance(value, torch.Tensor)):
+            found[key] = float(value)
+    return found
+
+
+def _plain(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keep the numbers, and the texts but for paths, with any credential taken out."""
+    return _flat(without_credentials(_short(dict(values), depth=4))) if values else {}
+
+
+def _short(value: Any, *, depth: int) -> Any:
+    if depth and isinstance(value, Mapping) and len(value) <= _MOST_ITEMS:
+        return {str(key): _short(part, depth=depth - 1) for key, part in value.items()}
+    if depth and isinstance(value, (list, tuple)) and len(value) <= _MOST_ITEMS:
+        return [_short(part, depth=depth - 1) for part in value]
+    if value is None or isinstance(value, bool) or (type(value) is str and len(value) < 200):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return ...
+
+
+def _flat(value: Any, path: str = "") -> dict[str, Any]:
+    if (parts := nested.parts(value)) is not None:
+        inner = (_flat(part, f"{path}.{key}") for key, part in parts.items())
+        return {name: leaf for found in inner for name, leaf in found.items()}
+    # The same files may lie elsewhere on another machine.
+    return {} if value is ... or (type(value) is str and "/" in value) else {path[1:]: value}
 
 
 def _window_size(trainer: tb.Trainer, epoch: int) -> int | None:
     """Ask the provider alone. To the hook's listeners, nothing has happened."""
     provider = trainer.provider("window_size")
     assert provider is not None
+    if set(provider.arguments) - {"epoch"} and not provider.traits.window_by_epoch:
+        return None
     arguments = {"epoch": epoch, "trainer": trainer, "model": trainer.model}
     size = provider.function(*(arguments[wanted] for wanted in provider.arguments))
     return int(size) if isinstance(size, Integral) else None  # The loop refuses any other value.
 
 
-def _numbers(group: Mapping[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in group.items():
-        if type(value) is tuple and all(isinstance(item, (int, float)) for item in value):
-            found[key] = tuple(map(float, value))
-        elif type(value) is int:
-            found[key] = value
-        elif isinstance(value, float) or (key in _SCHEDULED and isinstance(value, torch.Tensor)):
-            found[key] = float(value)
-    return found
-
-
-def _described(schedule: Any) -> dict[str, Any]:
+def _described(schedule: tb.Schedule) -> dict[str, Any]:
     numbers = schedule.numbers()
     started = numbers.get("last_epoch", 0) > 0
     shaping = {k: v for k, v in numbers.items() if not any(word in k for word in _DERIVED)}
+    texts = {k: v for k, v in vars(schedule.scheduler).items() if type(v) is str}
     return {
         "type": type(schedule.scheduler).__name__,
         "timing": {"interval": schedule.interval, "frequency": schedule.frequency},
-        "numbers": {} if started else shaping,
+        "numbers": {} if started else shaping | texts,
+        "optimizer": schedule.optimizer_idx,
+        "monitor": schedule.monitor,
     }
 
 
-def _changed_options(old: Setup, new: Setup, saved: Mapping[str, Any]) -> list[str]:
-    changes = []
-    for entry, before, after in zip(
-        saved["optimizers"], old["options"], new["options"], strict=False
-    ):
+def _differences(owner: str, was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{owner}{key} changed from {was[key]!r} to {now[key]!r}"
+        for key in now
+        if key in was and repr(was[key]) != repr(now[key]) and was[key] != now[key]
+    ]
+
+
+def _compare_options(changes: Changes, old: Setup, new: Setup, saved: Mapping[str, Any]) -> None:
+    entries = zip(saved["optimizers"], old["options"], new["options"], strict=False)
+    for at, (entry, before, after) in enumerate(entries):
         latest = entry["state"].get("param_groups") or before
-        for was, now, last in zip(before, after, latest, strict=False):
+        for number, (was, now, last) in enumerate(zip(before, after, latest, strict=False)):
             scheduled = "initial_lr" in was and "initial_lr" in now
-            for key in [key for key in now if key in was and not (scheduled and key == "lr")]:
-                # An optimizer that has trained already is rightly where the saved one was.
-                if now[key] not in (was[key], _numbers(last).get(key)):
-                    name = "lr" if key == "initial_lr" else key
-                    changes.append(
-                        f"{entry['type']}'s {name} changed from {was[key]} to {now[key]}"
-                    )
-    return list(dict.fromkeys(changes))
+            # An optimizer that has trained already is rightly where the saved one was.
+            found = {
+                key: value
+                for key, value in now.items()
+                if key in was and not (scheduled and key == "lr") and value != was[key]
+                if value != options_of(last).get(key, ...)
+            }
+            if found:
+                changes.options[at, number] = found
+            for text in _differences(f"{entry['type']}'s ", was, found):
+                if (text := text.replace("initial_lr", "lr")) not in changes.optimizers:
+                    changes.optimizers.append(text)
 
 
-def _changed_schedules(old: Setup, new: Setup) -> list[str]:
+def _compare_schedules(changes: Changes, old: Setup, new: Setup) -> None:
     kinds = [[schedule["type"] for schedule in setup["schedules"]] for setup in (old, new)]
     if kinds[0] != kinds[1]:
-        return [f"the schedulers changed from {kinds[0]} to {kinds[1]}"]
-    changes = []
-    for before, after in zip(old["schedules"], new["schedules"], strict=True):
+        changes.optimizers.append(f"the schedulers changed from {kinds[0]} to {kinds[1]}")
+        changes.schedules = set(range(max(map(len, kinds))))
+        return
+    for at, (before, after) in enumerate(zip(old["schedules"], new["schedules"], strict=True)):
         was, now = before["timing"] | before["numbers"], after["timing"] | after["numbers"]
-        changes += [
-            f"{after['type']}'s {key} changed from {was[key]} to {now[key]}"
-            for key in now
-            if key in was and repr(was[key]) != repr(now[key]) and was[key] != now[key]
-        ]
-    return changes
-
-
-def _runs_out(trainer: tb.Trainer, old: Setup) -> bool:
-    """Return whether a saved `OneCycleLR` would raise an error before the script's one ends."""
-    return any(
-        isinstance(schedule.scheduler, OneCycleLR)
-        and before["numbers"].get("total_steps", float("inf")) < schedule.scheduler.total_steps
-        for schedule, before in zip(trainer.schedulers, old["schedules"], strict=False)
-    )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"The run is resumed with another set-up: {message}", stacklevel=2)
+        if found := _differences(f"{after['type']}'s ", was, now):
+            changes.optimizers += found
+            changes.schedules.add(at)

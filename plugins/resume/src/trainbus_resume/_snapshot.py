@@ -1,6 +1,6 @@
 """A trainer's state as one mapping, and the checks that come before loading one."""
 
-import copy
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +9,17 @@ import attrs
 from torch import nn
 
 import trainbus as tb
-from trainbus import weights
+from trainbus import options, weights
 from trainbus.engine import OptimizerProgress, StepTracker, Tracker
-from trainbus.inspection import uncompiled, user_controls_gradients
-from trainbus_resume import _optimizer_state, _setup_record
+from trainbus.inspection import is_at_limit, uncompiled, user_controls_gradients
+from trainbus_resume import _holders, _optimizer_state, _renewing, _replaced, _setup_record
+from trainbus_resume._attributes import Attributes
 from trainbus_resume._place import loader_state, place_of
+from trainbus_resume._setup_record import Changes
 
 Plugins = Mapping[str, Any]
+
+_SAVED_USED = "The saved rates and schedules are used, except inside a schedule's function"
 
 
 @attrs.define(eq=False)
@@ -27,14 +31,26 @@ class Baseline:
     shapes: dict[str, Any] = attrs.Factory(dict)
     """The buffers' shapes."""
     setup: Mapping[str, Any] = attrs.Factory(dict)
-    """The rates, schedules and window sizes as they were configured."""
+    """The rates, schedules, window sizes and hyperparameters as they were configured."""
+    asked: bool = False
+    """Whether the optimizers are from the hook `configure_optimizers`."""
+    attributes: Attributes = attrs.Factory(lambda: Attributes(most_bytes=2**28))
+    flipped: set[str] = attrs.Factory(set)
+    """The switches that have ever been seen to differ from `switches`."""
+    news: str = ""
+    """How the script differs from that of the state that was last loaded."""
 
     @staticmethod
     def of(model: nn.Module) -> "Baseline":
         return Baseline(switches(model), buffer_shapes(model))
 
-    def note_setup(self, trainer: tb.Trainer) -> None:
-        self.setup = _setup_record.record_setup(trainer)
+    def note_setup(self, trainer: tb.Trainer, *, asked: bool) -> None:
+        self.setup, self.asked = _setup_record.record_setup(trainer), asked
+
+    def changed_switches(self, model: nn.Module) -> dict[str, bool]:
+        now = switches(model)
+        self.flipped.update(name for name, _ in now.items() - self.switches.items())
+        return {name: value for name, value in now.items() if name in self.flipped}
 
 
 @attrs.frozen
@@ -42,8 +58,9 @@ class Loading:
     """A state, and the options of `load_state_dict`."""
 
     state: Mapping[str, Any]
-    replay_workers: bool = True
-    new_schedule: bool = False
+    replay_workers: bool = attrs.field(default=True, validator=options.flag())
+    new_schedule: bool = attrs.field(default=True, validator=options.flag())
+    new_data: bool = attrs.field(default=False, validator=options.flag())
 
 
 def cursor_of(trainer: tb.Trainer) -> Any:
@@ -59,35 +76,105 @@ def take(trainer: tb.Trainer, baseline: Baseline) -> dict[str, Any]:
             "`save_point`, or after `fit`."
         )
     saved = {"metrics": dict(trainer.metrics)} | gather(trainer, baseline)
-    saved["setup"] = baseline.setup and {**baseline.setup, "total_steps": trainer.total_steps}
+    saved["setup"] = baseline.setup and {**baseline.setup, **_setup_record.planned(trainer)}
     if cursor.loaded is not None:
-        return saved | dict(cursor.loaded)
+        random = cursor.loaded["random"] or run.streams().capture()
+        return saved | {"random": random, "data": cursor.loaded["data"]}
     streams = run.streams()
-    return saved | {
-        "random": streams.capture(),
-        "data": place_of(run, cursor) | loader_state(run, cursor, streams),
-    }
+    place = place_of(trainer, cursor)
+    return saved | {"random": streams.capture(), "data": loader_state(run, cursor, streams, place)}
 
 
 def load(
     trainer: tb.Trainer, baseline: Baseline, loading: Loading, plugins: Plugins | None = None
 ) -> None:
     """Make the fit carry on from a state, for all plugins or for the given ones."""
-    saved, asked, training = loading.state, loading.new_schedule, trainer.run_state.training
+    saved = loading.state
     _check_active(trainer, saved["plugins"])  # A missing engine explains other misfits.
-    check(trainer, baseline, saved, schedulers=not asked)
-    renew = _setup_record.compare_setup(trainer, baseline.setup, saved, renew=asked)
-    apply(trainer, saved, plugins=plugins, schedulers=not renew)
-    if renew:
-        _setup_record.renew_schedules(trainer, baseline.setup, saved)
-    elif saved["setup"] and baseline.setup:  # The saved rates are the ones in use.
-        baseline.setup = {**saved["setup"], "windows": baseline.setup["windows"]}
-    cursor = cursor_of(trainer)
+    weights.check_fit(
+        uncompiled(trainer.run_state.training.model), saved["model"], saved["resized"]
+    )
+    place, other_data = cursor_of(trainer).checked(saved["data"], new_data=loading.new_data)
+    check(trainer, baseline, saved, schedulers=not (loading.new_schedule and saved["setup"]))
+    changes = _setup_record.compare(baseline.setup, saved)
+    renews = loading.new_schedule or _renewing.cycle_runs_out(trainer, saved["setup"])
+    apply(trainer, baseline, saved, plugins=plugins, changes=changes if renews else Changes())
+    baseline.news = "; ".join(filter(None, (changes.listed(), other_data)))
+    if saved["setup"] and baseline.setup:
+        if not is_at_limit(trainer):
+            _announce(trainer, changes, saved["setup"], asked=loading.new_schedule, renews=renews)
+        used = baseline.setup if renews else {**baseline.setup, **_optimizers_setup(saved["setup"])}
+        baseline.setup = {**used, "start": saved["setup"]["start"]}
+    leave_with_cursor(trainer, loading, place)
+
+
+def load_next_stage(trainer: tb.Trainer, baseline: Baseline, loading: Loading) -> None:
+    """Carry on from the end of this model's last fit, which was another trainer's.
+
+    The model, the random streams and the data are the script's. So are optimizers of other kinds.
+    """
+    model = uncompiled(trainer.model)
+    saved: dict[str, Any] = dict(loading.state)
+    saved.update(switches={}, attributes=None, gradients={}, random=None)
+    fits = optimizers_fit(trainer, baseline, saved)
+    # An optimizer with modes has left the model with other weights than those that it trains.
+    if not (fits and any(hasattr(optimizer, "train") for optimizer in trainer.optimizers)):
+        saved |= {"model": weights.state_of(model), "resized": []}
+    if not fits:
+        counters = [*saved["progress"]["optimizers"], *attrs.asdict(trainer.progress)["optimizers"]]
+        progress = {**saved["progress"], "optimizers": counters[: len(trainer.optimizers)]}
+        start = {"epoch": progress["epoch"], "steps": [c["step"]["applied"] for c in counters]}
+        setup = {**baseline.setup, **_setup_record.planned(trainer), "start": start}
+        saved |= optimizers_part(trainer) | {"progress": progress, "setup": setup}
+    saved["setup"] = saved["setup"] and {**saved["setup"], "replaced": None}
+    load(trainer, baseline, attrs.evolve(loading, state=saved, new_data=True))
+    baseline.news = baseline.news or ("" if fits else "the optimizers are other ones")
+
+
+def leave_with_cursor(trainer: tb.Trainer, loading: Loading, place: Mapping[str, Any]) -> None:
+    cursor, training = cursor_of(trainer), trainer.run_state.training
     cursor.release()
-    cursor.loaded = {"random": saved["random"], "data": saved["data"]}
-    cursor.replay_workers = loading.replay_workers
-    training.metrics, training.ended_at = dict(saved["metrics"]), None
+    cursor.loaded = {"random": loading.state["random"], "data": place}
+    cursor.replay_workers, cursor.new_data = loading.replay_workers, loading.new_data
+    training.metrics, training.ended_at = dict(loading.state["metrics"]), None
     training.batches_done = trainer.progress.batches.completed
+
+
+def spent_error(scheduler: str, other_way: str) -> tb.ConfigurationError:
+    return tb.ConfigurationError(
+        f"The run has been made longer, but the schedule of {scheduler} is over at the old end, "
+        "so training would stop there. Size the schedule by `trainer.total_steps` or "
+        f"`trainer.max_epochs`, in `configure_optimizers`. {other_way}"
+    )
+
+
+def _optimizers_setup(setup: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: setup[key] for key in ("options", "schedules")}
+
+
+def _announce(
+    trainer: tb.Trainer, changes: Changes, old: Mapping[str, Any], *, asked: bool, renews: bool
+) -> None:
+    spent = _renewing.spent_schedule(trainer, old)
+    if spent and asked:
+        raise spent_error(spent, "If that is meant, pass `new_schedule=False`.")
+    if changes.window:
+        _warn(f"{changes.window}. The new size is used.")
+    found = [*changes.optimizers, *changes.settings]
+    if old["total_steps"] != trainer.total_steps:
+        found.append(
+            f"the planned steps changed from {old['total_steps']} to {trainer.total_steps}"
+        )
+    listed = "; ".join(found if len(found) < 6 else [*found[:4], found[-1]])
+    if (changes.optimizers or spent) and not asked:
+        used = "The saved cycle ends too soon, so the script's is used" if renews else _SAVED_USED
+        _warn(f"{listed}. {used}. For the script's values, pass `new_schedule=True`.")
+    elif found:
+        trainer.notify(f"The run goes on with the script's values: {listed}.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"The run is resumed with another set-up: {message}", stacklevel=2)
 
 
 def stateful(trainer: tb.Trainer) -> dict[str, Any]:
@@ -103,13 +190,12 @@ def gather(trainer: tb.Trainer, baseline: Baseline) -> dict[str, Any]:
     return {
         "model": weights.state_of(model),
         "resized": [k for k, v in buffer_shapes(model).items() if v != shapes.get(k)],
-        "switches": dict(switches(model).items() - baseline.switches.items()),
+        "switches": baseline.changed_switches(model),
+        "attributes": baseline.attributes.take(_holders.of_model(trainer, model)),
         "gradients": {
             weights.plain_name(name): p.grad for name, p in pending if p.grad is not None
         },
-        "optimizers": [_optimizer_state.describe(o, model, trainer) for o in state.optimizers],
-        "schedulers": [_typed(s.scheduler, s.scheduler.state_dict()) for s in state.schedulers],
-        "progress": attrs.asdict(state.progress),
+        **optimizers_part(trainer),
         "call_counts": dict(state.call_counts),
         "plugins": {
             name: {
@@ -119,6 +205,15 @@ def gather(trainer: tb.Trainer, baseline: Baseline) -> dict[str, Any]:
             }
             for name, plugin in stateful(trainer).items()
         },
+    }
+
+
+def optimizers_part(trainer: tb.Trainer) -> dict[str, Any]:
+    model = uncompiled(trainer.run_state.training.model)
+    return {
+        "optimizers": [_optimizer_state.describe(o, model, trainer) for o in trainer.optimizers],
+        "schedulers": [_typed(s.scheduler, s.scheduler.state_dict()) for s in trainer.schedulers],
+        "progress": attrs.asdict(trainer.progress),
     }
 
 
@@ -137,29 +232,36 @@ def buffer_shapes(model: nn.Module) -> dict[str, Any]:
 
 def apply(
     trainer: tb.Trainer,
+    baseline: Baseline,
     saved: Mapping[str, Any],
     *,
     plugins: Plugins | None = None,
-    schedulers: bool = True,
+    changes: Changes | None = None,
 ) -> None:
-    """Undo `gather`, for all plugins or for the given ones."""
+    """Undo `gather`, for all plugins or for the given ones. `changes` keep the script's values."""
     state = trainer.run_state
     model = uncompiled(state.training.model)
     _apply_weights(model, stateful(trainer) if plugins is None else plugins, saved)
-    for optimizer, entry in zip(state.optimizers, saved["optimizers"], strict=True):
-        _optimizer_state.load(optimizer, model, trainer, entry)
-    for schedule, entry in zip(state.schedulers, saved["schedulers"], strict=False):
-        if schedulers:  # A scheduler keeps the lists that it is given, and goes on to change them.
-            schedule.scheduler.load_state_dict(copy.deepcopy(entry["state"]))
+    _apply_modes(trainer, baseline, saved)
     _load_progress(state.progress, saved["progress"])
+    _renewing.load(trainer, baseline.setup, saved, changes or Changes())
     state.call_counts = dict(saved["call_counts"])
-    modes, gradients = _plainly_named(saved["switches"]), _plainly_named(saved["gradients"])
+    gradients = _plainly_named(saved["gradients"])
     for name, parameter in _plainly_named(dict(model.named_parameters())).items():
-        parameter.requires_grad_(modes.get(f"{name}.requires_grad", parameter.requires_grad))
         gradient = gradients.get(name)
         parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+
+
+def _apply_modes(trainer: tb.Trainer, baseline: Baseline, saved: Mapping[str, Any]) -> None:
+    """Set the switches and the attributes."""
+    model, modes = uncompiled(trainer.run_state.training.model), _plainly_named(saved["switches"])
+    baseline.flipped.update(modes)
+    for name, parameter in _plainly_named(dict(model.named_parameters())).items():
+        parameter.requires_grad_(modes.get(f"{name}.requires_grad", parameter.requires_grad))
     for name, module in model.named_modules():
         module.training = modes.get(weights.plain_name(f"{name}.training"), module.training)
+    holders = _holders.of_model(trainer, model)
+    baseline.attributes.apply(holders, saved["attributes"], trainer.device)
 
 
 def _load_progress(progress: Any, saved: Mapping[str, Any]) -> None:
@@ -176,6 +278,8 @@ def load_for_evaluation(trainer: tb.Trainer, saved: Mapping[str, Any]) -> None:
     """Load what evaluation depends on: the model and the plugins."""
     _check_active(trainer, saved["plugins"])
     _apply_weights(trainer.model, stateful(trainer), saved)
+    holders = _holders.of_model(trainer, trainer.model)
+    Attributes(0).apply(holders, saved["attributes"], trainer.device)
 
 
 def _apply_weights(model: nn.Module, plugins: Plugins, saved: Mapping[str, Any]) -> None:
@@ -188,13 +292,45 @@ def _apply_weights(model: nn.Module, plugins: Plugins, saved: Mapping[str, Any])
 def check(
     trainer: tb.Trainer, baseline: Baseline, saved: Mapping[str, Any], *, schedulers: bool
 ) -> None:
-    """Refuse a state that does not fit, before anything changes."""
+    """Refuse a state that does not fit. Nothing changes, but for optimizers that were replaced."""
+    weights.check_fit(
+        uncompiled(trainer.run_state.training.model), saved["model"], saved["resized"]
+    )
+    if (
+        saved["setup"]
+        and baseline.setup
+        and saved["setup"]["replaced"] != baseline.setup["replaced"]
+    ):
+        _replace_optimizers(trainer, baseline, saved)
+    if schedulers:
+        _check_types("schedulers", [schedule.scheduler for schedule in trainer.schedulers], saved)
+    _check_optimizers(trainer, baseline, saved)
+
+
+def optimizers_fit(trainer: tb.Trainer, baseline: Baseline, saved: Mapping[str, Any]) -> bool:
+    with contextlib.suppress(tb.ConfigurationError):
+        _check_optimizers(trainer, baseline, saved)
+        return True
+    return False
+
+
+def _replace_optimizers(trainer: tb.Trainer, baseline: Baseline, saved: Mapping[str, Any]) -> None:
+    replaced = saved["setup"]["replaced"]
+    if asked := bool(replaced and replaced["asked"]):
+        _apply_modes(trainer, baseline, saved)  # The hook may go by what is frozen, or by a phase.
+        _replaced.ask_again(trainer, replaced["place"])
+        built = _setup_record.record_setup(trainer)
+    else:
+        trainer.configure_optimizers(_replaced.rebuilt(trainer, saved))
+        built = saved["setup"]
+    baseline.setup = {**baseline.setup, **_optimizers_setup(built), "replaced": replaced}
+    baseline.asked = asked
+
+
+def _check_optimizers(trainer: tb.Trainer, baseline: Baseline, saved: Mapping[str, Any]) -> None:
     state = trainer.run_state
     model = uncompiled(state.training.model)
     _check_types("optimizers", state.optimizers, saved)
-    if schedulers:
-        _check_types("schedulers", [schedule.scheduler for schedule in state.schedulers], saved)
-    weights.check_fit(model, saved["model"], saved["resized"])
     configured = [map(len, (s or {}).get("options", ())) for s in (saved["setup"], baseline.setup)]
     # If the script builds the groups that the saved one did, the others were added in training.
     regroup = bool(saved["setup"]) and list(configured[0]) == list(configured[1])

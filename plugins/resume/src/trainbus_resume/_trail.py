@@ -7,6 +7,7 @@ import attrs
 import torch
 
 from trainbus.engine import Cursor, RandomStreams, holds_workers, length
+from trainbus_resume._attributes import Saved
 from trainbus_resume._digest import excerpt, same_state
 from trainbus_resume._loaders import loads_in_process, ordered_in_advance
 from trainbus_resume._search import small_values
@@ -28,6 +29,8 @@ class Lap:
     """How many parameter groups each optimizer had before `epoch_start`."""
     batches: int = 0
     """How many batches the epoch had, once it has ended."""
+    attributes: Saved | None = None
+    """The data's changed attributes when the epoch began, if they were noted."""
 
 
 @attrs.define(eq=False)
@@ -35,6 +38,8 @@ class LookAhead:
     """The next batch, if it was fetched early so that a saved state could describe it."""
 
     loader_state: Any
+    before: Mapping[str, Any]
+    """What the place said of the data's attributes before the fetch."""
     batches: list[Any]
     error: Exception | None
     hand_over: Callable[[], None]
@@ -47,8 +52,11 @@ class Trail(Cursor):
     def __init__(self) -> None:
         super().__init__()
         self.loaded: Mapping[str, Any] | None = None
-        """The "random" and "data" of a loaded state, until the cursor has gone to that place."""
-        self.replay_workers = True
+        """The "random" and "data" of a loaded state, until the cursor has gone to that place.
+
+        "random" is None once the streams have been set, and may have moved on.
+        """
+        self.replay_workers, self.new_data = True, False
         self.ahead: LookAhead | None = None
         self.used = False
         """Whether `loader` has been iterated."""

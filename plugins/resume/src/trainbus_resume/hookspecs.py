@@ -28,6 +28,20 @@ def rescue_point(error: Exception | None) -> None:
     """
 
 
+@tb.hookspec
+def replay_progress(done: int, total: int) -> None:
+    """A resume has passed over `done` of `total` batches. `trainer.interrupt` ends the replay."""
+
+
+@tb.hookspec(kind="action", tier="engine")
+def load_stage(state: Mapping[str, Any], options: Mapping[str, bool], passed_over: bool) -> None:
+    """Load the state at the end of a finished fit, with the `options` of `load_state_dict`.
+
+    With `passed_over` that is the running fit, which will not train. Otherwise it is the fit before
+    the running one, and the model stays as the script has it.
+    """
+
+
 @tb.hookspec(kind="action", tier="engine")
 def optimizer_state(optimizer: Optimizer) -> Mapping[str, Any]:
     """Return the optimizer's part of `trainer.state_dict()`. The default is its `state_dict`."""
@@ -60,6 +74,8 @@ if TYPE_CHECKING:
     class Emitted(Hooks):
         after_rewind = Hooks.event(after_rewind)
         rescue_point = Hooks.event(rescue_point)
+        replay_progress = Hooks.event(replay_progress)
+        load_stage = staticmethod(load_stage)
         optimizer_state = staticmethod(optimizer_state)
         load_optimizer_state = staticmethod(load_optimizer_state)
         per_rank_keys = Hooks.event(per_rank_keys)
