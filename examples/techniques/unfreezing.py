@@ -25,8 +25,6 @@ class GradualUnfreezing:
             model.get_submodule(name).requires_grad_(trainer.progress.step >= step)
 
     def fit_start(self, trainer: tb.Trainer) -> None:
-        if trainer.schedulers:
-            raise tb.ConfigurationError("torch's schedulers cannot follow a group that is added.")
         if not all(p.requires_grad for p in parameters_of(trainer.optimizers)):
             raise tb.ConfigurationError("Leave the frozen layers out of the optimizer at first.")
 

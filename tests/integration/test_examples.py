@@ -1,6 +1,7 @@
 """Each example, at a small size."""
 
 import importlib.util
+import itertools
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import trainbus as tb
 from support import ROOT, Killed, run_python
 from trainbus_checkpoint import Checkpoint
 
@@ -143,3 +145,72 @@ def test_plain_module_explains_itself_and_beats_the_mean(capsys):
     printed = capsys.readouterr().out
     assert re.search("training_step +done by learn", printed)
     assert numbers(printed, "held-out R2")[0] > 0.3
+
+
+def killed_once(example, options, step, monkeypatch):
+    """Run an example until it has saved `step`, and then again to its end."""
+    save_point = Checkpoint.save_point
+
+    def dying(self, trainer, epoch_done, stopping):
+        save_point(self, trainer, epoch_done, stopping)
+        if trainer.progress.step == step:
+            raise Killed
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Checkpoint, "save_point", dying)
+        with pytest.raises(Killed):
+            example.main(options)
+    return example.main(options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "step", "label"),
+    [
+        ("head_then_backbone", ["--epochs", "3"], 100, "held-out accuracy"),
+        ("adam_then_lbfgs", ["--adam-steps", "55", "--lbfgs-steps", "9"], 62, "largest error"),
+    ],
+)
+def test_a_staged_example_resumes_in_its_second_stage(
+    name, options, step, label, monkeypatch, capsys
+):
+    example = load(name)
+    whole = example.main([*options, "--folder", "whole"])
+    expected = capsys.readouterr().out
+    resumed = killed_once(example, options, step, monkeypatch)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert capsys.readouterr().out.endswith(expected)
+    assert label in expected
+
+
+def test_head_then_backbone_gains_from_its_second_stage(capsys):
+    load("head_then_backbone").main([])
+    head, whole = numbers(capsys.readouterr().out, "held-out accuracy")
+    assert head < 90 < whole
+
+
+def test_adam_then_lbfgs_comes_close_to_the_solution(capsys):
+    load("adam_then_lbfgs").main(["--adam-steps", "100", "--lbfgs-steps", "15"])
+    printed = capsys.readouterr().out
+    adam, lbfgs = (numbers(printed, f"largest error after {name}")[0] for name in ("Adam", "LBFGS"))
+    assert lbfgs < min(0.01, adam / 10)
+
+
+def test_dqn_is_killed_and_resumes_to_the_plain_loops_weights(tmp_path):
+    example, command = load("dqn"), [EXAMPLES / "dqn.py", "--steps", "1500", "--folder", tmp_path]
+    with subprocess.Popen([sys.executable, *command], stderr=subprocess.DEVNULL) as job:
+        while job.poll() is None and not list(tmp_path.glob("*.ckpt")):
+            time.sleep(0.005)
+        job.kill()
+    assert 0 < last_state(tmp_path)["progress"]["step"] < 1500
+    assert "Warning" not in run_python(*command).stderr
+
+    tb.seed_everything(0)
+    agent = example.Agent()
+    optimizer = agent.configure_optimizers()
+    batches = example.experience(agent, example.CartPole(seed=0), example.Memory(10_000))
+    for batch in itertools.islice(batches, 1500):
+        optimizer.zero_grad()
+        agent.training_step(batch).backward()
+        optimizer.step()
+        agent.step_end()
+    torch.testing.assert_close(last_state(tmp_path)["model"], agent.state_dict(), rtol=0, atol=0)

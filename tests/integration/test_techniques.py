@@ -124,11 +124,6 @@ def test_it_passes_check_plugin_on_two_ranks(name, pair):
     pair(lambda rank: check(name, examples=2, ranks=2))
 
 
-def scheduled(parameters):
-    optimizer = torch.optim.SGD(parameters)
-    return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
-
-
 @pytest.mark.parametrize(
     ("plugins", "model", "reason"),
     [
@@ -141,7 +136,6 @@ def scheduled(parameters):
         ([SharpnessAware(), Precision("fp16")], Regressor, "Use bf16"),
         ([Distillation(torch.nn.Identity())], Regressor, '"logits"'),
         ([GradualUnfreezing(["net.0"], 1)], Regressor, "Leave the frozen layers out"),
-        ([GradualUnfreezing(["net.0"], 1)], lambda: Regressor(scheduled), "schedulers"),
     ],
 )
 def test_what_it_cannot_do_is_refused_with_the_reason(plugins, model, reason):

@@ -1,12 +1,14 @@
 import contextlib
+import functools
 import itertools
 import tempfile
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from plugins.checkpoint.staged import OPTIMIZERS, Script, Stage
 from properties.runs import runs
 from properties.subject import HOOKS, Subject
 from support import Killed
@@ -54,3 +56,35 @@ def test_a_run_killed_at_any_hook_resumes_bit_for_bit(run, kills, every_steps, o
         rtol=0,
         atol=0,
     )
+
+
+STAGES = st.builds(
+    Stage,
+    st.integers(2, 3),
+    st.none() | st.sampled_from(list(OPTIMIZERS)),
+    st.booleans(),
+    st.booleans(),
+)
+SCRIPTS = st.builds(
+    Script,
+    st.lists(STAGES, min_size=1, max_size=3).map(tuple),
+    st.sampled_from(["epochs", "steps", "mix"]),
+    st.integers(1, 2),
+)
+KILLS = st.tuples(
+    st.sampled_from(["tune", "batch_start", "step_end", "evaluation_end", "save_point", "fit_end"]),
+    st.integers(1, 6),
+)
+
+
+@settings(max_examples=max(1, settings().max_examples // 4))
+@given(SCRIPTS, st.lists(KILLS, min_size=1, max_size=3), st.none() | st.integers(1, 2))
+def test_a_script_of_stages_steps_and_mixes_resumes_bit_for_bit(script, kills, every_steps):
+    expected = script.run(script.trainer([]))
+    with tempfile.TemporaryDirectory() as folder:
+        for hook, count in [*kills, ("tune", 0)]:
+            trainer = script.trainer([Checkpoint(folder, every_steps=every_steps, resume=True)])
+            trainer.on(hook)(functools.partial(kill_at(hook, count), hook))
+            with contextlib.suppress(Killed):
+                found = script.run(trainer)
+    assert found == expected

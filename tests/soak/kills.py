@@ -29,8 +29,10 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from plugins.checkpoint.job import Augmented, build
+from plugins.checkpoint.staged import Script, Stage
 from s3_server import BUCKET, s3_server
 from trainbus.storage import locate
+from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP
 from trainbus_report import CSVLog
 from trainbus_report._reading import read_curves
@@ -46,6 +48,7 @@ class Setup:
     ranks: int = 1
     background: bool = False
     s3: bool = False
+    staged: str = ""  # The kind of data of a script of three fits.
 
 
 # Each goes with the most blows that one of its runs takes.
@@ -58,6 +61,10 @@ SETUPS = [
     (Setup(ranks=2), 25),
     (Setup(workers=1, background=True), 40),
     (Setup(workers=1, ranks=2, s3=True), 10),
+    (Setup(staged="epochs", background=True), 30),
+    (Setup(staged="mix", ranks=2), 20),
+    (Setup(staged="steps", workers=1), 25),
+    (Setup(staged="mix", workers=1), 25),
 ]
 
 
@@ -74,7 +81,16 @@ def train(folder, setup, seed, lead, rank, group, store, pipe):
         return DataLoader(Augmented(), 4 // setup.ranks, shuffle=True, num_workers=setup.workers)
 
     options = {"background": setup.background, "every_steps": 4 if setup.s3 else 2}
-    trainer, fit = build(folder, data, EPOCHS, plugins, seed, **options)
+    if setup.staged:
+        length = 6 if setup.staged == "epochs" else 20
+        stages = Stage(length, frozen=True), Stage(length, "rmsprop"), Stage(length, new_data=True)
+        script = Script(stages, setup.staged, workers=setup.workers)
+        trainer = script.trainer([Checkpoint(folder, resume=True, **options), *plugins])
+
+        def fit():
+            return {"stages": script.run(trainer)}
+    else:
+        trainer, fit = build(folder, data, EPOCHS, plugins, seed, **options)
     events = itertools.count()
     for hook in ("loop_context", "batch_end", "eval_batch_start"):
         trainer.on(hook)(lambda: pipe.send("running") if next(events) == lead else None)
@@ -163,6 +179,7 @@ def run(folder, setup, scratch, chance=None, most=0):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000, help="kills and signals together")
+    parser.add_argument("--staged", action="store_true", help="only scripts of several fits")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ.update(TRAINBUS_DISABLE="progress", GLOO_SOCKET_IFNAME="lo")
@@ -175,14 +192,15 @@ def main():
             build(folder, data, epochs, [CSVLog(folder)], background=True)[1]()
     gc.freeze()
     chance, began, expected = random.Random(options.seed), time.monotonic(), {}
+    setups = [each for each in SETUPS if each[0].staged or not options.staged]
     blows, where = collections.Counter(), collections.Counter()
     with tempfile.TemporaryDirectory() as scratch, s3_server():
         for number, (setup, most) in enumerate(
-            itertools.islice(itertools.cycle(SETUPS), options.seed, None)
+            itertools.islice(itertools.cycle(setups), options.seed, None)
         ):
             if (left := options.kills - blows.total()) <= 0:
                 break
-            if (plain := Setup(setup.workers, setup.ranks)) not in expected:
+            if (plain := Setup(setup.workers, setup.ranks, staged=setup.staged)) not in expected:
                 expected[plain] = run(f"{scratch}/whole-{number}", plain, scratch)[0]
             folder = f"{BUCKET if setup.s3 else scratch}/{number}"
             outcome, hits = run(folder, setup, scratch, chance, min(most, left))

@@ -459,14 +459,15 @@ class Counted(Released):
 
 
 def test_the_committed_format_3_file_resumes_with_its_stages_attributes_and_rows(tmp_path):
-    """The file is from `Counted` on `whole_numbers()`, in fits to 6 and 8 steps. Never remake it."""
+    """It is from `Counted` on `whole_numbers()`, in fits to 6 and 8 steps. Never remake it."""
 
     def resume(folder, model, data):
         torch.manual_seed(5)
         checkpoint = Checkpoint(tmp_path / folder, resume=FIXTURE.with_name("format-3.ckpt"))
         return model.fit(checkpoint, 12, data)
 
-    assert resume("a", model := Counted(), whole_numbers()) == {"rows": 24}
+    model = Counted()
+    assert resume("a", model, whole_numbers()) == {"rows": 24}
     net = network(0.3)
     plain_loop(net, torch.optim.Adam(net.parameters()), whole_numbers(), 2)
     assert_same_weights(model, net, 1e-6)

@@ -383,8 +383,8 @@ class Seek:
         if forgotten := self._lost or self._forgotten():
             cause = f"The likely cause is a state that is not saved, such as `{forgotten[0]}`."
         advice = (
-            "Derive such a state from the epoch in a `set_epoch` method, or draw from a seeded "
-            "generator that the dataset or the sampler holds."
+            "Keep such a state in a number or a tensor, or derive it from the epoch in a "
+            "`set_epoch` method."
         )
         if getattr(self._loader, "persistent_workers", False):
             cause, advice = f"The likely cause is that {_WORKERS}.", _WORKERS_ADVICE

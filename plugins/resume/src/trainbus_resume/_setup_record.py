@@ -92,6 +92,8 @@ def compare(new: Setup, saved: Mapping[str, Any]) -> Changes:
         )
     changes.settings = _differences("", old["settings"], new["settings"])
     _compare_options(changes, old, new, saved)
+    # A model's `lr` and its optimizer's are one change.
+    changes.settings = [s for s in changes.settings if not any(s in o for o in changes.optimizers)]
     _compare_schedules(changes, old, new)
     return changes
 
