@@ -116,6 +116,13 @@ def schedule_without_interval(self):
     return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
 
+def resumed(folder, rows=2, lr=0.1):
+    trainer, model = tb.Trainer([Checkpoint(folder, resume=True)], max_epochs=1), Regressor()
+    trainer.fit(
+        model, [torch.ones(3, 2)] * rows, optimizers=torch.optim.SGD(model.parameters(), lr)
+    )
+
+
 # These are in the order of the guide's table.
 MISTAKES = [
     lambda: tb.Trainer().fit(Regressor(), [torch.ones(3, 2)]),
@@ -129,6 +136,8 @@ MISTAKES = [
     lambda: fit(configure_optimizers=schedule_without_interval),
     lambda: fit(val=[torch.ones(3, 2)], validation_step=Regressor.training_step),
     lambda: fit(EarlyStopping("val_loss")),
+    lambda: [resumed("split", rows=rows) for rows in (2, 3)],
+    lambda: [resumed("finished", lr=lr) for lr in (0.1, 0.2)],
     lambda: [fit(Checkpoint("run")) for _ in range(2)],
 ]
 

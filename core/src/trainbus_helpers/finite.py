@@ -1,8 +1,9 @@
 """Telling a model that has diverged from one that holds infinities on purpose."""
 
 import collections
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -21,61 +22,62 @@ class FiniteCheck:
 
     def __init__(self) -> None:
         self._accepted: set[tuple[str, str]] = set()  # Each is a name, and "nan", "inf" or "-inf".
-        self._finite_shapes: dict[str, torch.Size] = {}
-        self._unread: list[Iterator[tuple[str, str]]] = []
+        self._once_finite: set[tuple[str, torch.Size]] = set()
+        self._unread: list[_Measured] = []
 
     def accept(self, parameters: Mapping[str, Tensor], model: nn.Module | None = None) -> None:
         """Take what the parameters and `model`'s buffers hold as intended. It does not wait."""
-        self._unread.append(self._faults(parameters, model))
+        self._unread.append(_Measured(parameters, model))
 
     def spoilt(self, parameters: Mapping[str, Tensor], model: nn.Module | None = None) -> list[str]:
-        """Return the names of those that are spoilt. It waits for each device once."""
-        while self._unread:
-            self._accepted.update(self._unread.pop(0))
-        faults = self._faults(parameters, model)
-        return list(
-            dict.fromkeys(name for name, kind in faults if (name, kind) not in self._accepted)
-        )
+        """Return the names of those that are spoilt. If all is finite, it waits once a device."""
+        now = _Measured(parameters, model)
+        if not all(math.isfinite(end) for ends in now.ends.values() for end in ends):
+            while self._unread:
+                self._accepted.update(self._faults(self._unread.pop(0)))
+        faults = (name for name, kind in self._faults(now) if (name, kind) not in self._accepted)
+        return list(dict.fromkeys(faults))
 
-    def _faults(
-        self, parameters: Mapping[str, Tensor], model: nn.Module | None
-    ) -> Iterator[tuple[str, str]]:
-        """Measure the tensors now, and return an iterator that reads the result."""
-        buffers = {} if model is None else dict(model.named_buffers())
-        caches = set() if model is None else _unsaved_buffers(model)
-        by_device: dict[torch.device, dict[str, Tensor]] = collections.defaultdict(dict)
-        shapes = {}
-        for name, tensor in {**parameters, **buffers}.items():
+    def _faults(self, measured: "_Measured") -> Iterator[tuple[str, str]]:
+        for name, (least, most) in measured.ends.items():
+            seen = name, measured.shapes[name]
+            if math.isfinite(least) and math.isfinite(most):
+                self._once_finite.add(seen)
+            elif math.isnan(most):
+                yield name, "nan"
+            elif name not in measured.caches:
+                if most == math.inf:
+                    yield name, "inf"
+                # An additive mask leaves its open places at 0, which no running statistic does.
+                mask = most == 0 or "mask" in name.rpartition(".")[2].lower()
+                overflowed = seen in self._once_finite and not mask
+                if least == -math.inf and (name in measured.parameters or overflowed):
+                    yield name, "-inf"
+
+
+class _Measured:
+    """Each tensor's lowest and highest value, which stay on its device until `ends` is read."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None) -> None:
+        self.parameters = set(parameters)
+        self.caches = set() if model is None else _unsaved_buffers(model)
+        self.shapes: dict[str, torch.Size] = {}
+        self._by_device: dict[torch.device, dict[str, Tensor]] = collections.defaultdict(dict)
+        for name, tensor in (
+            *parameters.items(),
+            *(() if model is None else model.named_buffers()),
+        ):
             if (values := _real_values(tensor)) is not None and values.numel():
-                by_device[values.device][name], shapes[name] = (
-                    torch.stack(values.aminmax()),
-                    tensor.shape,
-                )
-        return self._read(by_device.values(), shapes, set(parameters), caches)
+                self._by_device[values.device][name] = torch.stack(values.aminmax())
+                self.shapes[name] = tensor.shape
 
-    def _read(
-        self,
-        groups: Iterable[dict[str, Tensor]],
-        shapes: dict[str, torch.Size],
-        parameters: set[str],
-        caches: set[str],
-    ) -> Iterator[tuple[str, str]]:
-        for group in groups:
-            for name, (least, most) in zip(
-                group, torch.stack([*group.values()]).tolist(), strict=True
-            ):
-                if math.isfinite(least) and math.isfinite(most):
-                    self._finite_shapes[name] = shapes[name]
-                elif math.isnan(most):
-                    yield name, "nan"
-                elif name not in caches:
-                    if most == math.inf:
-                        yield name, "inf"
-                    # An additive mask leaves its open places at 0, which no running statistic does.
-                    mask = most == 0 or "mask" in name.rpartition(".")[2].lower()
-                    overflowed = self._finite_shapes.get(name) == shapes[name] and not mask
-                    if least == -math.inf and (name in parameters or overflowed):
-                        yield name, "-inf"
+    @functools.cached_property
+    def ends(self) -> dict[str, list[float]]:
+        return {
+            name: ends
+            for group in self._by_device.values()
+            for name, ends in zip(group, torch.stack([*group.values()]).tolist(), strict=True)
+        }
 
 
 def _unsaved_buffers(model: nn.Module) -> set[str]:
