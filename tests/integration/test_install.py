@@ -6,6 +6,7 @@ is downloaded and no `trainbus*` name can come from a stranger.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -163,9 +164,12 @@ def test_each_plugin_installs_by_itself_beside_the_core(env, source, how):
 
     env.install(member("core"))
     for name in PLUGINS:
-        env.install(member(f"plugins/{name}"))
+        manifest = tomllib.loads((source / f"plugins/{name}/pyproject.toml").read_text())
+        declared = re.findall(r"trainbus-(\w+)", " ".join(manifest["project"]["dependencies"]))
+        assert not declared or name == "lightning"
+        env.install(*(member(f"plugins/{each}") for each in (name, *declared)))
         run_python("-c", f"import trainbus_{name}, trainbus; trainbus.Trainer()", **env.here)
-        env.pip("uninstall", "-y", f"trainbus-{name}")
+        env.pip("uninstall", "-y", *(f"trainbus-{each}" for each in (name, *declared)))
 
 
 @pytest.mark.slow
@@ -185,7 +189,7 @@ def test_the_root_replaces_the_core_and_a_separate_plugin_wins_until_it_is_remov
 def authors(tmp_path_factory, borrowed, source):
     """The least that a plugin's author needs, with a new plugin and the example packages."""
     env = Environment(tmp_path_factory.mktemp("authors"), borrowed)
-    env.install(f"{source}/core[testing]", source / "plugins/optim")
+    env.install(f"{source}/core[testing]", source / "plugins/optim", source / "plugins/resume")
     run_python(env.python.with_name("trainbus"), "new-plugin", "grad-norm", **env.here)
     examples = shutil.copytree(ROOT / "examples/packages", env.folder / "examples")
     env.install("./grad-norm[test]", examples / "spikes", examples / "drop-spikes")

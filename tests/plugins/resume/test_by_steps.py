@@ -116,7 +116,33 @@ class Shuffled(IterableDataset):
             yield float(rows.pop(torch.randint(len(rows), ()).item()))
 
 
+class Reshuffling:
+    def __init__(self, rows):
+        self.rows = list(rows)
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        return iter(self.rows)
+
+
+class Continuing:
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position % 5 + random.random()
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
 PARTS = {
+    "sampler with a memory": lambda: DataLoader(Noisy(), 3, sampler=Reshuffling(range(10))),
+    "own state": Continuing,
     "shuffled": lambda: DataLoader(Noisy(), 3, shuffle=True),
     "own generator": lambda: DataLoader(Noisy(), 3, True, generator=torch.Generator()),
     "workers": lambda: DataLoader(Noisy(), 2, True, num_workers=2, persistent_workers=True),
@@ -210,3 +236,22 @@ def test_the_ranks_choose_alike_share_each_pass_out_and_resume(kind, pair, tmp_p
     for wanted in "ab":
         together = [row for step in steps for name, row in step if name == wanted]
         assert together == [row for name, row in alone if name == wanted][: len(together)]
+
+
+def test_the_weights_that_a_hook_has_given_a_mix_are_resumed(tmp_path):
+    def script(folder, die_at):
+        trainer, mix = (
+            trainer_of(folder, die_at=die_at, max_steps=8),
+            Mix({"a": [1], "b": [9]}, [1, 0]),
+        )
+        trainer.on("transform_batch")(lambda batch: batch[1])
+
+        @trainer.on("step_end")
+        def turn():
+            if trainer.progress.step == 2:
+                mix.weights = {"a": 0, "b": 1}
+
+        trainer.fit(model := Scalar(), mix)
+        return model.w.item()
+
+    assert killed_at([4], script, tmp_path) == -2 - 6 * 9

@@ -8,7 +8,7 @@ import signal
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import trainbus as tb
 from plugins.resume.scripts import assert_equal, killed_at, trainer_of
@@ -213,3 +213,33 @@ def test_a_job_whose_replay_takes_all_its_time_says_so(tmp_path, monkeypatch):
     with pytest.raises(tb.ConfigurationError, match=r"beyond step 90.*more time"):
         trainer.fit(Scalar(), Stream(lambda _: count(tmp_path)))
     assert counted(tmp_path) == 30
+
+
+def test_rollouts_that_the_model_collects_at_an_epochs_start_are_resumed(tmp_path):
+    def script(folder, die_at):
+        torch.manual_seed(0)
+        net, rows = nn.Linear(1, 1), torch.rand(8, 1) + (die_at or 0)  # These are never used.
+        trainer = trainer_of(folder, die_at=die_at, max_epochs=3)
+        trainer.on("epoch_start")(lambda: rows.copy_(net(torch.randn(8, 1)).detach()))
+        trainer.provide("training_step")(lambda batch: net(batch[0]).square().mean())
+        data = DataLoader(TensorDataset(rows), 2, shuffle=True)
+        trainer.fit(net, data, optimizers=torch.optim.SGD(net.parameters(), 0.1))
+        return net.weight
+
+    assert_equal(killed_at([2, 7], script, tmp_path / "a"), script(tmp_path / "b", None))
+
+
+def test_a_generator_that_feeds_the_model_its_own_output_gets_a_warning(tmp_path):
+    def unrolled(net):
+        state = torch.ones(1)
+        while True:
+            yield (state := net(state).detach())
+
+    def start(steps):
+        net, trainer = nn.Linear(1, 1), trainer_of(tmp_path, max_steps=steps)
+        trainer.provide("training_step")(lambda batch: net(batch).square().mean())
+        trainer.fit(net, unrolled(net), optimizers=torch.optim.SGD(net.parameters(), 0.1))
+
+    start(3)
+    with pytest.warns(UserWarning, match="variables cannot be saved"):
+        start(6)

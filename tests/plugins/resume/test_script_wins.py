@@ -286,3 +286,21 @@ def test_a_refusal_of_the_data_leaves_the_model_as_it_was(tmp_path):
     with pytest.raises(tb.ConfigurationError, match="holds other values"):
         trainer_of(tmp_path, max_epochs=2).fit(model := Regressor(), td.DataLoader(dataset(24, 2)))
     assert_same_weights(model, network())
+
+
+@pytest.mark.parametrize("keys", [["a", "b"], [(0, 1), (1, 0)], [70, 90]], ids=str)
+def test_data_with_any_kind_of_key_resumes(keys, tmp_path):
+    class Keyed(td.Dataset):
+        def __init__(self):
+            self.values = torch.ones(2)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, key):
+            return 1.0
+
+    for epochs in (1, 2):
+        data = td.DataLoader(td.Subset(Keyed(), keys))
+        trainer_of(tmp_path, max_epochs=epochs).fit(model := Scalar(), data)
+    assert model.w.item() == -4

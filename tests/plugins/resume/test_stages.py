@@ -127,8 +127,9 @@ def test_a_stage_that_a_hook_has_stopped_does_not_train_on(tmp_path):
 
 def loop_of_fits(folder, die_at, rounds=12, **saving):
     trainer, model = trainer_of(folder, die_at=die_at, saving=saving), Regressor(dropout=0.3)
+    data = batches(2)
     for trainer.max_epochs in range(1, rounds + 1):
-        trainer.fit(model, batches(2))
+        trainer.fit(model, data)
         torch.rand(())
     return model.state_dict()
 
@@ -298,3 +299,23 @@ def test_a_scheduler_follows_a_group_that_is_added(kind, tmp_path):
         optimizer.step()
         scheduler.step()
     assert step == 7
+
+
+def test_another_optimizer_of_the_same_kind_starts_afresh_in_a_trainer_of_its_own(tmp_path):
+    model, net = Regressor(), network()
+    for epochs, rate in ((1, 0.1), (2, 0.01)):
+        trainer = trainer_of(tmp_path, max_epochs=epochs)
+        trainer.fit(model, batches(), optimizers=torch.optim.Adam(model.parameters(), rate))
+        plain_loop(net, torch.optim.Adam(net.parameters(), rate), batches())
+    assert_same_weights(model, net)
+
+
+def test_many_rounds_whose_data_the_model_chooses_resume_under_another_jobs_name(tmp_path):
+    def script(folder, die_at):
+        trainer, model = trainer_of(folder, die_at=die_at), Scalar()
+        model.hparams = {"job": f"job-{die_at}"}
+        for trainer.max_epochs in range(1, 13):
+            trainer.fit(model, [1 - model.w.item() / 2])
+        return model.w.item()
+
+    assert killed_at([11], script, tmp_path) == 2 - 2 * 1.5**12

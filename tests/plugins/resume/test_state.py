@@ -19,6 +19,8 @@ from support import Killed, Scalar
 from trainbus_distributed import DDP
 from trainbus_resume import Saved
 
+Hidden = collections.namedtuple("Hidden", "h c")
+
 
 class Normalizer:
     def __init__(self):
@@ -39,7 +41,7 @@ class Recurrent(tb.Module):
 
     def training_step(self, batch):
         output, hidden = self.rnn(torch.tensor([[float(batch)]]), self.hidden)
-        self.hidden, self.seen = tuple(part.detach() for part in hidden), self.seen + 1
+        self.hidden, self.seen = Hidden(*(part.detach() for part in hidden)), self.seen + 1
         self.total.data += output.detach().sum()
         self.unsaved += 1
         self.dropout.p += 0.05
@@ -94,7 +96,7 @@ def test_each_rank_gets_its_own_attributes_back(pair, tmp_path):
         def script(folder, die_at):
             trainer = trainer_of(folder, DDP(), die_at=die_at, max_steps=5)
             trainer.fit(model := Recurrent(), [1 + rank, 4])
-            return model.state_dict(), model.hidden
+            return model.state_dict(), tuple(model.hidden)
 
         return killed_at([3], script, tmp_path / "a"), script(tmp_path / "b", None)
 
@@ -236,3 +238,22 @@ def test_saved_refuses_what_it_could_not_restore(tmp_path):
         trainer_of(tmp_path, Saved(a=Buffer()), die_at=1, max_steps=2).fit(Scalar(), [1.0])
     with pytest.raises(tb.ConfigurationError, match="the same names"):
         trainer_of(tmp_path, Saved(b=Buffer()), max_steps=2).fit(Scalar(), [1.0])
+
+
+@pytest.mark.parametrize("savable", [True, False])
+def test_a_caches_key_is_never_restored_without_the_cache(savable, tmp_path):
+    class Caching(Scalar):
+        def __init__(self):
+            super().__init__()
+            self.size, self.cache = 0, {}
+
+        def training_step(self, batch):
+            if self.size < batch:
+                self.size, self.cache[self.w.device] = batch, [1] if savable else range(1, 2)
+            return self.w * self.cache[self.w.device][0]
+
+    trainer_of(tmp_path, max_steps=2).fit(Caching(), [5])
+    warned = pytest.warns(UserWarning, match="`size` goes with `cache`")
+    with contextlib.nullcontext() if savable else warned:
+        trainer_of(tmp_path, max_steps=4).fit(model := Caching(), [5])
+    assert model.w.item() == -4

@@ -67,6 +67,7 @@ def check_plugin(
     options.count(least=1).check(examples, "examples")
     subject, catalogue = Subject(model, data, ranks), Catalogue()
     catalogue.find("optim")
+    catalogue.find("resume")
     if ranks > 1:
         catalogue.find("ddp")
     check = functools.partial(_check_all, factory, subject, _generate(examples))

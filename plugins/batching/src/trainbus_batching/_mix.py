@@ -40,6 +40,7 @@ class Mix:
         _check_loaders(loaders)
         self.loaders = dict(loaders)
         self.weights = _weights_by_name(self.loaders, weights)
+        self._first_weights = dict(self.weights)
         options.count(optional=True).check(seed, "seed", of="Mix")
         self._seed = torch.initial_seed() if seed is None else int(seed)
         self._drawn, self._rank, self._ranks = 0, 0, 1
@@ -70,11 +71,13 @@ class Mix:
     def state_dict(self) -> dict[str, Any]:
         """Return the mix's place."""
         places = {name: passes.state_dict() for name, passes in self._passes.items()}
-        return {"seed": self._seed, "drawn": self._drawn, "loaders": places}
+        changed = {k: float(v) for k, v in self.weights.items() if v != self._first_weights[k]}
+        return {"seed": self._seed, "drawn": self._drawn, "loaders": places, "weights": changed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a place. A loader that the state does not name starts at its beginning."""
         self._seed, self._drawn = state["seed"], state["drawn"]
+        self.weights = {k: state["weights"].get(k, v) for k, v in self._first_weights.items()}
         for name, passes in self._passes.items():
             if name in state["loaders"]:
                 passes.load_state_dict(state["loaders"][name], self._seed, self._rank, self._ranks)

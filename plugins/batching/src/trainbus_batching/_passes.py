@@ -22,6 +22,7 @@ from trainbus import nested
 from trainbus.engine import RandomStreams, set_epoch
 
 _END = object()
+_OF_A_PASS = ("origin", "first", "order")
 
 
 def seed_from(*parts: object) -> int:
@@ -36,12 +37,13 @@ class Passes:
         self._number = self._done = 0  # The ranks together have had so many batches of this pass.
         self._origin: dict[str, Any] | None = None  # The loader's generators began the pass so.
         self._first: int | None = None  # This stands for a stream's first batch of the pass.
+        self._order: list[Any] | None = None  # A sampler of the user's gave these indices.
         self._pass: _Indexed | _Streamed | None = None
 
     def next(self, seed: int, rank: int, ranks: int) -> Any:
         """Take a batch for each rank, and return this one's."""
         rank, ranks = (0, 1) if _knows_of_ranks(self._loader) else (rank, ranks)
-        place, mine = self.state_dict(), None
+        place, mine = self._place(), None
         try:
             for turn in range(ranks):
                 batch = self._take(seed, (rank - turn) % ranks, ranks)
@@ -60,9 +62,11 @@ class Passes:
                 return batch
             if not self._done:
                 raise tb.ConfigurationError(f"Mix's loader {self._name!r} is empty. Leave it out.")
-            self._go_to({"pass": self._number + 1, "done": 0, "origin": None, "first": None})
+            self._go_to({"pass": self._number + 1, "done": 0, **dict.fromkeys(_OF_A_PASS)})
 
-    def _open(self, seed: int, until_mine: int, ranks: int) -> "_Indexed | _Streamed":
+    def _open(
+        self, seed: int, until_mine: int, ranks: int, running: Any = None
+    ) -> "_Indexed | _Streamed":
         loader, seed = self._loader, seed_from(seed, self._name, self._number)
         by_index = isinstance(loader, DataLoader) and not isinstance(
             loader.dataset, IterableDataset
@@ -75,7 +79,11 @@ class Passes:
             with streams.preserved() if self._done else contextlib.nullcontext():
                 streams.restore(self._origin)
                 set_epoch(loader, self._number)
-                return _Indexed(loader, seed, self._done, until_mine, ranks)
+                return _Indexed(
+                    loader, self._indices(seed), seed, self._done + until_mine, ranks, self._done
+                )
+        if running is not None and self._keeps_its_place():
+            return _Streamed(loader, seed, 0, running)
         streams.restore(self._origin)
         set_epoch(loader, self._number)
         opened = _Streamed(loader, seed, self._done)
@@ -87,26 +95,55 @@ class Passes:
             )
         return opened
 
+    def _indices(self, seed: int) -> Any:
+        """Return a pass's batches of indices. Only torch's samplers are sure to give them again."""
+        loader = self._loader
+        if not isinstance(loader, DataLoader) or self._order is not None:
+            return loader if self._order is None else self._order
+        with _global_streams().preserved():
+            _seed_host(seed)
+            indices = list(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        samplers = filter(None, map(_module_of, (loader.sampler, loader.batch_sampler)))
+        self._order = None if all(name.startswith("torch") for name in samplers) else indices
+        return indices
+
+    def _keeps_its_place(self) -> bool:
+        parts = self._loader, getattr(self._loader, "dataset", None)
+        return any(getattr(part, "live", False) is True for part in parts) or self._has_state()
+
+    def _has_state(self) -> bool:
+        """A library's state may leave out a shuffle buffer, which only a replay fills again."""
+        theirs = _module_of(self._loader).startswith(("torch", "datasets"))
+        return hasattr(self._loader, "load_state_dict") and not theirs
+
     def state_dict(self) -> dict[str, Any]:
+        running = None
+        if isinstance(self._pass, _Streamed) and self._keeps_its_place():
+            own = self._loader.state_dict() if self._has_state() else None
+            running = {"own": own, "random": self._pass.states}
+        return self._place() | {"running": running}
+
+    def _place(self) -> dict[str, Any]:
         origin = self._origin
         if origin is None:
             states = _streams_of(self._loader).capture()
             origin = {name: state for name, state in states.items() if name.startswith("loader.")}
-        return {"pass": self._number, "done": self._done, "origin": origin, "first": self._first}
+        found = dict(zip(_OF_A_PASS, (origin, self._first, self._order), strict=True))
+        return {"pass": self._number, "done": self._done, **found}
 
     def load_state_dict(self, state: Mapping[str, Any], seed: int, rank: int, ranks: int) -> None:
         self._go_to(state)
         if self._done:
             rank, ranks = (0, 1) if _knows_of_ranks(self._loader) else (rank, ranks)
-            self._pass = self._open(seed, rank, ranks)
+            self._pass = self._open(seed, rank, ranks, state["running"])
 
     def take_generators(self, state: Mapping[str, Any]) -> None:
         """Begin this pass again from another rank's generators, so that both have one order."""
-        self._go_to({**self.state_dict(), "origin": state["origin"]})
+        self._go_to({**self._place(), "origin": state["origin"]})
 
     def _go_to(self, place: Mapping[str, Any]) -> None:
         self._number, self._done, self._pass = place["pass"], place["done"], None
-        self._origin, self._first = place["origin"], place["first"]
+        self._origin, self._first, self._order = (place[key] for key in _OF_A_PASS)
 
 
 class _Indexed:
@@ -114,15 +151,13 @@ class _Indexed:
 
     first = None
 
-    def __init__(self, loader: Any, seed: int, done: int, until_mine: int, ranks: int) -> None:
-        start = done + until_mine
+    def __init__(
+        self, loader: Any, indices: Any, seed: int, start: int, ranks: int, done: int
+    ) -> None:
         if not isinstance(loader, DataLoader):
             self._left, self._mine = len(loader) - done, iter(loader[start::ranks])
             return
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        with _global_streams().preserved():
-            _seed_host(seed)
-            indices = list(getattr(loader, slot))
         own = copy.copy(loader)
         changes = {slot: indices[start::ranks], "_iterator": None, "persistent_workers": False}
         vars(own).update(changes, generator=torch.Generator())  # DataLoader forbids `setattr`.
@@ -165,7 +200,7 @@ class _Reseeding:
 class _Streamed:
     """A pass that reads every batch. It has global random streams of its own, for all ranks."""
 
-    def __init__(self, loader: Any, seed: int, done: int) -> None:
+    def __init__(self, loader: Any, seed: int, done: int, running: Any = None) -> None:
         self.first: int | None = None
         self._global = _global_streams()
         own = loader
@@ -174,16 +209,18 @@ class _Streamed:
             vars(own).update(_iterator=None, persistent_workers=False)
         with self._global.preserved():
             _seed_host(seed)
+            if running is not None and running["own"] is not None:
+                loader.load_state_dict(running["own"])
             self._batches: Iterator[Any] = iter(own)
             for batch in itertools.islice(self._batches, done):
                 self._note(batch)
-            self._states = self._global.capture()
+            self.states = running["random"] if running else self._global.capture()
 
     def take(self, *, wanted: bool) -> Any:  # noqa: ARG002
         with self._global.preserved():
-            self._global.restore(self._states)
+            self._global.restore(self.states)
             batch = next(self._batches, _END)
-            self._states = self._global.capture()
+            self.states = self._global.capture()
         self._note(batch)
         return batch
 
@@ -192,6 +229,10 @@ class _Streamed:
             tensors = (x for x in nested.leaves(batch) if type(x) is Tensor and x.is_cpu)
             dense = (x.flatten()[:64].tolist() for x in tensors if x.layout is torch.strided)
             self.first = seed_from(*dense)
+
+
+def _module_of(value: object) -> str:
+    return "" if value is None else type(value).__module__
 
 
 def _knows_of_ranks(loader: Any) -> bool:

@@ -136,6 +136,7 @@ class Checkpoint:
     _fit: _Fit | None = attrs.field(default=None, init=False, repr=False)
     # While the trainer has this very progress object, the folder belongs to its run.
     _progress: object = attrs.field(default=None, init=False, repr=False)
+    _data: object = attrs.field(default=None, init=False, repr=False)  # It is the last fit's.
     _over: bool = attrs.field(default=False, init=False, repr=False)  # That run's fit finished.
     _keeper: Keeper | None = attrs.field(default=None, init=False, repr=False)  # The last fit's.
     _kept: dict[str, Location] = attrs.field(factory=dict, init=False, repr=False)
@@ -190,7 +191,9 @@ class Checkpoint:
             self._finite.accept(dict(trainer.model.named_parameters()), trainer.model)
         elif not same_run:
             stages.clear()
-        _stages.keep_end(trainer, stages, self.directory, path, every=self.keep is None)
+        earlier, self._data = self._data, trainer.run_state.training.cursor.source
+        keeping = {"every": self.keep is None, "other_data": self._data is not earlier}
+        _stages.keep_end(trainer, stages, self.directory, path, **keeping)
         if trainer.run_state.passed_over:
             return
         if trainer.rank == 0:

@@ -44,6 +44,7 @@ def ending(trainer: tb.Trainer, limits: list[float | None], best: int | None) ->
         "epoch": trainer.progress.epoch,
         "best": best,
         "kept": False,
+        "needed": False,
         "metrics": dict(trainer.metrics),
         "random": {name: state for name, state in states.items() if "." not in name},
     }
@@ -89,7 +90,7 @@ def _pass_over(
         with _resuming(path):
             state = _packing.unpack(trainer, path, _files.read(path))
             trainer.hook.load_stage(state, options, passed_over=True)
-    elif not stages:
+    elif all(earlier["needed"] for earlier in stages):
         warnings.warn(
             "The weights with which the first fits ended are not kept, so between those fits the "
             f"script sees others. Only the last {_KEPT} are kept, unless you give keep=None.",
@@ -151,18 +152,23 @@ def keep_end(
     latest: Location | None,
     *,
     every: bool,
+    other_data: bool,
 ) -> None:
-    """Copy the last stage's files to where no later save replaces or removes them."""
+    """Copy the last stage's files to where no later save replaces or removes them.
+
+    If the next fit has `other_data`, those weights may have chosen it, and they stay for good.
+    """
     if not stages or stages[-1]["kept"]:
         return
     stages[-1]["kept"] = True
+    stages[-1]["needed"] |= other_data and not trainer.run_state.passed_over
     for step in _steps(stages[-1:]) - _steps(stages[:-1]) if trainer.rank == 0 else ():
         source, target = _run_folder.path_for(folder, step), path_for(folder, step)
         if latest is not None and trainer.run_state.passed_over:
             source = path_for(latest.parent, step)
         if source.exists() and source.resolve() != target.resolve():
             _files.copy(source, target)
-    kept = _steps(stages if every else stages[-_KEPT:])
+    kept = _steps([*stages[-_KEPT:], *(stage for stage in stages if every or stage["needed"])])
     for step, path in _run_folder.listing(folder / FOLDER).items() if trainer.rank == 0 else ():
         if step not in kept and step < stages[-1]["step"]:
             path.unlink()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import itertools
+import operator
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,10 +18,10 @@ from trainbus.settings import is_credential, without_credentials
 
 Holders = Mapping[str, tuple[object, dict[str, Any]]]
 """Objects by their paths, each with those of its attributes that may be saved."""
-Saved = Mapping[str, Mapping[str, Any] | None]
-"""For each path, the changed attributes; None if the object's state cannot be saved."""
+Saved = Mapping[str, Mapping[str, Any] | str]
+"""For each path, the changed attributes. If none is saved, it is a text that says what is lost."""
 
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, torch.device, torch.dtype})
 _SEQUENCES = frozenset({list, tuple, set, collections.deque})
 _MAPPINGS = frozenset({dict, collections.OrderedDict, collections.defaultdict, collections.Counter})
 _MOST_ITEMS, _SMALL, _READ_WHOLE = 100_000, 2**16, 2**22  # The last two are in bytes.
@@ -55,13 +56,16 @@ class Attributes:
                     self._changed.setdefault(path, set()).add(name)
         return bool(self._changed)
 
+    def changed_names(self) -> set[str]:
+        return set[str]().union(*self._changed.values())
+
     def take(self, holders: Holders) -> Saved:
         """Return copies of the changed attributes, on the host."""
         self.note_changes(holders)
         known = sorted(self._changed.keys() & holders.keys())
         return {path: self._of_one(path, *holders[path]) for path in known}
 
-    def _of_one(self, path: str, owner: object, values: dict[str, Any]) -> dict[str, Any] | None:
+    def _of_one(self, path: str, owner: object, values: dict[str, Any]) -> dict[str, Any] | str:
         is_module, first = isinstance(owner, nn.Module), self._first.get(path, {})
         changed = {name: values[name] for name in sorted(self._changed[path] & values.keys())}
         fitting = {
@@ -70,11 +74,12 @@ class Attributes:
             if _fits(value, 2**62 if is_module and type(value) is Tensor else self._most_bytes)
             if not _holds_credential(name, value)
         }
-        if len(fitting) < len(changed):
+        if unfit := changed.keys() - fitting.keys():
             # The rest may say that what cannot be saved is there, such as an open file or a cache.
-            if not is_module:
-                return None
             fitting = {name: value for name, value in fitting.items() if type(value) is not bool}
+            if not is_module or unfit & first.keys():  # What `__init__` lacks is only a note.
+                lost = f"`{min(fitting)}` goes with `{min(unfit)}`" if fitting else ""
+                return lost and f"{lost}, which cannot be saved, in a {type(owner).__name__}"
         return {
             name: _entry(value, in_place=name in first and first[name][0] is value)
             for name, value in fitting.items()
@@ -87,7 +92,7 @@ class Attributes:
         self.note_changes(holders)
         for path in (self._changed.keys() | saved.keys()) & holders.keys():
             (owner, values), entries = holders[path], saved.get(path, {})
-            if entries is None:
+            if isinstance(entries, str):
                 continue
             first, changed = self._first.get(path, {}), self._changed.setdefault(path, set())
             for name in (changed & values.keys()) - entries.keys():
@@ -116,7 +121,7 @@ def mark(value: Any, depth: int = 3) -> object:
     if _is_array(value):
         whole = value.nbytes <= _READ_WHOLE and zlib.crc32(value.tobytes())
         return (id(value), whole) if value.ndim else whole
-    if kind not in _SEQUENCES and kind not in _MAPPINGS:
+    if not _is_container(value):
         return id(value)
     items, whole = value.values() if kind in _MAPPINGS else value, None
     if len(value) <= _MOST_ITEMS:
@@ -140,16 +145,25 @@ def _value(entry: Mapping[str, Any], device: torch.device) -> Any:
 def _set(owner: Any, name: str, value: Any, in_place: bool) -> None:
     """With `in_place`, whoever else holds the present value sees the new one too."""
     space = owner._buffers if name in getattr(owner, "_buffers", ()) else vars(owner)  # noqa: SLF001
-    live = space.get(name, _ABSENT)
-    if not in_place or type(live) is not type(value) or type(live) in (*_PLAIN, tuple):
-        space[name] = value
-    elif type(live) in _SEQUENCES or type(live) in _MAPPINGS:
+    space[name] = _filled(space.get(name, _ABSENT), value) if in_place else value
+
+
+def _filled(live: Any, value: Any) -> Any:
+    """Return `live` with the contents of `value`, or `value` itself if it cannot hold them."""
+    if type(live) is not type(value) or type(live) in _PLAIN:
+        return value
+    if isinstance(live, tuple):
+        alike = type(live) is tuple and len(live) == len(value)
+        items = tuple(map(_filled, live, value)) if alike else value
+        return live if alike and all(map(operator.is_, items, live)) else items
+    if type(live) in _SEQUENCES or type(live) in _MAPPINGS:
         live.clear()
         (live.update if hasattr(live, "update") else live.extend)(value)
-    elif (live.shape, live.dtype) != (value.shape, value.dtype) or not _is_writable(live):
-        space[name] = value
-    else:
+    elif (live.shape, live.dtype) == (value.shape, value.dtype) and _is_writable(live):
         (live.data if isinstance(live, Tensor) else live)[...] = value
+    else:
+        return value
+    return live
 
 
 def _is_writable(value: Any) -> bool:
@@ -159,7 +173,7 @@ def _is_writable(value: Any) -> bool:
 
 
 def _leaves(value: Any, depth: int = 8) -> Iterator[Any]:
-    if depth and (type(value) in _SEQUENCES or type(value) in _MAPPINGS):
+    if depth and _is_container(value):
         factory = getattr(value, "default_factory", None)
         if factory not in (None, int, float, list, dict, set):
             yield factory
@@ -173,8 +187,7 @@ def _fits(value: Any, most_bytes: int) -> bool:
     """Return whether the value is made of numbers, text, tensors and arrays, and is not larger."""
     if type(value) in _PLAIN:
         return True
-    is_container = type(value) in _SEQUENCES or type(value) in _MAPPINGS
-    if is_container and len(value) > min(_MOST_ITEMS, most_bytes // 64):
+    if _is_container(value) and len(value) > min(_MOST_ITEMS, most_bytes // 64):
         return False
     for count, leaf in enumerate(_leaves(value)):
         if (type(leaf) is Tensor and _is_dense(leaf)) or _is_array(leaf):
@@ -209,10 +222,17 @@ def _copied(value: Any, of_tensor: Callable[[Tensor], Tensor] = Tensor.clone) ->
         for key, item in value.items():
             clone[key] = _copied(item, of_tensor)
         return clone
-    if kind in _SEQUENCES:
+    if _is_container(value):
         items = [_copied(item, of_tensor) for item in value]
+        if hasattr(kind, "_fields"):
+            return kind(*items)
         return kind(items, value.maxlen) if kind is collections.deque else kind(items)
     return value.copy() if _is_array(value) else value
+
+
+def _is_container(value: object) -> bool:
+    named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
+    return named_tuple or type(value) in _SEQUENCES or type(value) in _MAPPINGS
 
 
 def _is_dense(tensor: Tensor) -> bool:

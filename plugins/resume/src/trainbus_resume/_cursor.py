@@ -89,6 +89,9 @@ class ResumingCursor(Trail):
         self._has_changed = bool(changed)
         return changed
 
+    def unchanged_rows(self) -> _rows.Summary:
+        return _rows.without(self.rows or {}, self._attributes.changed_names())
+
     def note_changes(self) -> None:
         self._attributes.note_changes(_holders.of_data(self.trainer(), self.source))
 

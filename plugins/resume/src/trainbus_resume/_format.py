@@ -26,7 +26,7 @@ def upgraded(state: Any) -> dict[str, Any]:
     data: dict[str, Any] = {
         "digests": None, "offset": 0, "groups": [], "batches": 0, "next": None, "memory": {},
         "previous": None, "attributes": None, "first_attributes": None, "rows": {}, "live": False,
-        "made": False, "pending": [],
+        "made": False, "carries": False, "pending": [],
     }  # fmt: skip
     setup: dict[str, Any] = {
         "settings": {}, "start": {"epoch": 0, "steps": []}, "replaced": None, "max_epochs": None,

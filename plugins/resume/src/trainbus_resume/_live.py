@@ -1,7 +1,7 @@
 """Live data: what the model or an environment makes, and what therefore cannot be read twice."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -57,6 +57,23 @@ def can_be_saved(batches: list[Any]) -> bool:
     )
 
 
+def holds_values(iterator: object) -> bool:
+    """Return whether a generator has computed values in its variables, which may carry on."""
+    inner = getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", iterator)
+    if (frame := getattr(inner, "gi_frame", None)) is None:
+        return False
+    own = (value for name, value in frame.f_locals.items() if name not in frame.f_code.co_freevars)
+    return any(isinstance(x, float) or hasattr(x, "dtype") for x in nested.leaves(list(own)))
+
+
+@contextlib.contextmanager
+def calls_of(model: nn.Module) -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether the block has called any part of the model."""
+    called: set[nn.Module] = set()
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module)):
+        yield lambda: bool(called) and not called.isdisjoint(model.modules())
+
+
 @attrs.define(eq=False)
 class Evidence:
     """What some fetches from one source have shown."""
@@ -73,12 +90,11 @@ class Evidence:
         if isinstance(source, (list, tuple)) or _has_workers(source):
             yield
             return
-        called: set[nn.Module] = set()
         compares = length(source) is None and (self.calls_model or not self._watched)
         before = _marks(trainer) if compares and not self.changes_model else None
-        with nn.modules.module.register_module_forward_pre_hook(lambda m, _: called.add(m)):
+        with calls_of(trainer.model) as has_called:
             yield
-        calls = bool(called) and not called.isdisjoint(trainer.model.modules())
+        calls = has_called()
         self.calls_model |= calls
         self.always &= calls or opening
         self.changes_model |= before is not None and before != _marks(trainer)

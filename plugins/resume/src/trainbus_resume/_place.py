@@ -8,7 +8,7 @@ from typing import Any
 import trainbus as tb
 from trainbus.engine import RandomStreams, RunState
 from trainbus_resume._digest import digest, excerpt, same_state
-from trainbus_resume._live import can_be_saved, keeper_of_state
+from trainbus_resume._live import can_be_saved, holds_values, keeper_of_state
 from trainbus_resume._search import UNREADABLE, small_values
 from trainbus_resume._trail import Lap, LookAhead, Trail
 
@@ -36,9 +36,10 @@ def place_of(trainer: tb.Trainer, cursor: Any) -> dict[str, Any]:
         "length": cursor.length(),
         "batch_size": getattr(cursor.loader, "batch_size", None),
         "previous": cursor.previous and _described(cursor.previous),
-        "rows": cursor.rows or {},
+        "rows": cursor.unchanged_rows(),
         "live": live,
         "made": cursor.is_made(),
+        "carries": holds_values(cursor.iterator),
         "pending": list(cursor.pending) if live and can_be_saved(cursor.pending) else [],
     }
 

@@ -176,6 +176,7 @@ class Resume:
         active = _snapshot.stateful(trainer).items()
         plugins = {name: p for name, p in active if not tb.Traits.of(p).state_optional}
         _snapshot.load(trainer, self._baseline, loading, plugins)
+        self._baseline.news = self._baseline.news_of_training
         self._refuse_news(trainer)
         _snapshot.cursor_of(trainer).stay()
 

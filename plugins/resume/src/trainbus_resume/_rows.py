@@ -4,9 +4,10 @@ A summary describes what a dataset holds for each row, such as a split's indices
 of files. It does not depend on the rows' order, on rounding, or on what loading a row would draw.
 """
 
+import contextlib
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -24,7 +25,16 @@ _MOST_ROWS, _MOST_ITEMS, _WIDTH = 5_000_000, 200_000, 8
 
 
 def summary(source: object) -> Summary:
-    return dict(_of_loader("data", source))
+    """Data may be keyed and stored in any way, and what cannot be read is no evidence."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(Exception):
+        found.update(_of_loader("data", source))
+    return found
+
+
+def without(described: Summary, names: Collection[str]) -> Summary:
+    """Leave out what is under attributes of these names, since training has written to them."""
+    return {path: part for path, part in described.items() if not {*path.split(".")} & {*names}}
 
 
 def difference(saved: Summary, now: Summary) -> str | None:
@@ -65,6 +75,8 @@ def _of_dataset(path: str, dataset: Any, rows: Tensor | None, *, depth: int) -> 
     yield path, {"rows": size if rows is None else len(rows)}
     if isinstance(dataset, Subset) and size <= _MOST_ROWS:
         chosen = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
+        if chosen.ndim != 1:
+            return
         chosen = chosen if rows is None else chosen[rows]
         yield from _of_column(f"{path}.indices", chosen, None, exact=True)
         yield from _of_dataset(f"{path}.dataset", dataset.dataset, chosen, depth=depth - 1)
@@ -78,6 +90,8 @@ def _of_dataset(path: str, dataset: Any, rows: Tensor | None, *, depth: int) -> 
 
 def _held_by(dataset: Any) -> Iterator[tuple[str, Any]]:
     for name, value in getattr(dataset, "__dict__", {}).items():
+        if "cache" in name.lower() or (type(value) is list and any(x is None for x in value)):
+            continue
         few = isinstance(value, (list, tuple, Mapping)) and 0 < len(value) <= 64
         parts = (nested.parts(value) or {}) if few else {}
         grouped = isinstance(value, Mapping) or all(
@@ -165,7 +179,10 @@ def _of_table(table: Any) -> Tensor | None:
         elif kind == "string" and not any("/" in (x or "") for x in column[:8].to_pylist()):
             columns.append(arrow.compute.binary_length(column))
         elif kind.startswith("list"):
-            columns.append(arrow.compute.list_value_length(column))
+            columns.append(lengths := arrow.compute.list_value_length(column))
+            shortest = arrow.compute.min(lengths).as_py()
+            if shortest and arrow.types.is_integer(column.type.value_type):
+                columns.append(arrow.compute.list_element(column, shortest // 2))
     values = [torch.from_numpy(column.to_numpy().astype("float64")) for column in columns]
     if (chosen := getattr(table, "_indices", None)) is not None:
         indices = torch.from_numpy(chosen.column(0).to_numpy().astype("int64"))

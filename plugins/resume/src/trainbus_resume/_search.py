@@ -1,5 +1,6 @@
 """Searching a loader or a model for the generators and numbers that it holds."""
 
+import argparse
 import collections
 import functools
 import io
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset
 
 from trainbus.engine import is_generator
 from trainbus_resume._sample_offset import Offset
@@ -46,7 +47,7 @@ def objects_in(source: object, *, but: Collection[int]) -> Iterator[tuple[str, A
 
 def is_users(kind: type) -> bool:
     """Return whether a class is the user's own, or another library's dataset or sampler."""
-    if kind is types.SimpleNamespace:
+    if kind in (types.SimpleNamespace, argparse.Namespace, TensorDataset):
         return True
     package = _package(kind)
     if package.startswith(_CLOSED) or package in (*_LIBRARIES, "datasets"):

@@ -18,7 +18,7 @@ import trainbus as tb
 from trainbus.engine import RandomStreams, length
 from trainbus_resume import hookspecs
 from trainbus_resume._digest import digest, excerpt, same_state
-from trainbus_resume._live import is_declared, keeper_of_state
+from trainbus_resume._live import calls_of, is_declared, keeper_of_state
 from trainbus_resume._loaders import loads_in_process, ordered_in_advance
 from trainbus_resume._place import lap_from, next_batch
 from trainbus_resume._sample_offset import leave_out
@@ -209,7 +209,11 @@ class Seek:
         self._streams().restore(one.origin or {})
         self._cursor.set_attributes(one.attributes)
         self._cursor.set_epoch(epoch)
-        self._start_epoch(one)
+        with calls_of(self._trainer.model) as has_called:
+            self._start_epoch(one)
+        if has_called() and one is self._cursor.current:  # Other weights have filled the data anew.
+            self._cursor.set_attributes(self._place["attributes"])
+            self._streams().restore(one.opened or {})
         if not self._comparable and one.opened:
             one.opened = _for_these_ranks(one.opened, self._streams().capture())
             self._streams().restore(one.opened)
@@ -239,7 +243,8 @@ class Seek:
         if found < done and self._comparable:
             _warn(f"the data ended after {found} of the {done} batches done", "The epoch ends.")
         elif self._place["made"]:
-            pass  # The weights have changed since those batches were made.
+            if self._place["carries"]:  # The weights have changed since those batches were made.
+                _warn(_CARRIES, "If one feeds the next batch, keep it in an attribute.")
         # Whoever restored the loader's memory may have changed it in mid-epoch, as a curriculum.
         elif differing is not None and not (restored and not self._forgotten()):
             self._warn_of_other_data(f"batch {differing} of this epoch")
@@ -396,6 +401,7 @@ _INCOMPLETE_STATE = (
     "That state leaves something out, such as a shuffle buffer. Save it too, or use a plain "
     "DataLoader: a resume replays its epoch, and so fills such a buffer again.",
 )
+_CARRIES = "the model makes the data in a generator whose variables cannot be saved"
 _WORKERS = "the loader's persistent workers keep random states that cannot be saved"
 _WORKERS_ADVICE = "If the dataset draws random numbers, set persistent_workers=False."
 

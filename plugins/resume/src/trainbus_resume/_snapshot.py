@@ -39,6 +39,8 @@ class Baseline:
     """The switches that have ever been seen to differ from `switches`."""
     news: str = ""
     """How the script differs from that of the state that was last loaded."""
+    news_of_training: str = ""
+    """The same without the hyperparameters, among which there may be a job's name."""
 
     @staticmethod
     def of(model: nn.Module) -> "Baseline":
@@ -100,6 +102,14 @@ def load(
     renews = loading.new_schedule or _renewing.cycle_runs_out(trainer, saved["setup"])
     apply(trainer, baseline, saved, plugins=plugins, changes=changes if renews else Changes())
     baseline.news = "; ".join(filter(None, (changes.listed(), other_data)))
+    baseline.news_of_training = "; ".join(filter(None, (*changes.optimizers, other_data)))
+    for lost in (text for text in (saved["attributes"] or {}).values() if isinstance(text, str)):
+        if lost and not is_at_limit(trainer):
+            warnings.warn(
+                f"The resumed run may differ from an uninterrupted one: {lost}. Unless they are a "
+                "cache, save them with torch's `get_extra_state` and `set_extra_state`.",
+                stacklevel=2,
+            )
     if saved["setup"] and baseline.setup:
         if not is_at_limit(trainer):
             _announce(trainer, changes, saved["setup"], asked=loading.new_schedule, renews=renews)
@@ -117,6 +127,8 @@ def load_next_stage(trainer: tb.Trainer, baseline: Baseline, loading: Loading) -
     saved: dict[str, Any] = dict(loading.state)
     saved.update(switches={}, attributes=None, gradients={}, random=None)
     fits = optimizers_fit(trainer, baseline, saved)
+    # Optimizers that the script has built otherwise, and passed, are meant to start afresh.
+    fits = fits and (baseline.asked or not _setup_record.compare(baseline.setup, saved).optimizers)
     # An optimizer with modes has left the model with other weights than those that it trains.
     if not (fits and any(hasattr(optimizer, "train") for optimizer in trainer.optimizers)):
         saved |= {"model": weights.state_of(model), "resized": []}
