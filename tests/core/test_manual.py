@@ -226,6 +226,7 @@ def test_wrapping_twice_is_harmless():
     assert (second.optimizers[0].steps, first.progress.step, second.progress.step) == (5, 2, 3)
 
 
+@pytest.mark.filterwarnings("ignore:No optimizer holds `")
 def test_an_optimizers_module_hooks_outlive_a_dropped_handle():
     class Hooked(torch.optim.SGD):
         def __init__(self, layer):

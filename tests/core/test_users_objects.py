@@ -47,6 +47,7 @@ def test_validation_data_that_is_never_used_is_pointed_out():
 
 
 @pytest.mark.parametrize("change", ["unfreeze", "replace"])
+@pytest.mark.filterwarnings("ignore:No optimizer holds `")
 def test_a_second_fit_refuses_new_parameters_that_no_optimizer_holds(change):
     model = Regressor(lambda p: torch.optim.SGD([one for one in p if one.requires_grad][1:]))
     model.net[0].requires_grad_(False)

@@ -68,6 +68,13 @@ def test_fashion_mnist_learns_and_logs_in_two_processes(tmp_path):
 
 
 @pytest.mark.slow
+def test_embeddings_lowers_the_held_out_loss(capsys):
+    load("embeddings", "fortunes").main(["--batch-size", "64", "--rows", "8", "--steps", "2"])
+    before, after = numbers(capsys.readouterr().out, "held-out loss")
+    assert after < before
+
+
+@pytest.mark.slow
 def test_language_model_learns_and_resumes_to_the_same_weights(tmp_path, monkeypatch, capsys):
     example = load("language_model", "fortunes")
     # distilgpt2's tokenizer and design, but narrow: its own checkpoints take a gigabyte each.

@@ -21,7 +21,7 @@ NOT_PLUGINS = {"Mix", "Results", "Sweep"}
 REQUIRED = {"count": len, "directory": "runs", "factor": 2, "mode": "bf16", "monitor": "loss"}
 REQUIRED["trial"] = None
 """A good value for each option that has no default."""
-TEXT = {"attr", "directory", "monitor", "name", "resume", "trace"}
+TEXT = {"around", "attr", "directory", "monitor", "name", "resume", "trace"}
 TEXT |= {"entity", "experiment", "project", "run_name", "tracking_uri"}
 """The options for which any text is a valid name or path."""
 DDP_OPTIONS = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "bucket_cap_mb")

@@ -468,7 +468,7 @@ def step_schedulers(interval: str, optimizer_idx: int | None) -> None:
 
 @hookspec(kind="action")
 def isolate_random() -> AbstractContextManager[object]:
-    """Return the context that evaluation runs in. The default restores the random streams."""
+    """Return evaluation's context. The default restores the random streams, but not in predict."""
 
 
 @hookspec

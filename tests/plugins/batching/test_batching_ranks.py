@@ -75,7 +75,7 @@ def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight(strategy, pair):
         trainer.fit(model, loader := DataLoader(range(15), 4, collate_fn=collate))
         return whole(model), torch.cat(trainer.predict(model, loader))
 
-    plain(expected := Text(), [collate(list(range(8))), collate(list(range(8, 15)))], 2)
+    plain(expected := Text(), [collate(list(range(15)))], 1)
     predictions = expected(collate(list(range(15)))).detach()
     for result in pair(fit):
         torch.testing.assert_close(result, (whole(expected), predictions), rtol=0, atol=1e-9)

@@ -7,7 +7,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -29,6 +29,13 @@ OPTIMIZERS = {
 LENGTHS = st.lists(st.integers(1, 12), min_size=1, max_size=5)
 
 
+def looks_like_labelled_padding(batch):
+    """Targets that are as wide as the inputs, and reach the end of every short one, are refused."""
+    mask, labels = batch["attention_mask"], batch["labels"]
+    short = mask[:, -1] == 0
+    return mask.shape == labels.shape and short.any() and (labels[short, -1] >= 0).all()
+
+
 @settings(max_examples=settings().max_examples // 6)
 @given(
     task=st.sampled_from(TASKS),
@@ -47,6 +54,7 @@ def test_any_cut_gives_the_plain_loops_weights_and_loss_within_the_batches_memor
     task, weighted, lengths, width, window, cost, rows, optimizer, order
 ):
     batches = [batch_of(task, each, at, width) for at, each in enumerate(lengths)]
+    assume(task != "pairs" or not any(map(looks_like_labelled_padding, batches)))
     model, expected = (Text(task, weighted or None, OPTIMIZERS[optimizer]) for _ in range(2))
     plugins = [Accumulate(window), watch := Watch()]
     plugins += [Regroup(pass_cost=cost)] if cost != "off" else []
@@ -191,6 +199,7 @@ def test_each_optimizer_gets_the_whole_window_of_its_own_loss():
             return self.loss(batch)[0] * (optimizer_idx + 1)
 
         def configure_optimizers(self):
+            self.places.requires_grad_(False)
             return [sgd(self.head.parameters()), sgd(self.words.parameters())]
 
     for plugins, model in zip(([], [Regroup(pass_cost=2)]), models := [Two(), Two()], strict=True):

@@ -164,7 +164,7 @@ def test_the_check_leaves_no_trace(plugin):
     assert all(module.training for module in model.modules())
 
 
-def test_a_step_that_is_random_without_dropout_trains_with_a_notice():
+def test_a_step_that_is_random_without_dropout_is_checked_and_cut():
     class Noisy(Text):
         def pool(self, hidden, mask):
             return super().pool(hidden + torch.randn_like(hidden), mask)
@@ -172,12 +172,11 @@ def test_a_step_that_is_random_without_dropout_trains_with_a_notice():
     trainer = tb.Trainer([Regroup(pass_cost=2), watch := Watch()], max_epochs=1)
     trainer.fit(Noisy(), data())
     assert trainer.progress.step == 5
-    assert [notice.partition(":")[2] for notice in watch.notices] == [
-        " the step draws random numbers even in eval mode."
-    ]
+    assert len(watch.shapes) > 5
+    assert not watch.notices
 
 
-def test_reentrant_checkpointing_is_checked_by_its_loss():
+def test_reentrant_checkpointing_is_checked():
     class Recomputing(Unmasked):
         def pool(self, hidden, mask):
             return checkpoint(super().pool, hidden, mask, use_reentrant=True)

@@ -42,6 +42,7 @@ def test_optimizer_state_follows_its_parameter_into_another_order(tmp_path):
         (torch.optim.LBFGS, "cannot be reordered"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:No optimizer holds `")
 def test_optimizer_state_that_cannot_find_its_parameter_is_refused(build, message, tmp_path):
     fit(tmp_path, Regressor(lambda p: build(list(p))), 1)
     with pytest.raises(tb.ConfigurationError, match=message):

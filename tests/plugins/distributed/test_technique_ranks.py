@@ -124,7 +124,7 @@ def test_a_sharded_loaders_uneven_last_batch_keeps_its_weight_when_it_is_cut(pai
 
     model = Model()
     optimizer = model.configure_optimizers()
-    (sum(map(model.loss, torch.utils.data.DataLoader(rows, 8))) / 3).backward()
+    model.loss(rows.tensors).backward()
     optimizer.step()
     assert_all_close(pair(train), model)
 

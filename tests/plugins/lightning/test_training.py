@@ -323,6 +323,7 @@ def test_a_second_fit_carries_on_with_new_optimizers():
     compare(script)
 
 
+@pytest.mark.filterwarnings("ignore:Dropout is off in `Plain`")
 def test_modes_are_left_as_the_module_sets_them():
     class Sampling(Plain):
         def on_validation_model_eval(self):

@@ -171,7 +171,7 @@ def test_any_schedule_in_steps_is_pointed_out_and_one_in_epochs_is_not(kind, lim
         tb.Trainer(**limits).fit(model, batches(6), optimizers=given)
 
     fit(2)
-    with pytest.warns(UserWarning, match='laid out for .* steps.*"interval": "step"'):
+    with pytest.raises(tb.ConfigurationError, match=r'laid out for .* steps.*"interval": "step"'):
         fit(12)
 
 
@@ -188,4 +188,4 @@ def test_a_schedule_in_steps_is_pointed_out_unless_it_is_stepped_so():
 
     assert fit(interval="step") == 12
     with pytest.warns(UserWarning, match="laid out for 12 steps"):
-        assert fit() == 2
+        assert fit(interval="epoch") == 2

@@ -266,6 +266,7 @@ def test_a_parameter_with_gaps_is_not_fused():
     assert_same_weights(model.net, trained_plainly(expected), 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:No optimizer holds `")
 def test_what_joins_in_mid_fit_is_fused_when_the_optimizer_runs_the_closure():
     def build():
         net = network()

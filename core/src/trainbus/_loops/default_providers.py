@@ -1,7 +1,7 @@
 """The core's own providers. Each yields to any other."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -96,7 +96,8 @@ class Defaults:
         self._state.progress.validated = True
 
     def isolate_random(self) -> AbstractContextManager[object]:
-        return self._state.streams(val=False, deeply=False).preserved()
+        draws = self._state.stage == "predict" and not self._state.is_fork  # As a plain loop does.
+        return nullcontext() if draws else self._state.streams(val=False, deeply=False).preserved()
 
     def predict_step(self, model: nn.Module, batch: Any) -> object:
         return model(batch)

@@ -74,20 +74,7 @@ def check_training(state: RunState, bus: Bus, train: Any) -> None:
             "The model uses automatic optimization, but no active plugin provides it. Install and "
             "enable the `optim` plugin, or set `automatic_optimization = False` on the model."
         )
-    _check_window_length(bus)
     check_not_empty(state, {None: train}, "training")
-
-
-def _check_window_length(bus: Bus) -> None:
-    fixed = [plugin.name for plugin in bus.plugins if plugin.traits.needs_fixed_window]
-    full, sized = bus.provider("window_full"), bus.provider("window_size")
-    if full and sized and (fixed or sized.plugin != "core"):
-        reason = f"{sized.plugin!r} decides how long a window is, too"
-        if fixed:
-            reason = f"{fixed[0]!r} needs windows of one fixed size"
-        raise ConfigurationError(
-            f"{full.plugin!r} provides `window_full`, but {reason}. Remove one of the two."
-        )
 
 
 def check_not_empty(state: RunState, loaders: Loaders, what: str) -> None:

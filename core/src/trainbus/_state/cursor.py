@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from trainbus import nested
 from trainbus._state.loaders import length
 from trainbus._state.progress import Progress
 from trainbus._state.set_epoch import set_epoch
+from trainbus_helpers.loaders import may_refill, own_leaf
 
 
 class Cursor:
@@ -46,7 +48,12 @@ class Cursor:
         pending = self.pending
         if len(pending) < size and self.iterator is not None and not self.exhausted:
             try:
-                pending.extend(itertools.islice(self.iterator, size - len(pending)))
+                # `islice` would call `iter` again, which makes some iterators start over.
+                fetched: Any = map(next, itertools.repeat(self.iterator, size - len(pending)))
+                if size > 1 and may_refill(self.loader):
+                    pending[-1:] = [nested.mapped(own_leaf, batch) for batch in pending[-1:]]
+                    fetched = (nested.mapped(own_leaf, batch) for batch in fetched)
+                pending.extend(fetched)
             except BaseException:
                 # An iterator that has raised may skip a batch or end early: open a new one.
                 if not isinstance(self.loader, Iterator):

@@ -16,7 +16,7 @@ def length(loader: object, limit: int | None = None) -> int | None:
     """Return how many batches one pass gives, or None if the loader does not say."""
     try:
         size = len(loader)  # type: ignore[arg-type]
-    except (TypeError, NotImplementedError):
+    except (TypeError, RuntimeError):  # A loader may know it only once it is iterated.
         return None
     return size if limit is None else min(size, limit)
 

@@ -40,7 +40,7 @@ def _epoch_attributes(part: object) -> dict[str, int]:
     return {
         name: int(value)
         for name, value in values
-        if name.endswith("epoch")
+        if name.lstrip("_") in ("epoch", "current_epoch")
         and (isinstance(value, int) or (isinstance(value, torch.Tensor) and value.numel() == 1))
     }
 

@@ -33,6 +33,7 @@ class Schedule:
         interval: Whether it counts updates ("step") or epochs ("epoch").
         frequency: Step it after every so many of those.
         monitor: The metric to give to its `step`, as `ReduceLROnPlateau` needs.
+        stated: Whether the user has named the interval.
     """
 
     scheduler: Any
@@ -40,6 +41,7 @@ class Schedule:
     interval: str = "epoch"
     frequency: int = 1
     monitor: str | None = None
+    stated: bool = True
 
     def __attrs_post_init__(self) -> None:
         name = type(self.scheduler).__name__
@@ -143,7 +145,7 @@ def _schedule(entry: dict[str, Any], optimizers: Sequence[Optimizer]) -> Schedul
     for index, optimizer in enumerate(optimizers):
         # A wrapping optimizer, such as SAM, shares its groups with the one that is scheduled.
         if driven is optimizer or driven.param_groups is optimizer.param_groups:
-            return Schedule(optimizer_idx=index, **entry)
+            return Schedule(optimizer_idx=index, stated="interval" in entry, **entry)
     raise ConfigurationError(
         f"{type(scheduler).__name__} drives an optimizer that was not given to the trainer, so it "
         "would have no effect. Build it on one of the given optimizers."

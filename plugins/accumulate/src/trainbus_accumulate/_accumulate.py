@@ -1,13 +1,15 @@
 """The `accumulate` plugin."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, ClassVar
 
 import attrs
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 import trainbus as tb
-from trainbus import inspection, options
+from trainbus import inspection, nested, options
 
 
 def _by_epoch(given: int | Mapping[int, int]) -> Mapping[int, int]:
@@ -26,6 +28,21 @@ def _by_epoch(given: int | Mapping[int, int]) -> Mapping[int, int]:
     return {0: 1} | {int(epoch): int(schedule[epoch]) for epoch in sorted(schedule)}
 
 
+def _share(loader: object, batch: Any, batch_idx: int) -> float:
+    """Return a batch's rows over a full one's. Only a loader that makes the batches tells that."""
+    batches: Any = loader.batch_sampler if isinstance(loader, DataLoader) else None
+    if type(batches) is not BatchSampler or batches.drop_last:
+        return 1.0
+    assert isinstance(loader, DataLoader)
+    if not isinstance(loader.dataset, IterableDataset) and isinstance(batches.sampler, Sized):
+        left = len(batches.sampler) - batch_idx * batches.batch_size
+        return left / batches.batch_size if 0 < left < batches.batch_size else 1.0
+    while loader.collate_fn is default_collate and (parts := nested.parts(batch)):
+        batch = next(iter(parts.values()))
+    stacked = loader.collate_fn is default_collate and isinstance(batch, Tensor) and batch.ndim
+    return min(1.0, len(batch) / batches.batch_size) if stacked else 1.0
+
+
 @attrs.frozen(eq=False)
 class Accumulate:
     """Makes each update from several batches.
@@ -39,6 +56,8 @@ class Accumulate:
 
     factor: Mapping[int, int] = attrs.field(converter=_by_epoch)
 
+    _shares: dict[int, float] = attrs.field(factory=dict, init=False, repr=False)
+
     @property
     def recorded_options(self) -> dict[str, object]:
         """A run's record shows a constant factor as a number."""
@@ -47,6 +66,17 @@ class Accumulate:
     @tb.provides
     def window_size(self, epoch: int) -> int:
         return self.factor[max(start for start in self.factor if start <= epoch)]
+
+    def batch_start(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> None:
+        self._shares[batch_idx] = _share(trainer.loaders["train"][None], batch, batch_idx)
+
+    @tb.provides
+    @tb.hookimpl(optionalhook=True)
+    def batch_weight(self, batch_idx: int) -> float:
+        return self._shares.get(batch_idx, 1.0)
+
+    def window_end(self) -> None:
+        self._shares.clear()
 
     def setup(self, trainer: tb.Trainer, model: Any, stage: str) -> None:
         last = 1 if trainer.fast_dev_run else trainer.max_epochs

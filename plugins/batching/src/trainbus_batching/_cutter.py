@@ -9,15 +9,23 @@ import numpy as np
 import torch
 
 import trainbus as tb
+from trainbus import inspection, options
+from trainbus_batching._around import Around, Limit
 from trainbus_batching._check import Check, in_lockstep
 from trainbus_batching._embeddings import large_embeddings, sparse_additions
 from trainbus_batching._evaluation import Evaluation
-from trainbus_batching._fields import CutError, rebuilt
+from trainbus_batching._fields import CutError, UndecidedError, rebuilt
 from trainbus_batching._rows import Piece, Rows, cut
 from trainbus_batching._sample import trimmed_axes
+from trainbus_batching._trial import is_out_of_memory
 
 Wrapper = Generator[None, Any, Any]
 
+AROUND = options.Rule(
+    lambda given: isinstance(given, (torch.nn.Module, str)),
+    "a module of the model, or its name",
+    optional=True,
+)
 _STEPS = {
     "train": "training_step",
     "validate": "validation_step",
@@ -49,13 +57,23 @@ class Cutter(abc.ABC):
 
     check: bool
     evaluation: bool
+    around: torch.nn.Module | str | None
 
-    def __init__(self) -> None:
+    def __init__(self, around: torch.nn.Module | str | None) -> None:
+        self.around = AROUND.check(around, "around", of=type(self).__name__)
+        self._inside: Around | None = None
+        self._stays_whole = False
         self._planner: Planner | None = None
         self._check: Check | None = None
         self._embeddings: list[torch.nn.Embedding] = []
         self._own_steps: dict[str, Callable[..., Any]] = {}
         self._evaluations: dict[str, Evaluation] = {}
+
+    @property
+    def recorded_options(self) -> dict[str, object]:
+        """A run's record shows a module by its class."""
+        is_module = isinstance(self.around, torch.nn.Module)
+        return {"around": type(self.around).__name__} if is_module else {}
 
     @abc.abstractmethod
     def _new_planner(self, trainer: tb.Trainer, *, training: bool) -> Planner:
@@ -68,6 +86,48 @@ class Cutter(abc.ABC):
     @abc.abstractmethod
     def _may_retry(self) -> bool:
         """Return whether a window may be cut smaller and run again."""
+
+    def _most_tokens(self) -> int | None:
+        """Return the most tokens whose activations a module's passes may hold at once."""
+        return None
+
+    def _cuts_inside(self, trainer: tb.Trainer) -> bool:  # noqa: ARG002
+        return self.around is not None
+
+    def _module(self, trainer: tb.Trainer) -> torch.nn.Module | None:
+        if not isinstance(self.around, str):
+            return self.around
+        modules = {inspection.plain_name(name): m for name, m in trainer.model.named_modules()}
+        if self.around not in modules:
+            raise tb.ConfigurationError(
+                f"The model has no module {self.around!r} for `around`. At the top it has "
+                f"{[name for name in modules if name and '.' not in name]}."
+            )
+        found: torch.nn.Module = modules[self.around]
+        return found
+
+    def _new_inside(self, trainer: tb.Trainer) -> Around:
+        module, who = self._module(trainer), type(self).__name__
+        assert module is not None
+        if in_lockstep(trainer):
+            raise tb.ConfigurationError(
+                f"{who}(around=...) cannot run where every forward pass is a collective, as under "
+                "FSDP. Use DDP or ZeRO."
+            )
+
+        def new_planner() -> Callable[[Any], tuple[Rows, Sequence[Piece] | None]]:
+            planner = self._new_planner(trainer, training=False)
+
+            def plan(batch: Any) -> tuple[Rows, Sequence[Piece] | None]:
+                (one,) = planner([batch], [batch])
+                return one.group[0], one.pieces
+
+            return plan
+
+        def limit() -> Limit:
+            return Limit(self._most_rows(), self._most_tokens())
+
+        return Around(trainer, who, module, new_planner, limit, check=self.check)
 
     def _cuts_evaluation(self, trainer: tb.Trainer) -> bool:
         # Where every forward pass is a collective, the ranks would have to agree on each cut.
@@ -85,17 +145,25 @@ class Cutter(abc.ABC):
             if self.check:
                 self._check = Check(trainer, type(self).__name__, self._own_steps["training_step"])
 
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        if self._inside is not None and self._inside.was_missed():
+            trainer.notify(f"{type(self).__name__} cut nothing: no step called its module.")
+
     def teardown(self) -> None:
+        self._inside, self._stays_whole = None, False
         self._planner, self._check, self._embeddings = None, None, []
         self._own_steps, self._evaluations = {}, {}
 
     def _cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
         assert self._planner is not None
         assert trainer.window is not None
+        if self._stays_whole:
+            return None
         unchanged = _arrive_unchanged(trainer) and not trainer.listeners("transform_batch")
         try:
             cuts = self._planner(batches, trainer.window.fetched if unchanged else batches)
-            self._check_cuts(trainer, cuts)
+            if not self._check_cuts(trainer, cuts):
+                cuts = [attrs.evolve(one, pieces=None) for one in cuts]
         except CutError as error:
             raise tb.ConfigurationError(
                 f"{type(self).__name__} cannot cut this training data: {error}."
@@ -104,9 +172,10 @@ class Cutter(abc.ABC):
             return None
         return [each for one in cuts for each in _passes(one)]
 
-    def _check_cuts(self, trainer: tb.Trainer, cuts: Sequence[Cut]) -> None:
+    def _check_cuts(self, trainer: tb.Trainer, cuts: Sequence[Cut]) -> bool:
+        """Return whether the cuts may be made."""
         if self._check is None:
-            return
+            return True
         # A cut that may come later is checked now, so that a refusal costs no training time.
         wanted = [one for one in cuts if one.pieces or self._may_retry()]
         trimmed = [trimmed_axes(one.group, one.pieces) if one.pieces else () for one in wanted]
@@ -115,7 +184,22 @@ class Cutter(abc.ABC):
             key=lambda pair: (len(pair[0]), len(pair[1][0])),
             default=((), ()),
         )
-        self._check.window(trainer, group, frozenset(axes), self._most_rows())
+        try:
+            return self._check.window(trainer, group, frozenset(axes), self._most_rows())
+        except UndecidedError as error:
+            reason = str(error)
+        except (RuntimeError, MemoryError) as error:
+            if self._may_retry() or in_lockstep(trainer) or not is_out_of_memory(error):
+                raise
+            reason = "a few rows do not fit in memory together. Check it once on shorter rows"
+        if self._most_rows() is not None or self._may_retry():
+            raise CutError(f"it cannot check that its passes are exact, because {reason}")
+        trainer.notify(
+            f"{type(self).__name__} leaves the training batches whole. It cannot check that its "
+            f"passes are exact, because {reason}."
+        )
+        self._stays_whole, self._check = True, None
+        return False
 
     @tb.hookimpl(wrapper=True, tryfirst=True)
     def train_empty_window(self, trainer: tb.Trainer) -> Wrapper:
@@ -137,6 +221,11 @@ class Cutter(abc.ABC):
     def wrap_step(
         self, trainer: tb.Trainer, step: Callable[..., Any], name: str
     ) -> Callable[..., Any] | None:
+        if self.around is not None:
+            if not (self._cuts_inside(trainer) and (self.evaluation or name == "training_step")):
+                return None
+            self._inside = self._inside or self._new_inside(trainer)
+            return self._inside.wrap(step)
         provider = trainer.provider(name)
         has_batch = provider is not None and "batch" in provider.arguments
         if name == "training_step" or not (has_batch and self._cuts_evaluation(trainer)):

@@ -43,6 +43,19 @@ def sparse_additions(embeddings: Sequence[nn.Embedding]) -> Iterator[None]:
             handle.remove()
 
 
+@contextlib.contextmanager
+def all_sparse(embeddings: Sequence[nn.Embedding]) -> Iterator[None]:
+    """Surround a pass whose backward pass also covers one with dense gradients."""
+    plain = [module for module in embeddings if type(module.weight) is nn.Parameter]
+    try:
+        for module in plain:
+            module.sparse = True
+        yield
+    finally:
+        for module in plain:
+            module.sparse = False
+
+
 def _make_sparse(module: nn.Embedding, _inputs: object) -> None:
     if torch.compiler.is_compiling():  # The compiler cannot make sparse gradients.
         return

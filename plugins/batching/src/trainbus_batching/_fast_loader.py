@@ -1,7 +1,7 @@
 """The `fast-loader` plugin."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -11,6 +11,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import trainbus as tb
 from trainbus import options
+from trainbus.engine import following
+
+_REPLACED = ("dataset", "collate_fn", "pin_memory")
 
 
 @attrs.frozen(eq=False)
@@ -28,6 +31,11 @@ class FastLoader:
 
     on_device: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
 
+    _copies: list["_Copy"] = attrs.field(factory=list, init=False, repr=False)
+
+    def fork(self) -> "FastLoader":
+        return FastLoader(on_device=self.on_device)
+
     def prepare_loader(self, trainer: tb.Trainer, loader: Any, stage: str) -> Iterable[Any] | None:
         if reason := _obstacle(loader):
             trainer.notify(f"FastLoader leaves the {stage} data as it is: {reason}.")
@@ -37,20 +45,64 @@ class FastLoader:
                 f"FastLoader(on_device=True) keeps the {stage} data where the loader's workers "
                 "cannot reach it. Give the loader num_workers=0."
             )
-        # The copy is still a DataLoader with the same samplers, so it makes the same draws.
-        clone: DataLoader[Any] = copy.copy(loader)
-        dataset = _Batches(loader.dataset, trainer.device if self.on_device else None)
-        vars(clone).update(dataset=dataset, collate_fn=list)  # DataLoader forbids `setattr` here.
-        clone.pin_memory = loader.pin_memory and not self.on_device
-        return clone
+        made = _Copy(loader, trainer.device if self.on_device else None)
+        self._copies.append(made)
+        return made.clone
+
+    @tb.hookimpl(wrapper=True)  # The listeners, which may change a loader, go first.
+    def epoch_start(self) -> Generator[None, Any, Any]:
+        results = yield
+        for each in self._copies:
+            each.refresh()
+        return results
+
+    @tb.hookimpl(wrapper=True)
+    def evaluation_start(self) -> Generator[None, Any, Any]:
+        return (yield from self.epoch_start())
+
+    def teardown(self) -> None:
+        self._copies.clear()
+
+
+class _Copy:
+    """A DataLoader with the same samplers as the user's, so that it makes the same draws."""
+
+    def __init__(self, loader: Any, device: torch.device | None) -> None:
+        self._loader, self._device = loader, device
+        self.clone: DataLoader[Any] = copy.copy(loader)
+        self._follow = following(loader, self.clone)
+        self._batches = _Batches(loader.dataset, device)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take over what has been changed in the loader. It may have to be read row by row now."""
+        loader, own = self._loader, vars(self.clone)  # DataLoader forbids `setattr` here.
+        self._follow()
+        if _obstacle(loader) or (self._device and loader.num_workers):
+            own.update({name: vars(loader)[name] for name in _REPLACED})
+            return
+        if self._batches.is_stale():
+            self._batches = _Batches(loader.dataset, self._device)
+        pinned = loader.pin_memory and not self._device
+        own.update(zip(_REPLACED, (self._batches, list, pinned), strict=True))
 
 
 class _Batches:
     """A dataset whose `__getitems__` returns a finished batch."""
 
+    makes_new_batches = True  # So the loop need not copy them.
+
     def __init__(self, dataset: Any, device: torch.device | None) -> None:
         self.dataset = dataset
         self._copies = None if device is None else [t.to(device) for t in _base(dataset).tensors]
+        self._versions = self._versions_now()
+
+    def is_stale(self) -> bool:
+        return self._versions != self._versions_now()
+
+    def _versions_now(self) -> list[tuple[int, int]]:
+        tensors = _base(self.dataset).tensors if self._copies else ()
+        return [(id(t), 0 if t.is_inference() else t._version) for t in tensors]  # noqa: SLF001
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -18,6 +18,10 @@ class CutError(Exception):
     """A batch or an output cannot be cut. The message is the reason, with the fix."""
 
 
+class UndecidedError(CutError):
+    """A check cannot tell whether a cut is exact."""
+
+
 def count_rows(batch: Any) -> int:
     """Return the first dimension of the first array, or else the length of the first list."""
     found = list(_candidates(batch, top=True))

@@ -1,7 +1,7 @@
 """The `micro-batch` plugin."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -17,6 +17,12 @@ _ROWS = options.Rule(
     lambda rows: options.count(least=1).accepts(rows) or options.choice("auto").accepts(rows),
     'a whole number, 1 or more, or "auto"',
 )
+# transformers has had the first two names, and timm has the third.
+_SWITCHES = (
+    "activation_checkpointing_enable",
+    "gradient_checkpointing_enable",
+    "set_grad_checkpointing",
+)
 
 
 class MicroBatch(Cutter):
@@ -24,7 +30,10 @@ class MicroBatch(Cutter):
 
     Args:
         rows: The most rows that a pass may have. "auto" starts with whole batches, and halves the
-            passes and runs the window again whenever memory runs out.
+            passes and runs the window again whenever memory runs out. If one row does not fit, it
+            turns on the model's activation checkpointing.
+        around: A module, or its name in the model, inside whose call to cut the rows. The step
+            then sees whole batches, so its loss may couple rows.
         check: Whether to try a few rows both cut and whole, and to refuse a model or a loss for
             which that changes the update. Evaluation is always checked.
         evaluation: Whether to cut the batches of validation, testing and prediction too.
@@ -34,35 +43,45 @@ class MicroBatch(Cutter):
     traits = tb.Traits(unique=True, state_optional=True)
 
     def __init__(
-        self, rows: int | Literal["auto"] = "auto", *, check: bool = True, evaluation: bool = True
+        self,
+        rows: int | Literal["auto"] = "auto",
+        *,
+        around: torch.nn.Module | str | None = None,
+        check: bool = True,
+        evaluation: bool = True,
     ) -> None:
-        super().__init__()
+        super().__init__(around)
         self.rows: int | Literal["auto"] = _ROWS.check(rows, "rows", of="MicroBatch")
         self.check: bool = options.flag().check(check, "check", of="MicroBatch")
         self.evaluation: bool = options.flag().check(evaluation, "evaluation", of="MicroBatch")
         self.size: int | None = None if rows == "auto" else int(rows)
         """The most rows that a pass may have now. It is None until "auto" has run out of memory."""
-        self._failed = False
+        self._failed = self._recomputes = self._switched = False
+        if around is None:
+            vars(self)["cut_window"] = self._provide_cut
         if rows == "auto":  # Providing this hook costs time, and rules out several ranks.
             vars(self)["retry_window"] = self._retry_window
 
     def fork(self) -> "MicroBatch":
-        forked = MicroBatch(self.rows, check=self.check, evaluation=self.evaluation)
-        forked.size = self.size
+        forked = MicroBatch(
+            self.rows, around=self.around, check=self.check, evaluation=self.evaluation
+        )
+        forked.load_state_dict(self.state_dict())
         return forked
 
     def state_dict(self) -> dict[str, Any]:
-        return {"found": self.size if self.rows == "auto" else None}
+        return {"found": self.size if self.rows == "auto" else None, "recomputes": self._recomputes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.rows == "auto":
-            self.size = state["found"]
+            self.size, self._recomputes = state["found"], state.get("recomputes", False)
 
     def start_over(self) -> None:
         self.load_state_dict({"found": None})
 
     def setup(self, trainer: tb.Trainer) -> None:
         super().setup(trainer)
+        self._switched = False
         if trainer.stage != "train":
             return
         if self.rows == "auto" and trainer.world_size > 1:
@@ -79,10 +98,14 @@ class MicroBatch(Cutter):
             )
 
     @tb.provides(default=True)  # Regroup takes over, and keeps to `size`.
-    def cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
+    def _provide_cut(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
         return self._cut_window(trainer, batches)
 
     def before_attempt(self, trainer: tb.Trainer) -> None:
+        if self._recomputes and not self._switched:
+            self._switched = True
+            for switch in _checkpointing_switches(trainer.model):
+                switch()
         if self._failed:  # The error, which held the last try's tensors, is gone by now.
             self._failed = False
             gc.collect()
@@ -94,12 +117,24 @@ class MicroBatch(Cutter):
         if not is_out_of_memory(error):
             return False
         assert trainer.window is not None
-        rows = max(map(count_rows, trainer.window.batches))
+        if self.around is None:
+            rows = max(map(count_rows, trainer.window.batches))
+        else:
+            cutters = (p for p in trainer.plugins.values() if isinstance(p, Cutter))
+            rows = max((p._inside.most_rows_seen for p in cutters if p._inside), default=0)  # noqa: SLF001
         rows = min(rows, self.size or rows)
+        if rows <= 1 and not self._recomputes and any(_checkpointing_switches(trainer.model)):
+            self._recomputes = self._failed = True
+            trainer.notify(
+                f"One row does not fit at step {trainer.progress.step}. MicroBatch turns on the "
+                "model's activation checkpointing, and runs the window again."
+            )
+            return True
         if rows <= 1:
             error.add_note(
-                "trainbus: MicroBatch is down to passes of one row, and one row does not fit. Use "
-                "shorter rows, mixed precision, activation checkpointing or a smaller model."
+                "trainbus: MicroBatch is down to passes of one row, and one row does not fit, or "
+                "the two that its check needs. Use shorter rows, mixed precision, activation "
+                "checkpointing or a smaller model."
             )
             return False
         self.size, self._failed = -(-rows // 2), True
@@ -125,6 +160,20 @@ class MicroBatch(Cutter):
     def _may_retry(self) -> bool:
         return self.rows == "auto"
 
+    def _cuts_inside(self, trainer: tb.Trainer) -> bool:
+        return not any(isinstance(p, Cutter) and p is not self for p in trainer.plugins.values())
+
     def _cuts_evaluation(self, trainer: tb.Trainer) -> bool:
         others = (p for p in trainer.plugins.values() if isinstance(p, Cutter) and p is not self)
         return super()._cuts_evaluation(trainer) and not any(other.evaluation for other in others)
+
+
+def _checkpointing_switches(module: torch.nn.Module) -> Iterator[Callable[[], object]]:
+    """Yield what turns on activation checkpointing in the outermost modules that offer it."""
+    offered = (getattr(module, name, None) for name in _SWITCHES if hasattr(type(module), name))
+    switch = next(offered, None)
+    if switch is not None and getattr(module, "supports_gradient_checkpointing", True):
+        yield switch
+    else:
+        for child in module.children():
+            yield from _checkpointing_switches(child)

@@ -1,5 +1,6 @@
-"""Joining the outputs of an evaluation batch's passes into the output of the batch."""
+"""Joining the outputs of a batch's passes into the output of the batch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ def _padded_dimensions(
     return found
 
 
-def _region(field: Any, piece: Piece, padded: Mapping[int, int]) -> tuple[slice, ...]:
+def region(field: Any, piece: Piece, padded: Mapping[int, int]) -> tuple[slice, ...]:
     return tuple(
         slice(piece.widths[padded[dim]] if dim in padded else None) for dim in range(field.ndim)
     )
@@ -97,7 +98,7 @@ def _region(field: Any, piece: Piece, padded: Mapping[int, int]) -> tuple[slice,
 def _taken(field: Any, piece: Piece, padded: Mapping[int, int]) -> Any:
     if isinstance(field, (list, tuple)):
         return [field[row] for row in piece.rows]
-    return field[_region(field, piece, padded)][list(piece.rows)]
+    return field[region(field, piece, padded)][list(piece.rows)]
 
 
 def _joined_array(
@@ -111,9 +112,11 @@ def _joined_array(
     shape = [widths[padded[dim]] if dim in padded else n for dim, n in enumerate(first.shape)]
     shape[0] = sum(map(len, fields))
     is_tensor = isinstance(first, Tensor)
+    if is_tensor and first.requires_grad:
+        return _joined_in_graph(path, fields, pieces, padded, shape)
     whole = first.new_zeros(shape) if is_tensor else np.zeros(shape, np.result_type(*fields))
     for field, piece in zip(fields, pieces, strict=True):
-        part, rows = whole[_region(whole, piece, padded)], np.array(piece.rows)
+        part, rows = whole[region(whole, piece, padded)], np.array(piece.rows)
         if part.shape[1:] != field.shape[1:]:
             raise CutError(f"{name_of(path)} that it returns has another shape in each pass")
         if isinstance(part, Tensor):
@@ -122,6 +125,26 @@ def _joined_array(
         else:
             part[rows] = field
     return whole
+
+
+def _joined_in_graph(
+    path: Path,
+    fields: Sequence[Tensor],
+    pieces: Sequence[Piece],
+    padded: Mapping[int, int],
+    shape: Sequence[int],
+) -> Tensor:
+    """Writes into one tensor would each copy its whole gradient in the backward pass."""
+    widened = []
+    for field in fields:
+        dims = reversed(range(1, field.ndim))
+        missing = [n for d in dims for n in (0, shape[d] - field.shape[d] if d in padded else 0)]
+        widened.append(torch.nn.functional.pad(field, missing) if any(missing) else field)
+        if list(widened[-1].shape[1:]) != list(shape[1:]):
+            raise CutError(f"{name_of(path)} that it returns has another shape in each pass")
+    places = torch.from_numpy(np.argsort([row for piece in pieces for row in piece.rows]))
+    whole = torch.cat(widened)
+    return whole.index_select(0, places.to(whole.device, non_blocking=not whole.is_mps))
 
 
 def _joined_constant(
@@ -162,5 +185,7 @@ def _agree(expected: Any, found: Any, tolerance: float) -> bool:
     first, second = (torch.as_tensor(value).detach().cpu() for value in (expected, found))
     if first.shape != second.shape or not first.is_floating_point() or not first.numel():
         return torch.equal(first, second)
+    if tolerance == math.inf:
+        return True
     scale = float(first.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(first, second.to(first), 0, tolerance * scale + ZERO, equal_nan=True)

@@ -54,12 +54,17 @@ def mixable(window: Sequence[Rows], apart: int | None) -> list[list[int]]:
     return list(groups.values())
 
 
-def plan(group: Sequence[Rows], pass_cost: float, most: int | None) -> list[Piece] | None:
-    """Return the cheapest pieces of at most `most` rows, or None to keep the group's batches."""
+def plan(
+    group: Sequence[Rows], pass_cost: float, most: int | None, tokens: int | None = None
+) -> list[Piece] | None:
+    """Return the cheapest pieces of at most `most` rows and `tokens` tokens, or else None."""
     count = len(group[0])
-    fits = most is None or count <= most
+    largest = min(count, most or count)
+    if tokens is not None:
+        largest = min(largest, max(1, tokens // max(group[0].widths)))
+    fits = largest == count
     if not any(rows.padded_axes() for rows in group):
-        pieces = [] if fits else even_pieces(count, most, group[0].widths)
+        pieces = [] if fits else even_pieces(count, largest, group[0].widths)
         starts = range(0, count * len(group), count or 1)
         return [
             Piece(range(start + piece.rows[0], start + piece.rows[-1] + 1), piece.widths)
@@ -71,7 +76,6 @@ def plan(group: Sequence[Rows], pass_cost: float, most: int | None) -> list[Piec
     # Labels lie on the inputs' axis, and so are not counted twice.
     costly = np.isin(np.arange(lengths.shape[1]), list(group[0].axes.values()))
     limits = np.unique([rows.widths for rows in group], axis=0)
-    largest = min(count, most or count)
     most = most if _rows_are_small(group[0]) else largest
     cost, bounds = _cheapest(lengths[order], costly, pass_cost, limits, largest, most)
     before = sum(pass_cost + count * np.dot(rows.widths, costly) for rows in group)

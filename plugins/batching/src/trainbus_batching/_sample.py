@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainbus_batching._fields import with_tensors
 from trainbus_batching._plan import mixable, trimmed
-from trainbus_batching._rows import Piece, Rows, cut
+from trainbus_batching._rows import Numbers, Piece, Rows, cut
 
 MOST_ROWS = 8
 
@@ -40,33 +40,42 @@ def sample_size(rows: int, most: int | None) -> int:
     return min(rows, MOST_ROWS, max(room // 2, min(room, 3), 2))
 
 
-def spread(rows: Rows, size: int) -> Rows:
+def _order(lengths: Numbers, axis: int | None) -> Numbers:
+    """Sort rows by their length on one axis, or on all."""
+    return np.argsort(lengths.sum(1) if axis is None else lengths[:, axis], kind="stable")
+
+
+def spread(rows: Rows, size: int, axis: int | None = None) -> Rows:
     """Return `size` of the rows, among them the shortest and the longest."""
-    order = np.argsort(rows.lengths.sum(1), kind="stable")
+    order = _order(rows.lengths, axis)
     return rows.subset(order[np.linspace(0, len(rows) - 1, size).round().astype(int)].tolist())
 
 
-def uneven_pieces(group: Sequence[Rows]) -> list[Piece]:
+def uneven_pieces(group: Sequence[Rows], axis: int | None = None) -> list[Piece]:
     """Return unequal passes, in which a wrong weight shows. The shortest row is alone."""
     lengths = np.concatenate([rows.lengths for rows in group])
-    order, size = np.argsort(lengths.sum(1), kind="stable").tolist(), len(group[0])
+    order, size = _order(lengths, axis).tolist(), len(group[0])
     bounds = [0, *(range(1, len(order), size) if size > 1 else ()), len(order)]
     return [trimmed(order[start:stop], lengths) for start, stop in itertools.pairwise(bounds)]
 
 
-def sample_of(group: Sequence[Rows], size: int) -> Sample:
-    """Take `size` rows from each of the two batches of `group` that have the most padding."""
-    by_padding = sorted(group, key=lambda rows: -(rows.widths - rows.lengths).max(initial=0))
-    small = [spread(rows, size) for rows in by_padding[:2]]
+def sample_of(group: Sequence[Rows], size: int, axis: int | None = None) -> Sample:
+    """Take `size` rows from each of the two batches of `group` that have the most padding.
+
+    With `axis`, the rows are chosen so that this axis is trimmed.
+    """
+    axes = slice(None) if axis is None else axis
+    by_padding = sorted(group, key=lambda r: -(r.widths - r.lengths)[:, axes].max(initial=0))
+    small = [spread(rows, size, axis) for rows in by_padding[:2]]
     small = [small[at] for at in mixable(small, None)[0]]
-    pieces = uneven_pieces(small)
+    pieces = uneven_pieces(small, axis)
     untrimmed = [
         batch
         for rows in small
         for batch in cut([rows], [Piece(p.rows, rows.widths) for p in uneven_pieces([rows])])
     ]
-    axes = trimmed_axes(small, pieces)
-    return Sample([rows.batch for rows in small], cut(small, pieces), untrimmed, axes)
+    originals = [rows.batch for rows in small]
+    return Sample(originals, cut(small, pieces), untrimmed, trimmed_axes(small, pieces))
 
 
 def trimmed_axes(group: Sequence[Rows], pieces: Sequence[Piece]) -> frozenset[int]:

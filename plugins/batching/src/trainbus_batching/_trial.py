@@ -1,4 +1,4 @@
-"""Running a step on a few batches, with dropout off and with no trace, to see what it gives."""
+"""Running a step on a few batches, with no randomness and with no trace, to see what it gives."""
 
 import contextlib
 import math
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus_batching._fields import count_rows, with_tensors
+from trainbus_batching._steady import Steady
 
 ZERO = 1e-6
 """A difference below this is rounding, however small the values are."""
@@ -59,7 +60,7 @@ def run_trial(
     with (
         trainer.remember(step, deep=True) as undo,
         trainer.updates.uncounted(),
-        _without_dropout(model),
+        Steady() if trainer.stage == "train" else contextlib.nullcontext(),  # type: ignore[no-untyped-call]
         _watching_dtypes(model) as dtypes,
         torch.compiler.set_stance("force_eager"),  # Or the other modes would be compiled too.
     ):
@@ -123,18 +124,6 @@ def _metric_states(model: nn.Module) -> dict[str, float]:
             parts = (p for s in states.values() for p in (s if isinstance(s, list) else [s]))
             totals[name] = sum(float(p.detach().abs().sum()) for p in parts if torch.is_tensor(p))
     return totals
-
-
-@contextlib.contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Set the modules' flags directly, since `eval()` may do more, such as merging weights."""
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            # cuDNN has no backward pass for a recurrent layer in eval mode.
-            name, off = ("dropout", 0.0) if isinstance(module, nn.RNNBase) else ("training", False)
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, off)
-        yield
 
 
 @contextlib.contextmanager

@@ -130,12 +130,13 @@ class Shard:
             if len(ahead) < _STEPS_AHEAD * ranks:
                 return
 
-    def weight(self, batch_idx: int) -> float:
-        """Return this batch's size relative to the ranks' mean. It is 1 until an uneven end."""
+    def weight(self, batch_idx: int, *, alone: bool = True) -> float:
+        """Return this batch's size over a full one's, or if `alone`, over the ranks' mean."""
         if self._plain is None or not hasattr(self._plain.sampler, "__len__"):
             return 1.0
         steps, sizes = self._last_step()
-        return sizes[self.rank] * self.num_replicas / sum(sizes) if batch_idx == steps else 1.0
+        full = sum(sizes) if alone else self._plain.batch_size * self.num_replicas
+        return sizes[self.rank] * self.num_replicas / full if batch_idx == steps else 1.0
 
     def _share(self, step: list[Any]) -> list[Any]:
         plain = self._plain

@@ -152,8 +152,8 @@ class DDP(Strategy):
     def per_rank_keys(self, trainer: tb.Trainer) -> Sequence[str]:
         return ("model", "optimizers") if _local_updates.possible(trainer) else ()
 
-    def _weight(self, batch_idx: int) -> float:
-        return 1.0 if self._local else super()._weight(batch_idx)
+    def _weight(self, batch_idx: int, *, alone: bool = True) -> float:
+        return 1.0 if self._local else super()._weight(batch_idx, alone=alone)
 
     def _may_start_without_waiting(self) -> bool:
         return not self._synced_norms

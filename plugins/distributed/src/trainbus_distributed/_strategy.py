@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import inspection, options
+from trainbus.engine import following
 from trainbus_distributed import (
     _data_shards,
     _launch,
@@ -70,6 +71,7 @@ class Strategy:
         self._model: nn.Module | None = None
         self._warned: bool = False
         self._train: tuple[object, Any] | None = None  # It pairs a loader with this rank's share.
+        self._follow: Callable[[], None] = following(None, None)
         self._shard: _data_shards.Shard | None = None
         self._streams: RankStreams = RankStreams()
         self._manual: bool = False
@@ -170,7 +172,8 @@ class Strategy:
             )
         elif shardable:
             share = _data_shards.sharded(trainer, loader, training=stage == "train")
-            self._train = (loader, share) if stage == "train" else self._train
+            if stage == "train":
+                self._train, self._follow = (loader, share), following(loader, share)
             return share
         return None
 
@@ -183,6 +186,17 @@ class Strategy:
                 raise _uneven_error(lengths)
         self._streams.separate(trainer)
         self._common_batches = 0
+
+    @tb.hookimpl(wrapper=True, trylast=True)  # The listeners go first, and other wrappers last.
+    def epoch_start(self) -> Wrapper:
+        results = yield
+        if self._train is not None:
+            self._follow()
+        return results
+
+    def evaluation_end(self, trainer: tb.Trainer, stage: str) -> None:
+        if stage == "predict" and not trainer.is_fork:  # Each rank has drawn for its own rows.
+            self._streams.synchronize(trainer)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
         self._streams.synchronize(trainer)
@@ -232,10 +246,12 @@ class Strategy:
 
     def _weighted(self, trainer: tb.Trainer, result: object, batch_idx: int) -> object:
         """Weigh the uneven parts of an epoch's last batch, unless the step gives its own weight."""
-        window, weight, usual = trainer.window, self._weight(batch_idx), 1.0
+        window = trainer.window
+        first = batch_idx if window is None else window.first_batch_idx
+        weight, usual = self._weight(batch_idx, alone=batch_idx == first), 1.0
         if window is not None and window.passes:
             shares = window.passes[window.evaluating].shares
-            weight = sum(s * self._weight(window.first_batch_idx + at) for at, s in shares.items())
+            weight = sum(s * self._weight(first + at, alone=not at) for at, s in shares.items())
             usual = sum(shares.values())
         if self._manual or weight == usual:
             return result
@@ -243,8 +259,8 @@ class Strategy:
             return {"loss": result, "loss_weight": weight}
         return {"loss_weight": weight, **result} if isinstance(result, Mapping) else result
 
-    def _weight(self, batch_idx: int) -> float:
-        return 1.0 if self._shard is None else self._shard.weight(batch_idx)
+    def _weight(self, batch_idx: int, *, alone: bool = True) -> float:
+        return 1.0 if self._shard is None else self._shard.weight(batch_idx, alone=alone)
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)

@@ -69,7 +69,7 @@ class AutoLR:
     @tb.hookimpl(wrapper=True)
     def restore(self, trainer: tb.Trainer) -> Generator[None, Any, Any]:
         fresh = not trainer.progress.step
-        self._given = _rates.base_rates(trainer.optimizers[0]) if fresh else []
+        self._given = _rates.base_rates(trainer) if fresh else []
         return (yield)
 
     def tune(self, trainer: tb.Trainer, model: nn.Module, loader: Iterable[Any]) -> None:
@@ -93,16 +93,13 @@ class AutoLR:
             return
         self.lr = self.sweep.suggestion(self.method)
         old = _rates.read(fields)
-        unit = _rates.reference(trainer.optimizers[0], old)
-        wanted = [
-            rate / unit * self.lr if unit else self.lr
-            for rate in _rates.base_rates(trainer.optimizers[0])
-        ]
+        unit = _rates.reference(trainer, old)
+        wanted = [rate / unit * self.lr if unit else self.lr for rate in _rates.base_rates(trainer)]
         rebuilds = bool(fields) and self._configured
         _rates.write(fields, self.lr)
         if rebuilds:
             trainer.configure_optimizers()
-        if not all(map(math.isclose, _rates.base_rates(trainer.optimizers[0]), wanted)):
+        if not all(map(math.isclose, _rates.base_rates(trainer), wanted)):
             if not unit:
                 raise tb.ConfigurationError(
                     "AutoLR cannot rescale a rate of 0. Start from another."
@@ -118,8 +115,7 @@ class AutoLR:
         """A schedule that a resume has laid out anew starts from the script's rate, not ours."""
         old = _rates.read(fields)
         _rates.write(fields, found)
-        optimizer = trainer.optimizers[0]
-        if trainer.schedulers and self._given == _rates.base_rates(optimizer):
-            unit = _rates.reference(optimizer, old)
+        if trainer.schedulers and self._given == _rates.base_rates(trainer):
+            unit = _rates.reference(trainer, old)
             if unit and not any(math.isclose(rate, found) for rate in self._given):
                 _rates.rescale(trainer, found / unit)

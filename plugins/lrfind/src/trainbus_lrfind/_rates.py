@@ -8,7 +8,8 @@ from trainbus.inspection import uncompiled
 
 _USUAL = ("lr", "learning_rate")
 _GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-_SCHEDULER_RATES = ("base_lrs", "max_lrs", "_last_lr")
+_SCHEDULER_RATES = ("base_lrs", "max_lrs", "min_lrs", "_last_lr")
+_FLOORS = ("eta_min", "default_min_lr")
 
 Field = tuple[Any, str]
 
@@ -48,8 +49,12 @@ def write(fields: Iterable[Field], rate: float) -> None:
             setattr(owner, key, rate)
 
 
-def base_rates(optimizer: Any) -> list[float]:
-    """Return each group's rate as the user gave it, before a scheduler changed it."""
+def base_rates(trainer: tb.Trainer) -> list[float]:
+    """Return each group's rate as the user gave it, or its peak in a cycle."""
+    optimizer = trainer.optimizers[0]
+    for scheduler in _schedulers(trainer):
+        if hasattr(scheduler, "max_lrs"):
+            return list(map(float, scheduler.max_lrs))
     keys = ("max_lr", "initial_lr", "lr")
     rates = [
         next((g[k] for k in keys if g.get(k) is not None), None) for g in optimizer.param_groups
@@ -61,9 +66,9 @@ def base_rates(optimizer: Any) -> list[float]:
     return [float(rate or 0) for rate in rates]
 
 
-def reference(optimizer: Any, model_rate: Any) -> float:
+def reference(trainer: tb.Trainer, model_rate: Any) -> float:
     """Return the rate that a suggestion stands for: the model's own, or else the largest."""
-    rates = base_rates(optimizer)
+    rates = base_rates(trainer)
     is_used = isinstance(model_rate, (int, float)) and model_rate in rates
     return float(model_rate) if is_used else max(rates)
 
@@ -81,9 +86,17 @@ def rescale(trainer: tb.Trainer, factor: float) -> None:
         for key in _GROUP_RATES:
             if key in group:
                 set_rate(group, key, float(group[key]) * factor)
-    schedulers = [schedule.scheduler for schedule in trainer.schedulers]
-    for scheduler in schedulers:
-        schedulers += getattr(scheduler, "_schedulers", ())  # SequentialLR holds others.
+    for scheduler in _schedulers(trainer):
+        for name in _FLOORS:
+            if getattr(scheduler, name, None):
+                setattr(scheduler, name, getattr(scheduler, name) * factor)
         for name in _SCHEDULER_RATES:
             if hasattr(scheduler, name):
                 setattr(scheduler, name, [rate * factor for rate in getattr(scheduler, name)])
+
+
+def _schedulers(trainer: tb.Trainer) -> list[Any]:
+    schedulers = [schedule.scheduler for schedule in trainer.schedulers]
+    for scheduler in schedulers:
+        schedulers += getattr(scheduler, "_schedulers", ())  # SequentialLR holds others.
+    return schedulers

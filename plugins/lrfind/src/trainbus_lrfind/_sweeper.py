@@ -36,8 +36,8 @@ class Sweeper:
                 "each by itself, with `lr_find(..., optimizers=...)`."
             )
         trainer.schedulers = []
-        unit = _rates.reference(trainer.optimizers[0], self._model_rate)
-        self._ratios = [r / unit if unit else 1.0 for r in _rates.base_rates(trainer.optimizers[0])]
+        unit = _rates.reference(trainer, self._model_rate)
+        self._ratios = [r / unit if unit else 1.0 for r in _rates.base_rates(trainer)]
 
     @tb.hookimpl(wrapper=True)
     def window_size(self) -> Generator[None, int, int]:

@@ -44,6 +44,7 @@ class Closure:
         self._trainer, self._hook, self._updates = trainer, hookspecs.of(trainer), trainer.updates
         self._optimizer_idx, self._on_skip = optimizer_idx, on_skip
         self._optimizers = [trainer.optimizers[index] for index in indices]
+        self._weighs = trainer.provider("batch_weight") is not None
         self.reset()
 
     def reset(self) -> None:
@@ -90,8 +91,8 @@ class Closure:
             if result is None:
                 self._on_skip()
         loss, weight, output = read_output(result)
-        if window.passes and loss is not None and "loss_weight" not in output:
-            weight = float(sum(window.passes[position].shares.values()))
+        if (window.passes or self._weighs) and loss is not None and "loss_weight" not in output:
+            weight = self._weight_by_rows(position)
         if not updates.replaying:
             self.output = output
         if position == 0:
@@ -101,6 +102,14 @@ class Closure:
             self._add(loss, weight, position)
         else:
             self._add_from_device(loss, weight, position)
+
+    def _weight_by_rows(self, position: int) -> float:
+        window = self.window
+        shares = window.passes[position].shares if window.passes else {position: 1.0}
+        if not self._weighs or len(window.batches) == 1:
+            return float(sum(shares.values()))
+        first, weigh = window.first_batch_idx, self._hook.batch_weight
+        return float(sum(share * weigh(first + at) for at, share in shares.items()))
 
     def _add_from_device(self, loss: Tensor | None, weight: float | Tensor, position: int) -> None:
         """Add a batch when its weight, or an earlier one, has not been read from the device."""
@@ -131,7 +140,9 @@ class Closure:
         if loss is not None and weight:
             self._updates.backward(loss, self._optimizer_idx, self._divisor / weight)
             # The next batch's step may return the same buffer, as a CUDA graph does.
-            self._losses.append((loss.data if position == count - 1 else loss.data.clone(), weight))
+            self._losses.append(
+                (loss.data if position == count - 1 else torch.clone(loss.data), weight)
+            )
 
     def _divide_by(self, divisor: float) -> None:
         """Make `divisor` what all of the window's losses are divided by, the earlier ones too."""

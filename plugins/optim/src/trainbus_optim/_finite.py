@@ -12,6 +12,7 @@ from trainbus.inspection import local_shard, parameters_of
 _STEPS = 50  # The losses are read after so many steps.
 CHECK_AT = 2 * _STEPS  # A step makes two entries at least, so with fewer no check is due.
 _MOST_KEPT = 10_000
+_CONTAINERS = (list, tuple, dict)
 
 Loss = tuple[Tensor, int, int, int]
 
@@ -63,6 +64,14 @@ class LossCheck:
             raise failure(f"{suspect}, and the weights are no longer finite")
         if self._traceable:
             self._suspect = None
+
+
+def has_no_rows(window: Any) -> bool:
+    """Return whether the running batch is empty. Its mean loss is NaN, and its gradient is 0."""
+    batch = window.batches[window.evaluating] if window and window.batches else None
+    while type(batch) in _CONTAINERS and batch:
+        batch = next(iter(batch.values())) if type(batch) is dict else batch[0]
+    return type(batch) is Tensor and not batch.numel()
 
 
 def _non_finite(losses: list[Tensor]) -> list[int]:

@@ -22,7 +22,8 @@ from trainbus.inspection import (
 )
 from trainbus_optim import _passes, hookspecs
 from trainbus_optim._closure import Closure
-from trainbus_optim._finite import CHECK_AT, LossCheck, failure
+from trainbus_optim._finite import CHECK_AT, LossCheck, failure, has_no_rows
+from trainbus_optim._first_update import FirstUpdate
 from trainbus_optim._groups import follow
 from trainbus_optim._idle import IdleWindows
 from trainbus_optim._lockstep import LockstepClosure
@@ -58,6 +59,7 @@ class Optimization:
     _stepper: Stepper = attrs.field(factory=Stepper, init=False, repr=False)
     _idle: IdleWindows = attrs.field(factory=IdleWindows, init=False, repr=False)
     _losses: LossCheck = attrs.field(factory=LossCheck, init=False, repr=False)
+    _first: FirstUpdate | None = attrs.field(default=None, init=False, repr=False)
     _weights: WeightCheck | None = attrs.field(default=None, init=False, repr=False)
 
     def fork(self) -> "Optimization":
@@ -68,6 +70,7 @@ class Optimization:
     def setup(self, trainer: tb.Trainer, model: Any, stage: str) -> None:
         if stage == "fit":
             _passes.check_passes(trainer)
+            _passes.check_window_length(trainer)
             if trainer.listeners("loss_terms"):
                 check_loss_terms(model)
 
@@ -79,6 +82,7 @@ class Optimization:
         self._engine_accumulates = bool(plugins_with(trainer, "accumulates_gradients"))
         self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
         self._warned, self._stepper = False, Stepper()
+        self._first = FirstUpdate() if self._automatic and not trainer.is_fork else None
         self._take_optimizers(trainer)
 
     def optimizers_replaced(self, trainer: tb.Trainer) -> None:
@@ -121,6 +125,8 @@ class Optimization:
             closure.window = window
             closure.reset()
         if window.position < len(window.batches) - 1:
+            if not window.position:
+                _refuse_own_division(trainer)
             if self._engine_accumulates:
                 trainer.updates.step(closure.indices, closure.run, partial=True)
             else:
@@ -174,11 +180,13 @@ class Optimization:
             follow(schedule.scheduler)
 
     def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
+        if self._first is not None:
+            self._first.note(trainer.model, loss)
         # A line search may well try a point where the loss is infinite.
-        if self.check_finite and not trainer.updates.replaying:
+        if self.check_finite and not (trainer.updates.replaying or has_no_rows(trainer.window)):
             at = trainer.progress
             # It is a copy, because a step may return the same buffer each time.
-            self._losses.kept.append((loss.data.clone(), at.step, at.epoch, at.batch_idx))
+            self._losses.kept.append((torch.clone(loss.data), at.step, at.epoch, at.batch_idx))
 
     def before_attempt(self) -> Callable[[], None]:
         return functools.partial(self._losses.kept.__delitem__, slice(len(self._losses.kept), None))
@@ -199,6 +207,9 @@ class Optimization:
         progress = trainer.progress
         if applied:
             self._idle.in_a_row = 0
+            if self._first is not None:
+                first, self._first = self._first, None
+                first.check(trainer)
         else:
             self._idle.add_one(trainer)
         if len(self._losses.kept) >= CHECK_AT and self._losses.is_due(trainer):
@@ -240,7 +251,7 @@ class Optimization:
 
     def teardown(self, trainer: tb.Trainer, error: BaseException | None) -> None:
         # The weights that the user is left with are the ones meant for use.
-        switched, self._switched, self._closures = self._switched, [], []
+        switched, self._switched, self._closures, self._first = self._switched, [], [], None
         for optimizer in switched:
             optimizer.eval()
         if isinstance(error, RuntimeError) and "through the graph a second time" in str(error):
@@ -305,6 +316,16 @@ def _uses_fp16(trainer: tb.Trainer) -> bool:
     parameters = parameters_of(trainer.optimizers)
     scaled = bool(plugins_with(trainer, "scales_loss"))
     return scaled or any(parameter.dtype is torch.float16 for parameter in parameters)
+
+
+def _refuse_own_division(trainer: tb.Trainer) -> None:
+    for optimizer in trainer.optimizers:
+        if hasattr(type(optimizer), "accumulated_iterations"):
+            raise tb.ConfigurationError(
+                f"{type(optimizer).__name__} clips and averages each batch's gradients for itself, "
+                "so a window of several batches or passes would get a wrong update. Give the "
+                "loader the large batch, and save memory with opacus's `BatchMemoryManager`."
+            )
 
 
 def _refuse_shared_replays(trainer: tb.Trainer) -> None:

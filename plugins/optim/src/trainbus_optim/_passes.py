@@ -39,6 +39,18 @@ def check_passes(trainer: tb.Trainer) -> None:
             )
 
 
+def check_window_length(trainer: tb.Trainer) -> None:
+    fixed = list(plugins_with(trainer, "needs_fixed_window"))
+    full, sized = trainer.provider("window_full"), trainer.provider("window_size")
+    if full and sized and (fixed or sized.plugin != "core"):
+        reason = f"{sized.plugin!r} decides how long a window is, too"
+        if fixed:
+            reason = f"{fixed[0]!r} needs windows of one fixed size"
+        raise tb.ConfigurationError(
+            f"{full.plugin!r} provides `window_full`, but {reason}. Remove one of the two."
+        )
+
+
 def train_in_passes(trainer: tb.Trainer, train: Train, forget: Callable[[], None]) -> list[Output]:
     """Return each batch's output. `forget` drops the graph that a failed try has left."""
     window, retries = trainer.window, trainer.provider("retry_window") is not None
@@ -135,7 +147,7 @@ def _cut(window: Window, passes: Any) -> Window:
 def _kept(output: Output) -> Output:
     """Copy the loss, since the next pass may return the same buffer."""
     loss = output.get("loss")
-    return {**output, "loss": loss.clone()} if isinstance(loss, Tensor) else output
+    return {**output, "loss": torch.clone(loss)} if isinstance(loss, Tensor) else output
 
 
 def _output_of(position: int, passes: Sequence[Pass], outputs: Sequence[Output]) -> Output:

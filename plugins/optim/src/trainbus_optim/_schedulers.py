@@ -1,6 +1,7 @@
 """Stepping the schedulers that came with the optimizers."""
 
 import inspect
+import math
 import warnings
 from typing import Any
 
@@ -16,6 +17,8 @@ class Stepper:
     def __init__(self, since: int | None = None) -> None:
         self._since = since  # The schedulers were put in at this step of a running fit.
         self.waiting: list[tb.Schedule] = []
+        self._total: float | None = None
+        self._warned = False
 
     def step(self, trainer: tb.Trainer, interval: str, optimizer_idx: int | None) -> None:
         for schedule in trainer.schedulers:
@@ -33,12 +36,28 @@ class Stepper:
             if interval == "step" and _watches(schedule):
                 self.waiting.append(schedule)  # It waits for this step's validation.
             elif interval == "step":
-                _step(trainer, schedule)
+                if not self._has_ended(trainer, schedule, count):
+                    _step(trainer, schedule)
             else:
                 with warnings.catch_warnings():
                     if trainer.progress.step:  # torch cannot know of the steps before a resume.
                         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
                     _step(trainer, schedule)
+
+    def _has_ended(self, trainer: tb.Trainer, schedule: tb.Schedule, count: int) -> bool:
+        """Return whether `total_steps` sized the schedule, and the data has outrun its `len`."""
+        if self._total is None or count > self._total:
+            self._total = trainer.total_steps or math.inf  # A hook may have raised a limit.
+        if count <= self._total or self._total not in _lengths(schedule):
+            return False
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The data gives more batches than its `len` says, so the run outlasts total_steps="
+                f"{self._total}, and the schedule stays at its last rate. Set `max_steps`.",
+                stacklevel=2,
+            )
+        return True
 
     def after_validation(self, trainer: tb.Trainer) -> None:
         """With no epoch's end in sight, a scheduler that watches a metric counts validations."""
@@ -53,16 +72,26 @@ class Stepper:
 
 
 def check_schedules(trainer: tb.Trainer) -> None:
-    """Warn of a schedule that was left at a default interval or mode which does not suit it."""
+    """Point out a schedule that was left at a default interval or mode which does not suit it."""
     for schedule in trainer.schedulers:
         mode, kind = getattr(schedule.scheduler, "mode", None), type(schedule.scheduler).__name__
         options.warn_if_backwards(schedule.monitor, mode, of=kind)
-        if schedule.interval == "epoch" and (steps := _length_in_steps(trainer, schedule)):
-            warnings.warn(
-                f"{kind} is laid out for {steps} steps, but steps only once an epoch. Add "
-                '"interval": "step" beside "lr_scheduler".',
-                stacklevel=2,
-            )
+        by_epoch = schedule.interval == "epoch" and not _watches(schedule)
+        if by_epoch and (steps := _length_in_steps(trainer, schedule)):
+            found = f"{kind} is laid out for {steps} steps, but steps only once an epoch."
+            if not schedule.stated:
+                raise tb.ConfigurationError(
+                    f'{found} Add "interval": "step" beside "lr_scheduler", or "interval": "epoch" '
+                    "if that is meant."
+                )
+            warnings.warn(f'{found} Did you mean "interval": "step"?', stacklevel=2)
+
+
+def _lengths(schedule: tb.Schedule) -> list[Any]:
+    """Return the numbers that may be the schedule's length, among them the sum of its parts'."""
+    numbers = {k: v for k, v in schedule.numbers().items() if type(v) is int}
+    lengths = [v for k, v in numbers.items() if "last_epoch" not in k and "_step_count" not in k]
+    return [*lengths, sum(v for k, v in numbers.items() if k.endswith(("T_max", "total_iters")))]
 
 
 def _length_in_steps(trainer: tb.Trainer, schedule: tb.Schedule) -> int | None:
@@ -77,10 +106,8 @@ def _length_in_steps(trainer: tb.Trainer, schedule: tb.Schedule) -> int | None:
     numbers = {k: v for k, v in schedule.numbers().items() if type(v) is int}
     # transformers' schedules and `OneCycleLR` say by a name that they count steps.
     named = [v for k, v in numbers.items() if k.endswith("_steps") and v > max(epochs, 2)]
-    lengths = [v for k, v in numbers.items() if "last_epoch" not in k and "_step_count" not in k]
-    parts = [v for k, v in numbers.items() if k.endswith(("T_max", "total_iters"))]
     runs = {total, batches and batches * epochs}
-    matching = [n for n in (*lengths, sum(parts)) if n in runs and n > epochs]
+    matching = [n for n in _lengths(schedule) if n in runs and n > epochs]
     return max([*matching, *named], default=None)
 
 

@@ -47,6 +47,11 @@ def retry_window(error: Exception) -> bool:
 
 
 @tb.hookspec(kind="action", tier="engine")
+def batch_weight(batch_idx: int) -> float:
+    """Return the weight of a batch whose step gives none. That of a full batch is 1."""
+
+
+@tb.hookspec(kind="action", tier="engine")
 def window_weight(total: float, last: float) -> float:
     """Return what to divide the window's weighted losses by; 0 skips the update.
 
@@ -96,6 +101,7 @@ if TYPE_CHECKING:
         loss_terms = Hooks.event(loss_terms)
         cut_window = staticmethod(cut_window)
         retry_window = staticmethod(retry_window)
+        batch_weight = staticmethod(batch_weight)
         window_weight = staticmethod(window_weight)
         window_loss = staticmethod(window_loss)
         window_passes = staticmethod(window_passes)

@@ -41,7 +41,8 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
         dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
         if dense and not (value.is_meta or is_sharded(value)):
             yield tuple(value.shape)
-            yield value.detach().flatten()[:: _stride(value.numel(), _MOST_VALUES)].clone()
+            plain = value.detach().as_subclass(torch.Tensor)  # A subclass's methods may need more.
+            yield plain.flatten()[:: _stride(value.numel(), _MOST_VALUES)].clone()
     elif not depth:
         return
     elif type(value).__module__ == "numpy" and hasattr(value, "flat"):

@@ -1,7 +1,6 @@
 """Describing the place in the training data, for a saved state."""
 
 import copy
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -104,7 +103,7 @@ def _look_ahead(
     """Fetch one batch early. Its draws and its error count only once the loop asks for it."""
     before, batches, error = streams.capture(), [], None
     try:
-        batches = list(itertools.islice(iterator, 1))
+        batches = list(map(next, [iterator]))
     except Exception as raised:
         error = raised
     after = streams.capture()
