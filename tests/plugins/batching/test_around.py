@@ -11,8 +11,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import trainbus as tb
+from trainbus.testing import check_resume
 from trainbus_accumulate import Accumulate
 from trainbus_batching import MicroBatch, Regroup
+from trainbus_distributed import DDP
+from trainbus_lrfind import AutoLR
+from trainbus_precision import Precision
+from trainbus_speed import Compile
 
 
 class Encoder(nn.Module):
@@ -225,3 +230,49 @@ def test_auto_turns_on_activation_checkpointing_when_one_row_does_not_fit():
     trainer = fit(model, data, step, [MicroBatch()])
     assert trainer.plugins["micro-batch"].state_dict() == {"found": 1, "recomputes": True}
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def test_two_ranks_give_the_plain_loops_weights(pair):
+    model, data = Encoder(words=40_000).double(), [(side(LENGTHS), side(LENGTHS)) for _ in range(4)]
+
+    def run(rank):
+        own = copy.deepcopy(model)
+        fit(own, data[rank::2], BY_KEYWORDS, [DDP(), *CUTS["both"](own, 3)])
+        return own.state_dict()
+
+    results = pair(run)
+    assert_plain_update(model, data, BY_KEYWORDS, [], window=2)
+    torch.testing.assert_close(list(results), [model.state_dict()] * 2)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: Precision("bf16"),
+        lambda: AutoLR(steps=20),
+        pytest.param(lambda: Compile(backend="eager"), marks=pytest.mark.slow),
+    ],
+    ids=["precision", "finder", "compile"],
+)
+@pytest.mark.filterwarnings("ignore:The loss was still falling")
+def test_other_plugins_give_what_they_give_uncut(other):
+    def train(*plugins):
+        torch.manual_seed(0)
+        fit(model := Encoder(), [(side(LENGTHS),) * 2] * 2, BY_KEYWORDS, [other(), *plugins])
+        return model.state_dict()
+
+    found = train(Regroup(around="", pass_cost=0, max_tokens=24))
+    torch.testing.assert_close(found, train(), rtol=0, atol=2e-2)
+
+
+def test_a_resume_with_dropout_is_exact():
+    def build():
+        torch.manual_seed(0)
+        model, data = Encoder(dropout=0.3), [(side(LENGTHS), side(LENGTHS)) for _ in range(3)]
+        model.forward = model.forward  # The plugin must leave such an attribute in place.
+        trainer = tb.Trainer([Regroup(around=model, pass_cost=0, max_tokens=24)], max_epochs=2)
+        trainer.provide("training_step")(BY_KEYWORDS)
+        trainer.provide("configure_optimizers")(lambda: torch.optim.Adam(model.parameters()))
+        return trainer, model, data
+
+    check_resume(build, at_steps=[2, 3])
