@@ -17,6 +17,7 @@ import trainbus as tb
 PAGE = ROOT / "docs/reference.md"
 HELPERS = (
     "testing", "inspection", "options", "nested", "settings", "storage", "files", "locks",
+    "loaders",
     "weights", "engine",
 )  # fmt: skip
 TOP = """\

@@ -9,10 +9,8 @@ from trainbus._state.rng import RandomStreams, is_generator
 from trainbus._state.run_state import RunState
 from trainbus._state.set_epoch import set_epoch
 from trainbus._state.window import Window
-from trainbus_helpers.loaders import following
 
 __all__ = [
     "Cursor", "Hooks", "OptimizerProgress", "RandomStreams", "RankGroup", "RunState",
-    "StepTracker", "Tracker", "Window", "following", "holds_workers", "is_generator", "length",
-    "set_epoch",
+    "StepTracker", "Tracker", "Window", "holds_workers", "is_generator", "length", "set_epoch",
 ]  # fmt: skip

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainbus import nested
 from trainbus._bus.bus import Bus
-from trainbus._state.loaders import Loaders, empty
+from trainbus._state.loaders import Loaders, empty, kept
 from trainbus._state.run_state import RunState
 from trainbus._state.transfer import move
 from trainbus._undo.buffers import Holders, StepWrites
-from trainbus_helpers.loaders import may_refill, own_leaf
 
 STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -98,8 +96,7 @@ def _run_loader(
     for batch_idx, fetched in enumerate(bus.hook.evaluation_batches(opened_late())):
         result = _run_batch(state, bus, stage, fetched, batch_idx, which, by_hook)
         if stage == "predict":
-            result = move(result, torch.device("cpu"))  # The outputs would fill the device.
-            outputs.append(nested.mapped(own_leaf, result) if may_refill(loader) else result)
+            outputs.append(kept(move(result, torch.device("cpu")), loader))  # Not on the device.
     by_hook(bus.hook.eval_loader_end, *which)
     _check_any_ran(bus, stage, loader, which[1], ran=batch_idx >= 0)
     return bus.hook.gather_predictions(outputs, loader) if stage == "predict" else outputs

@@ -4,11 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from trainbus import nested
-from trainbus._state.loaders import length
+from trainbus._state.loaders import kept, length
 from trainbus._state.progress import Progress
 from trainbus._state.set_epoch import set_epoch
-from trainbus_helpers.loaders import may_refill, own_leaf
 
 
 class Cursor:
@@ -50,9 +48,9 @@ class Cursor:
             try:
                 # `islice` would call `iter` again, which makes some iterators start over.
                 fetched: Any = map(next, itertools.repeat(self.iterator, size - len(pending)))
-                if size > 1 and may_refill(self.loader):
-                    pending[-1:] = [nested.mapped(own_leaf, batch) for batch in pending[-1:]]
-                    fetched = (nested.mapped(own_leaf, batch) for batch in fetched)
+                if size > 1:
+                    pending[-1:] = [kept(batch, self.loader) for batch in pending[-1:]]
+                    fetched = map(kept, fetched, itertools.repeat(self.loader))
                 pending.extend(fetched)
             except BaseException:
                 # An iterator that has raised may skip a batch or end early: open a new one.

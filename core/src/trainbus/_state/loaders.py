@@ -4,8 +4,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
 
+from trainbus import nested
 from trainbus._errors import ConfigurationError
 
 Loaders = Mapping[str | None, Iterable[Any]]
@@ -25,6 +27,21 @@ def holds_workers(loader: object) -> bool:
     """Whether the loader itself keeps its last iterator, and so that iterator's workers."""
     keeps = getattr(loader, "persistent_workers", False) or hasattr(loader, "state_dict")
     return bool(keeps and getattr(loader, "num_workers", 0))
+
+
+def kept(value: Any, loader: Any) -> Any:
+    """Return a batch, or an output made from it, that the loader's next batch cannot write over."""
+    if isinstance(loader, DataLoader):
+        stacks = loader.collate_fn is default_collate and loader.batch_sampler is not None
+        if stacks or loader.num_workers or hasattr(loader.dataset, "makes_new_batches"):
+            return value
+    return value if isinstance(loader, (list, tuple)) else nested.mapped(_copy_of, value)
+
+
+def _copy_of(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf if leaf.requires_grad else leaf.clone()  # One that trains must stay the same.
+    return leaf.copy() if type(leaf).__module__ == "numpy" and hasattr(leaf, "flat") else leaf
 
 
 def check_loader(loader: Any, what: str) -> None:
@@ -62,12 +79,8 @@ def list_of_loaders(stage: str) -> ConfigurationError:
 
 def check_separate(train: object, val: Loaders) -> None:
     """Refuse to validate on the training loader if it can hold only one position."""
-    single = (
-        isinstance(train, Iterator)
-        or getattr(train, "persistent_workers", False)
-        or hasattr(train, "state_dict")
-    )
-    if single and any(loader is train for loader in val.values()):
+    keeps = getattr(train, "persistent_workers", False) or hasattr(train, "state_dict")
+    if (keeps or isinstance(train, Iterator)) and any(loader is train for loader in val.values()):
         raise ConfigurationError(
             f"One {type(train).__name__} is both the training and the validation data, but it "
             "keeps a single position, which validation would move. Build a second one."

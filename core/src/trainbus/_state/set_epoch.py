@@ -16,33 +16,22 @@ def set_epoch(loader: object, epoch: int) -> None:
     ours = [p for p in parts if callable(getattr(p, "set_epoch", None)) and _is_untouched(p)]
     for part in ours:
         part.set_epoch(epoch)
-    for part in ours:
-        _remember(part)
-
-
-def _is_untouched(part: object) -> bool:
-    now = _epoch_attributes(part)
-    if id(part) in _LAST_SET:
-        return now == _LAST_SET[id(part)]
-    return all(now.get(name, 0) <= 0 for name in ("epoch", "_epoch"))
-
-
-def _remember(part: object) -> None:
-    if hasattr(part, "__weakref__"):
+    for part in (part for part in ours if hasattr(part, "__weakref__")):
         if id(part) not in _LAST_SET:
             weakref.finalize(part, _LAST_SET.pop, id(part), None)
         _LAST_SET[id(part)] = _epoch_attributes(part)
 
 
+def _is_untouched(part: object) -> bool:
+    now, last = _epoch_attributes(part), _LAST_SET.get(id(part))
+    return now == last if last is not None else max(now.get("epoch", 0), now.get("_epoch", 0)) <= 0
+
+
 def _epoch_attributes(part: object) -> dict[str, int]:
     """Return the numbers that a part keeps under names such as `epoch`. `datasets` has a tensor."""
-    values = getattr(part, "__dict__", {}).items()
-    return {
-        name: int(value)
-        for name, value in values
-        if name.lstrip("_") in ("epoch", "current_epoch")
-        and (isinstance(value, int) or (isinstance(value, torch.Tensor) and value.numel() == 1))
-    }
+    names, held = ("epoch", "_epoch", "current_epoch"), getattr(part, "__dict__", {})
+    found = {name: held[name] for name in names if isinstance(held.get(name), (int, torch.Tensor))}
+    return {name: int(v) for name, v in found.items() if isinstance(v, int) or v.numel() == 1}
 
 
 def _parts(owner: Any, depth: int) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import trainbus as tb
 from trainbus import options
-from trainbus.engine import following
+from trainbus.loaders import following
 
 _REPLACED = ("dataset", "collate_fn", "pin_memory")
 

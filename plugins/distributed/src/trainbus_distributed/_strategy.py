@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import inspection, options
-from trainbus.engine import following
+from trainbus.loaders import following
 from trainbus_distributed import (
     _data_shards,
     _launch,

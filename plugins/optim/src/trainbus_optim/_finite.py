@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import BatchSampler, default_collate
 
 import trainbus as tb
 from trainbus.inspection import local_shard, parameters_of
@@ -68,7 +69,18 @@ class LossCheck:
 
 def has_no_rows(window: Any) -> bool:
     """Return whether the running batch is empty. Its mean loss is NaN, and its gradient is 0."""
-    batch = window.batches[window.evaluating] if window and window.batches else None
+    return bool(window and window.batches) and _is_empty(window.batches[window.evaluating])
+
+
+def may_give_no_rows(loader: Any) -> bool:
+    """Return whether each batch has to be looked at."""
+    if type(loader) in (list, tuple):
+        return any(map(_is_empty, loader))
+    by_size = type(getattr(loader, "batch_sampler", None)) is BatchSampler
+    return not (by_size and getattr(loader, "collate_fn", None) is default_collate)
+
+
+def _is_empty(batch: Any) -> bool:
     while type(batch) in _CONTAINERS and batch:
         batch = next(iter(batch.values())) if type(batch) is dict else batch[0]
     return type(batch) is Tensor and not batch.numel()
