@@ -29,6 +29,8 @@ class LossCheck:
         self._traceable = traceable
         self.kept: list[Loss | bool] = []
         """Each loss with its step, epoch and batch; after an update's, whether it was applied."""
+        self.empty: set[tuple[int, int]] = set()
+        """The epoch and index of batches with no rows. Their mean loss is NaN, its gradient 0."""
         self._suspect: str | None = None
 
     def is_due(self, trainer: tb.Trainer) -> bool:
@@ -46,6 +48,8 @@ class LossCheck:
         losses: list[Any] = [kept[at] for at in places]
         for index in _non_finite([item[0] for item in losses]):
             loss, step, epoch, batch_idx = losses[index]
+            if (epoch, batch_idx) in self.empty:
+                continue
             found = (
                 f"The loss was {loss.sum().item()} at step {step} (epoch {epoch}, batch "
                 f"{batch_idx})"
@@ -56,6 +60,8 @@ class LossCheck:
             if applied and self._traceable:
                 raise failure(f"{found}, and that update was applied")
             self._suspect = self._suspect or found
+        if trainer.window is None:
+            self.empty.clear()
         # One that is spared here may yet be stepped on, if gradients are gathered by hand.
         if self._suspect and not all(
             local_shard(parameter).isfinite().all()
@@ -67,20 +73,15 @@ class LossCheck:
             self._suspect = None
 
 
-def has_no_rows(window: Any) -> bool:
-    """Return whether the running batch is empty. Its mean loss is NaN, and its gradient is 0."""
-    return bool(window and window.batches) and _is_empty(window.batches[window.evaluating])
-
-
 def may_give_no_rows(loader: Any) -> bool:
     """Return whether each batch has to be looked at."""
     if type(loader) in (list, tuple):
-        return any(map(_is_empty, loader))
+        return any(map(has_no_rows, loader))
     by_size = type(getattr(loader, "batch_sampler", None)) is BatchSampler
     return not (by_size and getattr(loader, "collate_fn", None) is default_collate)
 
 
-def _is_empty(batch: Any) -> bool:
+def has_no_rows(batch: Any) -> bool:
     while type(batch) in _CONTAINERS and batch:
         batch = next(iter(batch.values())) if type(batch) is dict else batch[0]
     return type(batch) is Tensor and not batch.numel()

@@ -115,6 +115,8 @@ class Optimization:
 
     @tb.provides(default=True)
     def train_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> object:
+        if self._may_be_empty and has_no_rows(batch):
+            self._losses.empty.add((trainer.progress.epoch, batch_idx))
         if not self._automatic:
             result = trainer.hook.training_step(batch, batch_idx, None)
             loss = result.get("loss") if isinstance(result, Mapping) else result
@@ -186,8 +188,6 @@ class Optimization:
             self._first.note(trainer.model, loss)
         # A line search may well try a point where the loss is infinite.
         if self.check_finite and not trainer.updates.replaying:
-            if self._may_be_empty and has_no_rows(trainer.window):
-                return
             at = trainer.progress
             # It is a copy, because a step may return the same buffer each time.
             kept = loss.data.clone() if type(loss) is Tensor else torch.clone(loss.data)
