@@ -203,6 +203,7 @@ def test_a_resume_refuses_shards_that_hold_an_object(pair, tmp_path):
     assert all("loading it could run code" in text for text in pair(resume))
 
 
+@pytest.mark.deepspeed
 def test_what_would_differ_silently_is_said(pair):
     def train(rank):
         model = model32()

@@ -106,7 +106,7 @@ class Closure:
     def _weight_by_rows(self, position: int) -> float:
         window = self.window
         shares = window.passes[position].shares if window.passes else {position: 1.0}
-        if not self._weighs or len(window.batches) == 1:
+        if not self._weighs or len(window.batches) * self._trainer.world_size == 1:
             return float(sum(shares.values()))
         first, weigh = window.first_batch_idx, self._hook.batch_weight
         return float(sum(share * weigh(first + at) for at, share in shares.items()))
