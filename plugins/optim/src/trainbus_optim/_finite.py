@@ -1,11 +1,11 @@
 """Failing a run whose loss is not finite, without waiting for the device on each step."""
 
-import cmath
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import BatchSampler, default_collate
 
 import trainbus as tb
 from trainbus.inspection import local_shard, parameters_of
@@ -13,7 +13,6 @@ from trainbus.inspection import local_shard, parameters_of
 _STEPS = 50  # The losses are read after so many steps.
 CHECK_AT = 2 * _STEPS  # A step makes two entries at least, so with fewer no check is due.
 _MOST_KEPT = 10_000
-_FINITE = torch.zeros((), device="cpu")
 _CONTAINERS = (list, tuple, dict)
 
 Loss = tuple[Tensor, int, int, int]
@@ -30,6 +29,8 @@ class LossCheck:
         self._traceable = traceable
         self.kept: list[Loss | bool] = []
         """Each loss with its step, epoch and batch; after an update's, whether it was applied."""
+        self.empty: set[tuple[int, int]] = set()
+        """The epoch and index of batches with no rows. Their mean loss is NaN, its gradient 0."""
         self._suspect: str | None = None
 
     def is_due(self, trainer: tb.Trainer) -> bool:
@@ -43,12 +44,12 @@ class LossCheck:
             while kept and not isinstance(kept[-1], bool):
                 kept.pop()
         del self.kept[: len(kept)]
-        places = [
-            at for at, item in enumerate(kept) if type(item) is tuple and item[0] is not _FINITE
-        ]
+        places = [at for at, item in enumerate(kept) if type(item) is tuple]
         losses: list[Any] = [kept[at] for at in places]
         for index in _non_finite([item[0] for item in losses]):
             loss, step, epoch, batch_idx = losses[index]
+            if (epoch, batch_idx) in self.empty:
+                continue
             found = (
                 f"The loss was {loss.sum().item()} at step {step} (epoch {epoch}, batch "
                 f"{batch_idx})"
@@ -59,6 +60,8 @@ class LossCheck:
             if applied and self._traceable:
                 raise failure(f"{found}, and that update was applied")
             self._suspect = self._suspect or found
+        if trainer.window is None:
+            self.empty.clear()
         # One that is spared here may yet be stepped on, if gradients are gathered by hand.
         if self._suspect and not all(
             local_shard(parameter).isfinite().all()
@@ -70,17 +73,15 @@ class LossCheck:
             self._suspect = None
 
 
-def to_check(loss: Tensor, trainer: tb.Trainer) -> Tensor:
-    """Return what to keep of a loss. On the host, reading it is quicker than copying it."""
-    if type(loss) is Tensor and loss.is_cpu and not loss.ndim and cmath.isfinite(loss.item()):
-        return _FINITE
-    window = trainer.window
-    if window and window.batches and _has_no_rows(window.batches[window.evaluating]):
-        return _FINITE  # Its mean is NaN, and its gradient is 0.
-    return torch.clone(loss.data)  # A step may return the same buffer each time.
+def may_give_no_rows(loader: Any) -> bool:
+    """Return whether each batch has to be looked at."""
+    if type(loader) in (list, tuple):
+        return any(map(has_no_rows, loader))
+    by_size = type(getattr(loader, "batch_sampler", None)) is BatchSampler
+    return not (by_size and getattr(loader, "collate_fn", None) is default_collate)
 
 
-def _has_no_rows(batch: Any) -> bool:
+def has_no_rows(batch: Any) -> bool:
     while type(batch) in _CONTAINERS and batch:
         batch = next(iter(batch.values())) if type(batch) is dict else batch[0]
     return type(batch) is Tensor and not batch.numel()

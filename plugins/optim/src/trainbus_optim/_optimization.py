@@ -22,7 +22,7 @@ from trainbus.inspection import (
 )
 from trainbus_optim import _passes, hookspecs
 from trainbus_optim._closure import Closure
-from trainbus_optim._finite import CHECK_AT, LossCheck, failure, to_check
+from trainbus_optim._finite import CHECK_AT, LossCheck, failure, has_no_rows, may_give_no_rows
 from trainbus_optim._first_update import FirstUpdate
 from trainbus_optim._groups import follow
 from trainbus_optim._idle import IdleWindows
@@ -53,6 +53,7 @@ class Optimization:
     _automatic: bool = attrs.field(default=True, init=False, repr=False)
     _separate: bool = attrs.field(default=False, init=False, repr=False)
     _engine_accumulates: bool = attrs.field(default=False, init=False, repr=False)
+    _may_be_empty: bool = attrs.field(default=True, init=False, repr=False)
     _warned: bool = attrs.field(default=False, init=False, repr=False)
     _closures: list[Closure] = attrs.field(factory=list, init=False, repr=False)
     _switched: list[Any] = attrs.field(factory=list, init=False, repr=False)
@@ -82,6 +83,7 @@ class Optimization:
         self._engine_accumulates = bool(plugins_with(trainer, "accumulates_gradients"))
         self._losses = LossCheck(traceable=not user_controls_gradients(trainer))
         self._warned, self._stepper = False, Stepper()
+        self._may_be_empty = may_give_no_rows(trainer.loaders["train"][None])
         self._first = FirstUpdate() if self._automatic and not trainer.is_fork else None
         self._take_optimizers(trainer)
 
@@ -113,6 +115,8 @@ class Optimization:
 
     @tb.provides(default=True)
     def train_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> object:
+        if self._may_be_empty and has_no_rows(batch):
+            self._losses.empty.add((trainer.progress.epoch, batch_idx))
         if not self._automatic:
             result = trainer.hook.training_step(batch, batch_idx, None)
             loss = result.get("loss") if isinstance(result, Mapping) else result
@@ -185,7 +189,9 @@ class Optimization:
         # A line search may well try a point where the loss is infinite.
         if self.check_finite and not trainer.updates.replaying:
             at = trainer.progress
-            self._losses.kept.append((to_check(loss, trainer), at.step, at.epoch, at.batch_idx))
+            # It is a copy, because a step may return the same buffer each time.
+            kept = loss.data.clone() if type(loss) is Tensor else torch.clone(loss.data)
+            self._losses.kept.append((kept, at.step, at.epoch, at.batch_idx))
 
     def before_attempt(self) -> Callable[[], None]:
         return functools.partial(self._losses.kept.__delitem__, slice(len(self._losses.kept), None))
