@@ -14,9 +14,11 @@ from torch.utils.data import DataLoader
 import trainbus as tb
 from plugins.checkpoint.job import Augmented, Model
 from support import Scalar, batches
+from trainbus.inspection import local_shard
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint, TimeLimit
 from trainbus_distributed import DDP, FSDP
+from trainbus_optim import WeightAverage
 from trainbus_report import CSVLog, JSONLog, TensorBoard
 from trainbus_report._reading import read_curves
 
@@ -74,7 +76,7 @@ def fit(folder, prepare=None, plugins=(), train_at=None, val_at=None, **limits):
         prepare(trainer)
     val = DataLoader(Failing(val_at), 4, shuffle=True, generator=torch.Generator().manual_seed(3))
     metrics = trainer.fit(model, DataLoader(Failing(train_at), 4, shuffle=True), val)
-    return [p.tolist() for p in model.parameters()], model.seen, metrics
+    return [local_shard(p).tolist() for p in model.parameters()], model.seen, metrics
 
 
 def saved(folder):
@@ -188,6 +190,53 @@ def test_what_befalls_one_rank_saves_all(how, pair, tmp_path):
     for error, files, same in pair(job):
         assert ("138" if how == "signal" else "ZeroDivisionError") in error
         assert (files, same) == (1, True)
+
+
+@pytest.mark.parametrize("strategy", [DDP, FSDP])
+@pytest.mark.parametrize(("rank", "sample"), [(1, 9), (0, 15), (1, 16), (1, 20)])
+def test_one_ranks_corrupt_sample_saves_all_and_all_name_it(strategy, rank, sample, pair, tmp_path):
+    def job(own):
+        def run(folder, at=None):
+            return fit(folder, plugins=[strategy(timeout=60)], train_at=at if own == rank else None)
+
+        errors = []
+        for folder in (None, tmp_path):
+            with pytest.raises((ZeroDivisionError, RuntimeError)) as caught:
+                run(folder, sample)
+            errors.append(repr(caught.value))
+        return errors, saved(tmp_path), run(tmp_path) == run(None)
+
+    for errors, steps, same in pair(job):
+        assert all("ZeroDivisionError" in error for error in errors)
+        assert (len(steps), same) == (1, True)
+
+
+@pytest.mark.parametrize("where", ["eval_batch_start", "second unit", "eval_batch_end"])
+def test_a_validation_that_fails_on_one_sharded_rank_saves_all(where, pair, tmp_path):
+    def job(rank):
+        def run(folder, fails=False):
+            def prepare(trainer):
+                fault = fault_at(2 * (fails and rank), lambda: 1 / 0)
+                if where != "second unit":
+                    trainer.on(where)(fault)
+                    return
+
+                @trainer.on("fit_start")
+                def plant(model):
+                    layer = [m for m in model.modules() if isinstance(m, torch.nn.Linear)][0]
+                    layer.register_forward_hook(lambda *_: None if layer.training else fault())
+
+            return fit(
+                folder, prepare, [FSDP(timeout=60, wrap=torch.nn.Linear), WeightAverage(0.5)]
+            )
+
+        with pytest.raises((ZeroDivisionError, RuntimeError)) as caught:
+            run(tmp_path, fails=True)
+        return repr(caught.value), saved(tmp_path), run(tmp_path) == run(None)
+
+    for error, steps, same in pair(job):
+        assert "ZeroDivisionError" in error
+        assert (len(steps), same) == (1, True)
 
 
 def test_sharded_ranks_leave_a_validation_together(pair, tmp_path):

@@ -53,6 +53,7 @@ def test_between_reports_no_step_reads_a_tensors_value(plugins):
 
 
 @pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.usefixtures("_still_clock")
 def test_on_cuda_no_step_waits_for_the_device_and_batches_arrive_whole():
     trainer, model = tb.Trainer(max_epochs=1, device="cuda"), Logging()

@@ -61,8 +61,8 @@ def expected_ranks() -> tuple[int, int] | None:
 
 
 @hookspec(kind="action", tier="engine")
-def rank_group() -> Any:
-    """Return the `engine.RankGroup` behind `trainer.barrier` and the other collectives."""
+def rank_group(source: str | None = None) -> Any:
+    """Return the `engine.RankGroup` for one of the trainer's collectives, in the hook `source`."""
 
 
 @hookspec

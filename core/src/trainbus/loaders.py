@@ -1,5 +1,7 @@
-"""For a plugin whose `prepare_loader` returns a copy of the user's loader."""
+"""For a plugin that copies the user's loader, or has to know what it holds."""
 
-from trainbus_helpers.loaders import following
+from trainbus_helpers.digests import digest, excerpt
+from trainbus_helpers.loaders import following, fullness
+from trainbus_helpers.rows import columns
 
-__all__ = ["following"]
+__all__ = ["columns", "digest", "excerpt", "following", "fullness"]

@@ -2,6 +2,7 @@
 
 from trainbus.inspection import plain_name
 from trainbus_helpers.finite import FiniteCheck
+from trainbus_helpers.graphs import graph_nodes
 from trainbus_helpers.weights import (
     check_fit,
     checksums,
@@ -12,6 +13,6 @@ from trainbus_helpers.weights import (
 )
 
 __all__ = [
-    "FiniteCheck", "check_fit", "checksums", "load", "parameter_names", "plain_name",
-    "saved_order", "state_of",
+    "FiniteCheck", "check_fit", "checksums", "graph_nodes", "load", "parameter_names",
+    "plain_name", "saved_order", "state_of",
 ]  # fmt: skip

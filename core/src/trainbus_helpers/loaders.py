@@ -1,6 +1,12 @@
-"""Keeping a copy of a loader in step with it."""
+"""Keeping a copy of a loader in step with it, and telling how full a loader's batch is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+
+from trainbus import nested
 
 
 def following(original: object, clone: object) -> Callable[[], None]:
@@ -13,3 +19,18 @@ def following(original: object, clone: object) -> Callable[[], None]:
                 seen[name] = vars(clone)[name] = value
 
     return follow
+
+
+def fullness(loader: object, batch: Any, batch_idx: int) -> float:
+    """Return a batch's rows over a full one's. Only a loader that makes the batches tells that."""
+    batches: Any = loader.batch_sampler if isinstance(loader, DataLoader) else None
+    if type(batches) is not BatchSampler or batches.drop_last:
+        return 1.0
+    assert isinstance(loader, DataLoader)
+    if not isinstance(loader.dataset, IterableDataset) and isinstance(batches.sampler, Sized):
+        left = len(batches.sampler) - batch_idx * batches.batch_size
+        return left / batches.batch_size if 0 < left < batches.batch_size else 1.0
+    while loader.collate_fn is default_collate and (parts := nested.parts(batch)):
+        batch = next(iter(parts.values()))
+    stacked = loader.collate_fn is default_collate and isinstance(batch, Tensor) and batch.ndim
+    return min(1.0, len(batch) / batches.batch_size) if stacked else 1.0

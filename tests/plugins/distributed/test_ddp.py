@@ -32,6 +32,11 @@ def trainer_of(*plugins, ddp=None, **limits):
     return tb.Trainer([*plugins, DDP(**(ddp or {}))], **{"max_epochs": 1, **limits})
 
 
+def unshared(*plugins, ddp=None, **limits):
+    """Return a trainer in which each rank runs all of its list, though the lists are alike."""
+    return trainer_of(*plugins, ddp={"shard": False, **(ddp or {})}, **limits)
+
+
 def doubles(rows):
     return TensorDataset(*(part.double() for part in dataset(rows).tensors))
 
@@ -140,7 +145,7 @@ def test_a_distributed_sampler_is_kept_and_told_the_epoch(pair):
 
 def test_ranks_draw_different_random_numbers(ranks):
     def train(rank):
-        trainer, drawn = trainer_of(), []
+        trainer, drawn = unshared(), []
         tb.seed_everything(1)
         trainer.on("batch_start")(lambda: drawn.append(torch.rand(()).item()))
         trainer.fit(Scalar(), [[1.0]])
@@ -191,7 +196,7 @@ def test_a_window_has_one_reduction_during_backward_and_two_messages(pair, wrap)
             calls.append(f"reduce in {trainer.current_hook}")
             return allreduce_hook(state, bucket)
 
-        trainer = trainer_of(Accumulate(4), ClipGradients(norm=1.0), ddp={"comm_hook": counting})
+        trainer = unshared(Accumulate(4), ClipGradients(norm=1.0), ddp={"comm_hook": counting})
         trainer.on("step_end")(lambda: calls.append("end"))
         with contextlib.ExitStack() as stack:
             for name in ("all_gather", "all_to_all_single", "broadcast", "barrier"):
@@ -361,7 +366,7 @@ def test_no_data_on_any_rank_is_an_error(pair):
 def test_a_skip_on_one_rank_is_a_skip_on_all(ranks, hook):
     def train(rank):
         plugin = Precision("fp16", init_scale=2, growth_interval=1)
-        trainer, model = trainer_of(plugin), Scalar()
+        trainer, model = unshared(plugin), Scalar()
 
         @trainer.on(hook)
         def skip(batch_idx):
@@ -389,7 +394,7 @@ def test_an_overflow_on_one_rank_is_a_skip_on_all(pair, guard):
 @pytest.mark.parametrize("every_steps", [1, 100])
 def test_all_ranks_stop_at_the_same_window(ranks, asking, steps, every_steps, tmp_path):
     def train(rank):
-        trainer = trainer_of(Checkpoint(tmp_path, every_steps=every_steps, keep=1))
+        trainer = unshared(Checkpoint(tmp_path, every_steps=every_steps, keep=1))
         trainer.on("step_end", every=3)(lambda: trainer.stop() if rank in asking else None)
         trainer.fit(Scalar(), [[1.0]] * 9)
         return trainer.progress.step
@@ -439,7 +444,7 @@ def test_evaluation_counts_each_sample_once_whoever_logs_it(ranks, batch_size):
 
 def test_summing_metrics_give_each_ranks_step_and_all_ranks_epoch(pair):
     def train(rank):
-        total, trainer, model = torchmetrics.SumMetric(), trainer_of(max_epochs=2), Scalar()
+        total, trainer, model = torchmetrics.SumMetric(), unshared(max_epochs=2), Scalar()
 
         @trainer.on("batch_end")
         def log(batch):
@@ -477,7 +482,7 @@ def test_collectives_span_the_ranks(pair):
 def test_only_rank_0_prints_and_writes_and_early_stopping_is_agreed(pair, tmp_path):
     def train(rank):
         trainer, model = (
-            trainer_of(
+            unshared(
                 CSVLog(tmp_path / str(rank)),
                 EarlyStopping("x", mode="min", patience=1),
                 max_epochs=9,
@@ -497,7 +502,7 @@ def test_only_rank_0_prints_and_writes_and_early_stopping_is_agreed(pair, tmp_pa
 
 def test_batchnorm_is_pointed_out_once_and_evaluation_uses_rank_0s_statistics(pair):
     def train(rank):
-        net, trainer, means = nn.BatchNorm1d(1, momentum=1.0), trainer_of(max_epochs=2), []
+        net, trainer, means = nn.BatchNorm1d(1, momentum=1.0), unshared(max_epochs=2), []
         trainer.provide("training_step")(lambda batch: net(batch).sum())
         trainer.provide("validation_step")(lambda: means.append(net.running_mean.item()))
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -508,7 +513,7 @@ def test_batchnorm_is_pointed_out_once_and_evaluation_uses_rank_0s_statistics(pa
                 optimizers=torch.optim.SGD(net.parameters()),
             )
         with pytest.raises(tb.ConfigurationError, match="needs CUDA"):
-            trainer_of(ddp={"sync_batchnorm": True}).predict(net, [0])
+            unshared(ddp={"sync_batchnorm": True}).predict(net, [0])
         return sum("BatchNorm sees only" in str(w.message) for w in caught), means
 
     assert pair(train) == [(1, [1, 1]), (0, [1, 1])]
@@ -646,7 +651,7 @@ def test_the_first_host_of_a_slurm_list(nodes, host):
 
 def test_every_fit_starts_from_rank_0s_parameters_also_those_outside_the_model(pair):
     def train(rank):
-        model, outside, trainer = Scalar(), nn.Parameter(torch.tensor(5.0 + rank)), trainer_of()
+        model, outside, trainer = Scalar(), nn.Parameter(torch.tensor(5.0 + rank)), unshared()
         trainer.fit(model, [[1.0]], optimizers=torch.optim.SGD([model.w, outside], lr=1.0))
         model.w.data += 10 * rank
         trainer.max_epochs = 2
@@ -658,7 +663,7 @@ def test_every_fit_starts_from_rank_0s_parameters_also_those_outside_the_model(p
 
 def test_ranks_draw_alike_between_fits_and_still_carry_on_exactly(pair):
     def train(rank, stops):
-        model, trainer, data = Regressor(dropout=0.5), trainer_of(max_epochs=None), batches()
+        model, trainer, data = Regressor(dropout=0.5), unshared(max_epochs=None), batches()
         for trainer.max_steps in stops:
             trainer.fit(model, data)
         return weights_of(model), torch.rand(()).item()
@@ -717,7 +722,7 @@ def test_a_surprising_weight_does_not_rescale_what_else_is_in_the_gradient(pair,
             return {"loss": self.w * 1, "loss_weight": batch}
 
     def train(rank):
-        trainer, model = trainer_of(), Weighing().double()
+        trainer, model = unshared(), Weighing().double()
         if extra == "kept":
             trainer.provide("optimizer_zero_grad")(lambda: None)
         else:
@@ -735,7 +740,7 @@ def test_a_step_with_its_own_collective_can_be_stopped_by_one_rank(pair):
             return self.w * total
 
     def train(rank):
-        trainer, model = trainer_of(ddp={"timeout": 60}), Gathering()
+        trainer, model = unshared(ddp={"timeout": 60}), Gathering()
         trainer.on("step_end", every=4)(lambda: trainer.stop() if rank else None)
         trainer.fit(model, [1.0] * 8)
         return -model.w.item()

@@ -1,4 +1,6 @@
+import copy
 import errno
+import gc
 import os
 import pickle
 import time
@@ -8,8 +10,12 @@ from unittest import mock
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import trainbus as tb
 from plugins.distributed.sharded import (
@@ -25,9 +31,11 @@ from plugins.distributed.sharded import (
 )
 from ranks import Ranks
 from support import run_python, write
+from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP, Lockstep
 from trainbus_distributed._fsdp_units import choose
+from trainbus_optim import ClipGradients, WeightAverage
 from trainbus_tools.command import main
 
 BATCHES = split([2] * 8, torch.float64)
@@ -101,18 +109,92 @@ def test_a_model_on_the_meta_device_gets_the_weights_of_its_seed(pair):
     FULLY.assert_close(pair(train), expected, 1e-6)
 
 
-def test_hybrid_sharding_on_four_ranks():
+@pytest.mark.parametrize("adapter", [False, True])
+def test_all_ranks_can_generate_in_a_hook_and_after_the_fit(pair, adapter):
+    prompts = torch.tensor([[[3, 4]], [[9, 5]]])
+
+    def build():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=32, num_hidden_layers=2, **sizes))
+        lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+        return get_peft_model(model, lora) if adapter else model
+
+    def generate(model, rank):
+        return model.generate(input_ids=prompts[rank], max_new_tokens=4, min_new_tokens=4).tolist()
+
+    def evaluate(rank):
+        model, trainer, found = build(), tb.Trainer([FSDP(timeout=30)]), []
+        trainer.provide("validation_step")(lambda: None)
+        trainer.on("evaluation_end")(lambda: found.append(generate(model, rank)))
+        trainer.validate(model, [0, 1])
+        return [*found, generate(model, rank)]
+
+    assert pair(evaluate) == [[generate(build().eval(), rank)] * 2 for rank in (0, 1)]
+
+
+def test_a_precision_policy_casts_the_modules_inputs_and_outputs_and_not_the_targets(pair):
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
+    data = split([2] * 2, torch.float32)
+
     def train(rank):
-        model = Model()
-        tb.Trainer([FULLY(mesh=(2, 2))], max_epochs=1).fit(model, BATCHES[:7][rank::4])
-        return whole(model), model.body[2].weight.to_local().shape[0]
+        net, ours = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1)), []
+        theirs = fully_shard(copy.deepcopy(net), mp_policy=policy)
+        trainer = tb.Trainer([FSDP(timeout=30, mp_policy=policy)], max_epochs=1)
+        trainer.provide("training_step")(lambda batch: (net(batch[0]) - batch[1]).square().mean())
+        trainer.provide("configure_optimizers")(lambda: adamw(net.parameters()))
+        trainer.on("batch_end")(lambda output: ours.append(output["loss"]))
+        trainer.fit(net, data)
+        return ours[0], (theirs(data[rank][0]) - data[rank][1]).square().mean().detach()
+
+    for ours, theirs in pair(train):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+def test_a_resume_holds_no_more_shards_than_training(pair, averaged, tmp_path):
+    def train(rank, steps):
+        net, held = nn.Linear(64, 64, bias=False), []
+        plugins = [FSDP(), Checkpoint(tmp_path, resume=True), *[WeightAverage()] * averaged]
+        trainer = tb.Trainer(plugins, max_steps=steps)
+        trainer.provide("training_step")(lambda batch: net(batch).square().mean())
+
+        def count(*_):
+            gc.collect()
+            shards = [each for each in gc.get_objects() if type(each) is DTensor]
+            held.append(len({s.to_local().data_ptr() for s in shards if s.shape == (64, 64)}))
+
+        @trainer.provide("configure_optimizers")
+        def configure():
+            optimizer = adamw(net.parameters())
+            optimizer.register_load_state_dict_post_hook(count)
+            optimizer.register_step_post_hook(count)
+            return optimizer
+
+        trainer.fit(net, [torch.ones(2, 64)] * 8)
+        return max(held)
+
+    assert pair(lambda rank: [train(rank, 2), train(rank, 3)]) == [[4 + averaged] * 2] * 2
+
+
+def test_hybrid_sharding_on_four_ranks_trains_evaluates_and_resumes_as_one_process(tmp_path):
+    def train(rank):
+        for epochs in (1, 2):
+            model, plugins = Model(), [Accumulate(2), ClipGradients(norm=0.3)]
+            plugins += [FULLY(mesh=(2, 2)), Checkpoint(tmp_path, resume=True)]
+            data = DataLoader(rows(35, torch.float64), 2)
+            metrics = tb.Trainer(plugins, max_epochs=epochs).fit(model, data, BATCHES[:5])
+        return whole(model), metrics["val_loss"], model.body[2].weight.to_local().shape[0]
 
     ranks = Ranks(4)
     try:
-        weights, held = zip(*ranks(train), strict=True)
+        weights, losses, held = zip(*ranks(train), strict=True)
     finally:
         ranks.close()
-    FULLY.assert_close(weights, plain(Model(), [joined(BATCHES[:4]), joined(BATCHES[4:7])]))
+    windows = [*DataLoader(rows(35, torch.float64), 16)] * 2
+    expected = plain(Model(), windows, lambda p: nn.utils.clip_grad_norm_(p, 0.3))
+    FULLY.assert_close(weights, expected)
+    assert losses == pytest.approx([expected.loss(joined(BATCHES[:5])).item()] * 4)
     assert held == (3, 2, 3, 2)
 
 

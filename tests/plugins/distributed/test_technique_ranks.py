@@ -153,7 +153,7 @@ def test_ranks_rewind_together(pair, strategy, repeat):
 
 def test_ranks_that_rewind_to_different_steps_are_told(pair):
     def train(rank):
-        trainer, kept = tb.Trainer([DDP(timeout=60)], max_epochs=1), []
+        trainer, kept = tb.Trainer([DDP(timeout=60, shard=False)], max_epochs=1), []
         trainer.on("step_end")(lambda: kept.append(trainer.state_dict(copy=True)))
         trainer.on("epoch_end")(lambda: trainer.rewind(kept[rank]))
         return refusal(trainer.fit, Scalar(), [1.0, 2.0])

@@ -366,21 +366,21 @@ class Trainer:
 
     def barrier(self) -> None:
         """Wait for every rank."""
-        self.hook.rank_group().barrier()
+        self.hook.rank_group(self.current_hook).barrier()
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """Return rank `source`'s value on every rank."""
-        return self.hook.rank_group().broadcast(value, source)
+        return self.hook.rank_group(self.current_hook).broadcast(value, source)
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Return every rank's value, in rank order."""
-        return list(self.hook.rank_group().all_gather(value))
+        """Return every rank's value, in rank order. Tensors keep their gradients."""
+        return list(self.hook.rank_group(self.current_hook).all_gather(value))
 
     def reduce(self, value: Any, op: str = "mean") -> Any:
         """Return the "mean", "sum", "min" or "max" of a number or tensor over the ranks."""
         if op not in ("mean", "sum", "min", "max"):
             raise ConfigurationError(f'op={op!r} is unknown. Use "mean", "sum", "min" or "max".')
-        return self.hook.rank_group().reduce(value, op)
+        return self.hook.rank_group(self.current_hook).reduce(value, op)
 
     def configure_optimizers(self, optimizers: object = None) -> None:
         """Replace the optimizers and schedulers; by default, by asking the hook again."""

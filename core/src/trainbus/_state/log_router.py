@@ -65,8 +65,9 @@ class LogRouter:
         if self._depth:
             return
         calls, self._held = self._held, []
-        for call in calls:
-            self._emit(*call)
+        for latest, name, value, *options in calls:  # A CUDA graph's next run overwrites its own.
+            kept = value if self._deferred is None else _copied(value)
+            self._emit([(metric, _copied(last)) for metric, last in latest], name, kept, *options)
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[list[Any]]:

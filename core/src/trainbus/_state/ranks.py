@@ -5,11 +5,18 @@ from typing import Any
 from trainbus._errors import ConfigurationError
 
 
+class RankFailure(RuntimeError):  # noqa: N818
+    """Another rank has called `report_failure`. The message has its error."""
+
+
 class RankGroup:
     """This class serves one process. A strategy's `rank_group` returns a subclass for several."""
 
     def barrier(self) -> None:
         """Wait for every rank."""
+
+    def report_failure(self, error: BaseException) -> None:
+        """Make the other ranks' next collective raise `RankFailure`."""
 
     def broadcast(self, value: Any, source: int) -> Any:
         """Return rank `source`'s value."""

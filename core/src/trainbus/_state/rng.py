@@ -109,7 +109,8 @@ class _DeviceStream:
         return self._backend.get_rng_state(self._device)
 
     def set_state(self, state: torch.Tensor) -> None:
-        self._backend.set_rng_state(state, self._device)
+        if not torch.equal(state, self.get_state()):  # Any set reseeds cuDNN's dropout for RNNs.
+            self._backend.set_rng_state(state, self._device)
 
 
 def _get_state(stream: Any) -> Any:

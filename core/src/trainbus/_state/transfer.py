@@ -51,7 +51,9 @@ def move(batch: Any, device: torch.device) -> Any:
 
 @functools.cache
 def _takes_non_blocking(method: Callable[..., Any]) -> bool:
-    return inspect.isfunction(method) and "non_blocking" in inspect.signature(method).parameters
+    """transformers' `BatchFeature` takes it through `**kwargs`, and names it only in its code."""
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return code is not None and "non_blocking" in code.co_varnames + code.co_cellvars
 
 
 def _beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

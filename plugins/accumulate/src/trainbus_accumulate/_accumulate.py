@@ -1,15 +1,14 @@
 """The `accumulate` plugin."""
 
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import attrs
-from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 import trainbus as tb
-from trainbus import inspection, nested, options
+from trainbus import inspection, options
+from trainbus.loaders import fullness
 
 
 def _by_epoch(given: int | Mapping[int, int]) -> Mapping[int, int]:
@@ -26,21 +25,6 @@ def _by_epoch(given: int | Mapping[int, int]) -> Mapping[int, int]:
                 f"Accumulate got the factor {factor!r}. A factor is a whole number, 1 or more."
             )
     return {0: 1} | {int(epoch): int(schedule[epoch]) for epoch in sorted(schedule)}
-
-
-def _share(loader: object, batch: Any, batch_idx: int) -> float:
-    """Return a batch's rows over a full one's. Only a loader that makes the batches tells that."""
-    batches: Any = loader.batch_sampler if isinstance(loader, DataLoader) else None
-    if type(batches) is not BatchSampler or batches.drop_last:
-        return 1.0
-    assert isinstance(loader, DataLoader)
-    if not isinstance(loader.dataset, IterableDataset) and isinstance(batches.sampler, Sized):
-        left = len(batches.sampler) - batch_idx * batches.batch_size
-        return left / batches.batch_size if 0 < left < batches.batch_size else 1.0
-    while loader.collate_fn is default_collate and (parts := nested.parts(batch)):
-        batch = next(iter(parts.values()))
-    stacked = loader.collate_fn is default_collate and isinstance(batch, Tensor) and batch.ndim
-    return min(1.0, len(batch) / batches.batch_size) if stacked else 1.0
 
 
 @attrs.frozen(eq=False)
@@ -68,7 +52,7 @@ class Accumulate:
         return self.factor[max(start for start in self.factor if start <= epoch)]
 
     def batch_start(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> None:
-        self._shares[batch_idx] = _share(trainer.loaders["train"][None], batch, batch_idx)
+        self._shares[batch_idx] = fullness(trainer.loaders["train"][None], batch, batch_idx)
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)

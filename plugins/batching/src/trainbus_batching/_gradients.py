@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from trainbus.weights import graph_nodes
 from trainbus_batching._fields import UndecidedError
 
 Gradients = Mapping[str, Tensor]
@@ -91,11 +92,4 @@ def _by_backward(
 
 def _recomputes(loss: Tensor) -> bool:
     """Return whether the graph has reentrant checkpointing, which `autograd.grad` refuses."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False
+    return any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(loss))

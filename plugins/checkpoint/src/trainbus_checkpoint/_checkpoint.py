@@ -365,7 +365,7 @@ class Checkpoint:
 
     def _options(self) -> dict[str, bool]:
         names = "replay_workers", "new_schedule", "new_data"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"takes_shards": True}
 
     def _scan_folder(
         self,

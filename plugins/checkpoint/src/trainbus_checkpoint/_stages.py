@@ -70,7 +70,7 @@ def resume(
             trainer.hook.load_stage(state, options, passed_over=False)
         else:
             stages[:] = saved
-            trainer.load_state_dict(state, **options)
+            trainer.hook.load_trainer_state(state, options, trainer.current_hook)
             if trainer.broadcast(_was_left(limits_of(trainer), path, contents)):
                 trainer.stop()
     trainer.notify(f"Resuming from {path}, at step {trainer.progress.step}.")

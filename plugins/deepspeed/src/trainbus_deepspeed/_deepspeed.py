@@ -1,7 +1,6 @@
 """The `deepspeed` plugin."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 import trainbus as tb
+from trainbus import options
 from trainbus_deepspeed import _compatibility, _config
 from trainbus_deepspeed._engine import Engine, import_deepspeed
 from trainbus_deepspeed._shards import check_shards
@@ -27,10 +27,12 @@ class DeepSpeed:
         processes: How many ranks to launch from this script. None joins those that torchrun or
             SLURM started, or a process group that exists.
         timeout: The seconds that a rank waits for the others.
-        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
+        shard: Whether to share out data that all ranks have. If not, each rank keeps its own.
         stage: 1 shards the optimizer's state, 2 (the default) the gradients too, and 3 the
             parameters as well.
         config: A DeepSpeed config, or the path of one.
+        allow_unused: Whether a parameter may get no gradient in an update. DeepSpeed takes that for
+            a gradient of zero, so momentum and weight decay still move it.
     """
 
     name = "deepspeed"
@@ -58,7 +60,9 @@ class DeepSpeed:
         config: _config.Given = None,
         timeout: float = 1800.0,
         shard: bool = True,
+        allow_unused: bool = False,
     ) -> None:
+        self.allow_unused: bool = options.flag().check(allow_unused, "allow_unused", of="DeepSpeed")
         self.config: dict[str, Any] = _config.read(config, stage)
         if not (offers := list(metadata.entry_points(group="trainbus.ranks"))):
             raise tb.ConfigurationError(
@@ -68,7 +72,6 @@ class DeepSpeed:
         self._ranks = lockstep(processes, timeout=timeout, shard=shard, name="deepspeed ranks")
         self.companions: list[object] = [self._ranks]
         self._engine: Engine | None = None
-        self._warned = False
 
     @property
     def engine(self) -> Any:
@@ -192,13 +195,9 @@ class DeepSpeed:
         if window.position < len(window.batches) - 1:
             engine.step_inside_window()
             return False
-        if (name := engine.unused_parameter()) and trainer.rank == 0 and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{name} had no gradient in this window. DeepSpeed takes it for zero, so momentum "
-                "and weight decay still move it, unlike in one process. Freeze it before `fit`.",
-                stacklevel=2,
-            )
+        if (name := engine.unused_parameter()) and not self.allow_unused:
+            engine.discard()
+            _refuse_unused(trainer, name)
         if engine.step():
             return True
         if _config.half_precision(self.config) == "fp16":
@@ -271,6 +270,18 @@ class DeepSpeed:
         )
         vars(trainer.model)[_ENGINE_KEY] = self._engine
         return self._engine
+
+
+def _refuse_unused(trainer: tb.Trainer, name: str) -> NoReturn:
+    error = tb.ConfigurationError(
+        f"{name} has no gradient at step {trainer.progress.step}. DeepSpeed would take that for "
+        "zero, so momentum and weight decay would move it, unlike in one process. Freeze it "
+        "before `fit`, use FSDP or ZeRO, or pass DeepSpeed(allow_unused=True)."
+    )
+    if not trainer.progress.step:
+        raise error
+    trainer.interrupt(error)  # The updates so far are saved first.
+    raise tb.SkipUpdate(f"{name} has no gradient")
 
 
 def _foreign_state_error() -> tb.ConfigurationError:

@@ -17,7 +17,9 @@ from trainbus_deepspeed._config import Config, half_precision
 
 def import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if device.index is not None:  # DeepSpeed takes it for the index, and SLURM may hide the rest.
+        os.environ["LOCAL_RANK"] = str(device.index)
     try:
         return importlib.import_module("deepspeed")
     except ImportError as error:

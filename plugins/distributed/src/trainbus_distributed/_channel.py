@@ -16,14 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import trainbus as tb
-
 _SLOT_BYTES, _HEADER_BYTES = 256, 8
 
 Messages = list[tuple[str, Any]]
 
 
-class _Pickler(pickle.Pickler):
+class Pickler(pickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, Tensor) and not (obj.is_cpu or obj.is_meta):
             return _to_own_device, (obj.detach().cpu(), obj.device.type)
@@ -61,7 +59,7 @@ class Channel:
     def post(self, purpose: str, value: Any) -> Callable[[], Messages]:
         """Begin an exchange, and return a function that ends it. Exchanges must not overlap."""
         buffer = io.BytesIO()
-        _Pickler(buffer).dump((purpose, value))
+        Pickler(buffer).dump((purpose, value))
         payload = buffer.getvalue()
         start = len(payload).to_bytes(_HEADER_BYTES) + payload[: _SLOT_BYTES - _HEADER_BYTES]
         self._out[:] = start.ljust(_SLOT_BYTES) * self.size
@@ -108,14 +106,3 @@ class Channel:
             if silent:
                 return f"rank {', '.join(silent)}"
         return "another rank"
-
-
-def out_of_step_error(messages: Messages) -> tb.ConfigurationError:
-    places = "; ".join(
-        f"rank {rank} waits for {purpose}" for rank, (purpose, _) in enumerate(messages)
-    )
-    return tb.ConfigurationError(
-        f"The ranks are out of step: {places}. Every rank must make the same collective calls "
-        "and, under manual optimization, the same `step` calls. Where parameters are sharded, "
-        "they must also call the same modules in the same order."
-    )

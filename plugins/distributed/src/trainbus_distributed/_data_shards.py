@@ -1,19 +1,16 @@
 """Giving each rank its share of a DataLoader, with no padding and no dropped sample."""
 
 import collections
-import contextlib
 import copy
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 import trainbus as tb
-from trainbus_distributed._random_streams import global_states, set_global_states
+from trainbus_distributed._random_streams import CommonStreams, global_states
 
 _STEPS_AHEAD = 512
 
@@ -28,11 +25,6 @@ def distributed_sampler(loader: object) -> Any:
     )
     knowing = (s for s in samplers if hasattr(s, "num_replicas") or hasattr(s, "rank"))
     return next(knowing, None)
-
-
-def can_shard(loader: object) -> bool:
-    map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    return map_style and distributed_sampler(loader) is None
 
 
 def knows_length(loader: Any) -> bool:
@@ -67,24 +59,21 @@ def sharded(trainer: tb.Trainer, loader: Any, *, training: bool) -> Any:
     return clone
 
 
-class Shard:
+class Shard(CommonStreams):
     """Deals out a sampler's batches, one to each rank in turn.
 
     Every rank runs the sampler on private copies of rank 0's random streams, so all see one order
-    without a message. The trainer finds those generators here, and saves them with the loader's.
+    without a message.
     """
 
     def __init__(
         self, sampler: Iterable[Any], rank: int, ranks: int, states: Any, training: bool
     ) -> None:
+        super().__init__(states)
         self.sampler, self.rank, self.num_replicas = sampler, rank, ranks
         self.after_seed = False
         """It is true if the loader draws its workers' seed from the global stream first."""
         self.seeds_once = False
-        self.python = random.Random()
-        self.numpy = np.random.RandomState()
-        self.torch = torch.Generator()
-        self._set_states(states)
         self._given = self._resume_at = 0
         # With torch's own BatchSampler, the ranks' training batches act as one large batch.
         batched = isinstance(sampler, BatchSampler)
@@ -117,13 +106,13 @@ class Shard:
 
     def _shares(self) -> Iterator[Any]:
         ranks = self.num_replicas
-        with self._common_streams():
+        with self.as_global():
             if self.after_seed:  # Draw the seed as one process would, to get the same order.
                 torch.empty((), dtype=torch.int64).random_()
                 self.after_seed = not self.seeds_once
             batches = iter(self.sampler)
         while True:
-            with self._common_streams():
+            with self.as_global():
                 ahead = list(itertools.islice(batches, _STEPS_AHEAD * ranks))
             for start in range(0, len(ahead), ranks):
                 yield from self._share(ahead[start : start + ranks])
@@ -157,21 +146,6 @@ class Shard:
         dropped = self._plain is not None and self._plain.drop_last
         each, extra = divmod(0 if dropped else samples, self.num_replicas)
         return [each + (rank < extra) for rank in range(self.num_replicas)]
-
-    def _set_states(self, states: Any) -> None:
-        self.python.setstate(states[0])
-        self.numpy.set_state(states[1])
-        self.torch.set_state(states[2])
-
-    @contextlib.contextmanager
-    def _common_streams(self) -> Iterator[None]:
-        own = global_states()
-        set_global_states((self.python.getstate(), self.numpy.get_state(), self.torch.get_state()))
-        try:
-            yield
-        finally:
-            self._set_states(global_states())
-            set_global_states(own)
 
 
 class _WorkerSeed:

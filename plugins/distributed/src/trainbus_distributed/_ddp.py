@@ -1,6 +1,8 @@
 """The `ddp` plugin."""
 
+import contextlib
 import inspect
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,8 +14,9 @@ from torch.optim import Optimizer
 import trainbus as tb
 from trainbus import inspection
 from trainbus.options import Rule, flag, number
-from trainbus_distributed import _local_updates, _reduction, _replicas
-from trainbus_distributed._strategy import Strategy, Wrapper, noting_step, skip_if_any, timed_out
+from trainbus_distributed import _gathered, _local_updates, _reduction, _replicas
+from trainbus_distributed._collectives import Collectives, noting_step
+from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any, timed_out
 
 _REASON_BYTES = 100  # A longer reason for a skip would need a second collective.
 _RESERVED = {"module", "device_ids", "output_device", "init_sync", "process_group", "device_mesh"}
@@ -31,7 +34,7 @@ class DDP(Strategy):
         processes: How many ranks to launch from this script. None joins those that torchrun or
             SLURM started, or a process group that exists.
         timeout: The seconds that a rank waits for the others.
-        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
+        shard: Whether to share out data that all ranks have. If not, each rank keeps its own.
         sync_batchnorm: Whether BatchNorm takes its statistics over all ranks. Not on the CPU.
         broadcast_buffers: Whether each window, like each evaluation, takes rank 0's buffers.
         comm_hook: A communication hook of torch's, or `(state, hook)`.
@@ -77,6 +80,7 @@ class DDP(Strategy):
         self._backward_follows: bool = False
         self._any_loss: bool = False  # It is true if any rank has a loss in this window.
         self._means: list[float] = [0.0, 0.0]  # These are the last two windows' mean weights.
+        self._to_join: list[_gathered.Gathered] = []
         self._posted: Callable[[], list[Any]] | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -160,7 +164,34 @@ class DDP(Strategy):
 
     @tb.hookimpl(wrapper=True)
     def training_step(self, trainer: tb.Trainer, batch_idx: int) -> Wrapper:
-        return self._weighted(trainer, (yield), batch_idx)
+        assert self._messenger is not None
+        place = (trainer.window.evaluating if trainer.window else 0,)
+        self._messenger.latest = max(self._messenger.latest, place)
+        self._messenger.without_loss.add(place)  # It stays there if the step raises `SkipUpdate`.
+        self._gathered = None if self._manual else []
+        try:
+            result = yield
+        finally:
+            self._to_join, self._gathered = self._gathered or [], None
+        if (result.get("loss") if isinstance(result, dict) else result) is not None:
+            self._messenger.without_loss.discard(place)
+        return self._weighted(trainer, result, batch_idx)
+
+    @tb.provides
+    @tb.hookimpl(optionalhook=True)
+    def join_loss(
+        self, trainer: tb.Trainer, loss: Tensor | None, weight: float | Tensor
+    ) -> tuple[Tensor, float] | None:
+        if not self._to_join:
+            return None
+        collectives, self._to_join = self._to_join, []
+        assert self._exchanges is not None
+        assert trainer.window is not None
+        ranks = Collectives(trainer, self._exchanges, "training_step", (trainer.window.evaluating,))
+        number = 0.0 if loss is None else float(weight)
+        if not 0 <= number < math.inf:
+            return None  # The closure refuses it.
+        return _gathered.joined(trainer, collectives, ranks.gather_present, loss, number)
 
     @tb.hookimpl(wrapper=True)
     def scale_loss(self, trainer: tb.Trainer) -> Wrapper:
@@ -171,7 +202,13 @@ class DDP(Strategy):
         if self._reducer is None or not self._backward_follows:
             return loss
         self._armed, self._backward_follows = True, False
+        self._meet_before_backward(trainer)
         return self._reducer.arm(loss)
+
+    def _meet_before_backward(self, trainer: tb.Trainer) -> None:
+        """A rank with no batch cannot serve a listener's collective from inside the reduction."""
+        if len(set(self._counts)) > 1:
+            self._gather(trainer, "the last backward pass")
 
     def sync_gradients(
         self,
@@ -211,7 +248,11 @@ class DDP(Strategy):
         # Waiting here for the slowest rank would be the largest cost of a step. So assume that
         # the weight has not changed, and check that after the backward pass.
         assert self._messenger is not None
-        self._posted, self._any_loss = self._messenger.post("the forward pass", mine), True
+        if last and len(set(self._counts)) == 1:
+            self._posted = self._messenger.post("the forward pass", mine)
+        else:  # The other ranks' steps may need this one for a collective.
+            self._posted = self._gather(trainer, "the forward pass", mine).copy
+        self._any_loss = True
         return self._means[1]
 
     def _mean_weight(self, trainer: tb.Trainer, ranks: Sequence[tuple[float, str | None]]) -> float:
@@ -223,11 +264,12 @@ class DDP(Strategy):
     @tb.hookimpl(wrapper=True)
     def backward(self, trainer: tb.Trainer) -> Wrapper:
         try:
-            return (yield)
+            with self._reducer.backward() if self._reducer else contextlib.nullcontext():
+                return (yield)
         except RuntimeError as error:
             # If a rank has stalled, the message that it never sent can say which.
             if self._posted is not None and timed_out(error):
-                with noting_step(trainer):
+                with noting_step(trainer.progress.step):
                     self._posted()
             raise
 
@@ -239,10 +281,11 @@ class DDP(Strategy):
         """End the closure. A rank that made no last backward pass joins the other ranks' now."""
         armed, self._armed, self._backward_follows = self._armed, False, False
         if self._reducer is not None and self._any_loss and not armed:
+            self._meet_before_backward(trainer)
             trainer.hook.backward(self._reducer.stand_in(), None, trainer.progress.batch_idx, {})
         posted, self._posted, assumed = self._posted, None, self._means[1]
         if posted is not None:
-            with noting_step(trainer):
+            with noting_step(trainer.progress.step):
                 mean = self._mean_weight(trainer, posted())
             if not mean:
                 trainer.updates.skip("no batch of the window gave a loss", keep_buffers=True)
@@ -253,11 +296,11 @@ class DDP(Strategy):
     def teardown(self, error: BaseException | None) -> None:
         super().teardown(error)
         self._reducer, self._armed, self._backward_follows = None, False, False
-        self._posted = None
+        self._posted, self._to_join = None, []
         if error is not None and "ready only once" in str(error):
             error.add_note(
-                "trainbus: for activation checkpointing, pass use_reentrant=False, or use "
-                "DDP(find_unused_parameters=False)"
+                "trainbus: this loss runs a backward pass of its own, which earlier ones did not. "
+                "For activation checkpointing, pass use_reentrant=False."
             )
 
     def _update_reduction(self, trainer: tb.Trainer) -> None:

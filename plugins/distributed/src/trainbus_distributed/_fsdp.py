@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +16,9 @@ import trainbus as tb
 from trainbus import inspection
 from trainbus.options import Rule, count, flag
 from trainbus_distributed import _fsdp_units, _replicas
+from trainbus_distributed._fsdp_root import Root
 from trainbus_distributed._lockstep import Lockstep
+from trainbus_distributed._meta import Filler
 from trainbus_distributed._strategy import Wrapper, may_skip_alone
 
 if TYPE_CHECKING:
@@ -37,28 +39,6 @@ _TORCH_OPTIONS = {
 }
 
 
-class _Root(nn.Module):
-    """This is the outermost unit. Its forward pass is a whole step, and may call any submodule."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.running = model, False
-
-    def around(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        return step(*arguments) if self.running else self(functools.partial(step, *arguments))
-
-    def forward(self, step: Callable[[], Any]) -> Any:
-        # If autocast kept its copy of a weight from an earlier call of the module, that copy would
-        # pass its gradient on after the module's gradients had been reduced.
-        self.running, cached = True, torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        try:
-            return step()
-        finally:
-            torch.set_autocast_cache_enabled(cached)
-            self.running = False
-
-
 class FSDP(Lockstep):
     """Shards parameters, gradients and optimizer state over the ranks, with torch's `fully_shard`.
 
@@ -66,14 +46,15 @@ class FSDP(Lockstep):
         processes: How many ranks to launch from this script. None joins those that torchrun or
             SLURM started, or a process group that exists.
         timeout: The seconds that a rank waits for the others.
-        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
+        shard: Whether to share out data that all ranks have. If not, each rank keeps its own.
         wrap: The submodules that are fetched one at a time: a class, several, or a test. By
             default, the blocks that a transformers model lists, or else the members of
             `ModuleList`s and `Sequential`s with 100,000 parameters or more.
         activation_checkpointing: Whether those submodules run again in the backward pass, in
             place of keeping their activations.
         mesh: `(replicas, shards)`, for hybrid sharding. By default all ranks share one copy.
-        init: Gives values to a module on the meta device, after its `reset_parameters`.
+        init: Gives values to a module on the meta device, after its `reset_parameters`. A
+            transformers model needs none.
         options: `fully_shard`'s `reshard_after_forward`, `mp_policy` and `offload_policy`.
     """
 
@@ -179,6 +160,20 @@ class FSDP(Lockstep):
 
     transform_gradients = prepare_gradients
 
+    @contextlib.contextmanager
+    def evaluation_context(self, trainer: tb.Trainer, model: nn.Module) -> Iterator[None]:
+        with super().evaluation_context(trainer, model) or contextlib.nullcontext():
+            try:
+                yield
+            except Exception:
+                _abandon_pass(
+                    self._root
+                )  # The run may yet be saved, which needs the shards in place.
+                raise
+
+    def _owns_default_group(self) -> bool:
+        return True
+
     def eval_loader_end(
         self, trainer: tb.Trainer, loader_idx: int, loader_name: str | None
     ) -> None:
@@ -195,8 +190,7 @@ class FSDP(Lockstep):
                 "trainbus: under 'fsdp' a wrapped submodule has its parameters only inside its own "
                 "`forward`. Call it, or leave it out with FSDP(wrap=...)."
             )
-        with contextlib.suppress(RuntimeError):
-            getattr(root, "reset_iter_state", root.reshard)()  # torch 2.9 lacks the first.
+        _abandon_pass(root)
 
     def _sharded(self, trainer: tb.Trainer, model: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import FSDPModule, fully_shard  # noqa: PLC0415 (it is slow)
@@ -212,27 +206,23 @@ class FSDP(Lockstep):
                 "by default. Name them with FSDP(wrap=...)."
             )
         mesh = _mesh(dist.group.WORLD, trainer.device.type, self._shape(trainer), self.timeout)
-        # Modules go by their `id`, because a torchmetrics object claims to equal anything.
-        unvisited = {id(module): name for name, module in model.named_modules()}
-        chosen = set(map(id, units))
-
-        def visit(module: nn.Module) -> None:
-            if id(module) in unvisited:
-                _fsdp_units.materialize(unvisited.pop(id(module)), module, self.init)
-                if id(module) in chosen:
-                    _fsdp_units.move_and_broadcast(module, trainer.device)
-                    if self.activation_checkpointing:
-                        _fsdp_units.recompute_in_backward(module)
-                    fully_shard(module, mesh=mesh, **self.options)
-
-        model.apply(visit)
+        filler, chosen = Filler(model, self.init), set(map(id, units))
+        for module in filler.modules():
+            if id(module) in chosen:
+                filler.check(module)
+                _fsdp_units.move_and_broadcast(module, trainer.device)
+                if self.activation_checkpointing:
+                    _fsdp_units.recompute_in_backward(module)
+                fully_shard(module, mesh=mesh, **self.options)
+        filler.check(model)
         _fsdp_units.move_and_broadcast(model, trainer.device)
         # The backward pass needs the outermost unit again at once.
         options: dict[str, Any] = self.options | {"reshard_after_forward": False}
-        root: Any = fully_shard(_Root(model), mesh=mesh, **options)
-        if not isinstance(model, FSDPModule):
-            _allow_direct_calls(root, model)
-        return root  # type: ignore[no-any-return]
+        if policy := options.get("mp_policy"):
+            options["mp_policy"] = dataclasses.replace(policy, output_dtype=None)
+        fully_shard(root := Root(model, policy), mesh=mesh, **options)
+        root.open_to_calls(model, {id(m) for m in model.modules() if isinstance(m, FSDPModule)})
+        return root
 
     def _shape(self, trainer: tb.Trainer) -> tuple[int, int]:
         replicas, shards = self.mesh or (1, trainer.world_size)
@@ -244,19 +234,10 @@ class FSDP(Lockstep):
         return replicas, shards
 
 
-def _allow_direct_calls(root: Any, model: nn.Module) -> None:
-    """Let all ranks call `model(x)` outside a step too, as in a hook or after the fit."""
-    forward = model.forward
-
-    @functools.wraps(forward)
-    def forward_in_root(*arguments: Any, **options: Any) -> Any:
-        if root.running:
-            return forward(*arguments, **options)
-        result = root(functools.partial(forward, *arguments, **options))
-        root.reshard()
-        return result
-
-    model.forward = forward_in_root
+def _abandon_pass(root: Any) -> None:
+    """Shard everything again, after a pass that was cut short."""
+    with contextlib.suppress(RuntimeError):
+        getattr(root, "reset_iter_state", root.reshard)()  # torch 2.9 lacks the first.
 
 
 @functools.cache

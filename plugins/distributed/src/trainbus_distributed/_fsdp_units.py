@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -71,34 +70,6 @@ def _has_forward(module: nn.Module) -> bool:
 def _uses(module: nn.Module) -> collections.Counter[Tensor]:
     holders = module.modules()  # A module that is used twice is listed once.
     return collections.Counter(p for holder in holders for p in holder.parameters(recurse=False))
-
-
-def materialize(name: str, module: nn.Module, init: Callable[[nn.Module], object] | None) -> None:
-    """Give the module's own tensors values if they are on the meta device. Children come first."""
-    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    empty = {key: tensor for key, tensor in own if tensor.is_meta}
-    if not empty:
-        return
-    for tensor in empty.values():
-        # The values are made on the host, so a seed gives the same weights as without `meta`.
-        values = torch.full_like(
-            tensor, math.nan if tensor.is_floating_point() else 0, device="cpu"
-        )
-        if isinstance(tensor, nn.Parameter):
-            values = nn.Parameter(values, tensor.requires_grad)
-        torch.utils.swap_tensors(tensor, values)  # Swapping in place keeps weights tied.
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    with torch.no_grad():
-        if reset is not None:
-            reset()
-        if init is not None:
-            init(module)
-    for key in empty:
-        if getattr(module, key).isnan().any() or not (reset or init):
-            raise tb.ConfigurationError(
-                f"{f'{name}.{key}'.lstrip('.')} is on the meta device, and nothing gave it values. "
-                f"Give {type(module).__name__} a `reset_parameters` method, or pass FSDP(init=...)."
-            )
 
 
 def move_and_broadcast(module: nn.Module, device: torch.device) -> None:

@@ -84,6 +84,11 @@ def follow_parent() -> None:
     threading.Thread(target=watch, args=(int(os.environ[PARENT]),), daemon=True).start()
 
 
+def has_crashed() -> bool:
+    """Return whether Python has shown an uncaught exception."""
+    return getattr(sys, "last_value", None) is not None
+
+
 def _watch(children: list[subprocess.Popen[bytes]]) -> None:
     while not any(child.poll() for child in children):
         time.sleep(0.2)
@@ -95,7 +100,7 @@ def _watch(children: list[subprocess.Popen[bytes]]) -> None:
 def _at_exit(children: list[subprocess.Popen[bytes]], owner: int) -> None:
     if os.getpid() != owner:
         return
-    if getattr(sys, "last_value", None) is not None:  # Python has shown an uncaught exception.
+    if has_crashed():
         _kill(children)
         return
     # After a run that was cut short, the others may wait in a reduction that will never come.

@@ -1,6 +1,7 @@
 """The `lockstep` plugin: ranks for engines in which every pass is a collective."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch.optim import Optimizer
 import trainbus as tb
 from trainbus import inspection, options
 from trainbus_distributed import _local_updates
+from trainbus_distributed._messenger import Place
 from trainbus_distributed._module_calls import ModuleCalls
 from trainbus_distributed._stand_ins import CANDIDATES, StandIn
-from trainbus_distributed._strategy import Strategy, Wrapper, skip_if_any, timed_out
+from trainbus_distributed._strategy import STEP_HOOKS, Strategy, Wrapper, skip_if_any, timed_out
 
 _OWN_RESULT = "trainbus_distributed: the result of a step that a stand-in has followed"
 _STEPS = {
@@ -37,7 +39,7 @@ class Lockstep(Strategy):
         processes: How many ranks to launch from this script. None joins those that torchrun or
             SLURM started, or a process group that exists.
         timeout: The seconds that a rank waits for the others.
-        shard: Whether to split map-style DataLoaders. If not, all data is this rank's share.
+        shard: Whether to share out data that all ranks have. If not, each rank keeps its own.
         name: The plugin's name in errors and checkpoints.
     """
 
@@ -65,7 +67,6 @@ class Lockstep(Strategy):
         self._evaluation: StandIn = StandIn()
         self._step_arguments: Sequence[object] = ()  # These follow `batch` and `batch_idx`.
         self._entered: bool = False  # It is true once a step has run in this pass.
-        self._standing_in: bool = False
         self._inside_step: bool = False  # It is true while a stand-in runs inside a step.
         self._spare_loss: Tensor | None = None
 
@@ -75,14 +76,22 @@ class Lockstep(Strategy):
         If the model itself is a unit, every step fetches. With no units, ranks evaluate alone.
         """
 
-        def announce(name: str) -> None:
+        def announce(name: str, implied: bool) -> None:
             # gloo aborts the process if sizes differ, and NCCL lets the comparison come first.
-            if trainer.device.type == "cpu":
+            if (trainer.device.type == "cpu" and not implied) or _may_be_left(trainer):
                 self._gather(trainer, f"the module {name!r}")
 
         if self._calls is not None:
             self._calls.close()
         self._calls = ModuleCalls(trainer.model, set(units), announce)
+
+    def _owns_default_group(self) -> bool:
+        return False  # The engine may fetch parameters through it.
+
+    def _place(self, trainer: tb.Trainer, hook: str | None) -> Place | None:
+        """Where stand-ins keep the steps together, all ranks are at one place, and none is away."""
+        together = trainer.stage == "train" or (self._calls is not None and self._calls.fetches)
+        return () if together and hook in STEP_HOOKS else super()._place(trainer, hook)
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         _local_updates.refuse(trainer, f"under {self.name!r} no rank holds a whole gradient")
@@ -132,15 +141,17 @@ class Lockstep(Strategy):
             self._entered = True
             calls.step_begins()
             try:
-                result = _with_weight_on_host(step(*arguments))
+                result = step(*arguments)
             except tb.SkipUpdate as request:
                 if name != "training_step":
                     raise
                 if not self._standing_in:
                     trainer.updates.skip(request)
                 result = {"loss": None}
-            done = _loss_in(result) is not None if name == "training_step" else not calls.has_units
-            if done or calls.order:
+            if calls.order:
+                return result
+            result = _with_weight_on_host(result)
+            if _loss_in(result) is not None if name == "training_step" else not calls.has_units:
                 return result
             calls.take()
             self._inside_step = True
@@ -177,23 +188,32 @@ class Lockstep(Strategy):
         self._passes, self._to_count = 0, trainer.provider("cut_window") is not None
         return runs
 
-    def _may_start_without_waiting(self) -> bool:
-        return self._training.settled  # Until then the ranks lend one another batches.
-
     @tb.hookimpl(wrapper=True)
     def training_step(
         self, trainer: tb.Trainer, batch_idx: int, batch: Any, optimizer_idx: int | None
     ) -> Wrapper:
         entry = self._training.entry(batch, batch_idx)
         self._step_arguments = [optimizer_idx]
+        if not self._standing_in and self._messenger is not None and trainer.window is not None:
+            self._messenger.latest = (trainer.window.evaluating,)
         with self._recording():
             result = yield
+        if not self._inside_step:
+            self._compare_before_waiting(trainer)
+        result = _with_weight_on_host(result)
         if isinstance(result, dict) and _OWN_RESULT in result:
             self._spare_loss = _loss_in(result["stand-in"])
             return result[_OWN_RESULT]
         if _loss_in(result) is not None and not (self._training.settled and _weightless(result)):
             self._training.keep(entry)
         return self._weighted(trainer, result, batch_idx)
+
+    def _compare_before_waiting(self, trainer: tb.Trainer) -> None:
+        """If the ranks have fetched different units, a read from the device would never return."""
+        if trainer.device.type != "cpu" and self._calls is not None and self._calls.has_units:
+            mine = zlib.crc32("\n".join(self._calls.order).encode())
+            if len(set(self._gather(trainer, "the step's modules", mine)) - {0}) > 1:
+                raise _different_modules_error()
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
@@ -267,15 +287,15 @@ class Lockstep(Strategy):
             raise _different_modules_error()
         if all(losses) and len(set(reached)) > 1:
             raise tb.ConfigurationError(
-                f"The ranks' losses depend on different parameters, and {self.name!r} would mix "
-                "up their gradients. Keep each term in the loss on every rank, times 0 if need "
-                "be, or use DDP or ZeRO."
+                f"The ranks' losses depend on different parameters or collectives, and "
+                f"{self.name!r} would mix up their gradients. Keep each term in a finite loss on "
+                "every rank, times 0 if need be, or use DDP or ZeRO."
             )
         return weights, losses
 
     # These methods give every rank the same evaluation steps.
 
-    def eval_batch_start(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> None:
+    def _begin_eval_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> None:
         self._any_batch(trainer, [batch], batch_idx)
 
     @tb.hookimpl(wrapper=True)
@@ -289,6 +309,8 @@ class Lockstep(Strategy):
     ) -> Wrapper:
         entry = self._evaluation.entry(batch, batch_idx)
         self._step_arguments = [loader_idx, loader_name]
+        if self._calls and self._calls.fetches and not self._inside_step and _may_be_left(trainer):
+            self._gather(trainer, "the start of the evaluation step")
         with self._recording():
             result = yield
         if isinstance(result, dict) and _OWN_RESULT in result:
@@ -339,6 +361,11 @@ class Lockstep(Strategy):
             yield
         finally:
             calls.recording = outer
+
+
+def _may_be_left(trainer: tb.Trainer) -> bool:
+    """Return whether a rank that fails now has the run saved, so no other may wait in a fetch."""
+    return trainer.stage == "validate" and trainer.run_state.defers_failures
 
 
 def _with_weight_on_host(result: object) -> object:

@@ -3,18 +3,21 @@
 import functools
 import zlib
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from trainbus.weights import graph_nodes
+from trainbus_distributed._gathered import Route
 
 
 class ModuleCalls:
     """Records the calls of `units`, which fetch their parameters, and of other modules."""
 
     def __init__(
-        self, model: nn.Module, units: Collection[nn.Module], announce: Callable[[str], None]
+        self, model: nn.Module, units: Collection[nn.Module], announce: Callable[[str, bool], None]
     ) -> None:
+        """`announce` gets each unit's name, and whether an earlier call has implied this one."""
         self.recording = False
         self.fetches, self.has_units = bool(units), any(unit is not model for unit in units)
         units = {unit for unit in units if unit is not model}
@@ -50,16 +53,13 @@ class ModuleCalls:
         self._record_names("", self._model)
 
     def reached(self, loss: Tensor | None) -> int:
-        """Return a checksum of the parameters that `loss` will give a gradient."""
-        names, seen = set(), set()
-        waiting: list[Any] = [] if loss is None else [loss.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                if following := node.next_functions:
-                    waiting += [edge[0] for edge in following]
-                elif (leaf := getattr(node, "variable", None)) in self._names:
-                    names.add(self._names[leaf])
+        """Return a checksum of the parameters and collectives that `loss` will give a gradient."""
+        names = set()
+        for node in () if loss is None else graph_nodes(loss):
+            if (leaf := getattr(node, "variable", None)) in self._names:
+                names.add(self._names[leaf])
+            elif isinstance(route := getattr(node, "route", None), Route):
+                names.add(str(route.number))
         return zlib.crc32("\n".join(sorted(names)).encode())
 
     def close(self) -> None:
@@ -75,13 +75,12 @@ class ModuleCalls:
     def _record_fetch(self, name: str, *_: object) -> None:
         if self.recording:
             self.order.append(name)
-            if not self._in_sequence:
-                self._announce(name)
+            self._announce(name, self._in_sequence)
 
     def _enter_sequence(self, name: str, *_: object) -> None:
-        """Announce a `Sequential` once, in place of each of its members."""
+        """Announce a `Sequential`, which implies each of its members."""
         if self.recording:
-            self._announce(name)
+            self._announce(name, False)
         self._in_sequence = True
 
     def _leave_sequence(self, *_: object) -> None:

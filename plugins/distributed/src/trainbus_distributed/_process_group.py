@@ -4,6 +4,7 @@ import atexit
 import datetime
 import os
 import re
+import time
 from collections.abc import Mapping
 
 import torch
@@ -60,7 +61,8 @@ def _from_launcher(env: Mapping[str, str], *, slurm: bool) -> dict[str, str]:
     if not (slurm and "SLURM_PROCID" in env and "SLURM_NTASKS" in env):
         return {}
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST") or _launch.LOOPBACK
-    port = 20_000 + int(env.get("SLURM_JOB_ID", "0")) % 10_000
+    job, step = (int(env.get(name, "0")) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    port = 20_000 + (job * 97 + step) % 10_000  # Several steps and jobs may share a node.
     return {
         "RANK": env["SLURM_PROCID"],
         "WORLD_SIZE": env["SLURM_NTASKS"],
@@ -80,8 +82,7 @@ def _own_device(
 ) -> torch.device:
     """Choose this rank's accelerator, and make it the current one, which NCCL's calls rely on."""
     count = torch.get_device_module(device).device_count()
-    alone = not found and processes == 1
-    if alone or (dist.is_initialized() and "LOCAL_RANK" not in found):
+    if (not found and processes == 1) or _script_has_chosen(device, found):
         index = torch.accelerator.current_device_index() if device.index is None else device.index
     elif count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM may show each task just its own.
         index = 0
@@ -96,6 +97,17 @@ def _own_device(
             )
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
+
+
+def _script_has_chosen(device: torch.device, found: Mapping[str, str]) -> bool:
+    """Return whether the group exists already, and the launcher's variables should be ignored.
+
+    They do not describe ranks that the script has spawned, as it may inside one task of SLURM's.
+    """
+    if not dist.is_initialized():
+        return False
+    launched = found.get("WORLD_SIZE") == str(dist.get_world_size()) and "LOCAL_RANK" in found
+    return not launched or bool(device.index or torch.accelerator.current_device_index())
 
 
 def _backend_for(device: torch.device) -> str:
@@ -133,11 +145,7 @@ def _initialise(
         else:
             os.environ.update(found)
             store = next(dist.rendezvous("env://", timeout=patience))[0]
-        # torchrun keeps its store across restarts, with the dead ranks' addresses in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"trainbus/{attempt}", store)
-        store.set(f"here/{rank}", "")
-        store.wait([f"here/{other}" for other in range(size)], patience)
+        store = _meet(store, rank, size, patience)
         dist.init_process_group(
             backend if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
             store=store,
@@ -154,6 +162,33 @@ def _initialise(
     atexit.register(_leave, os.getpid())
 
 
+def _meet(store: dist.Store, rank: int, size: int, patience: datetime.timedelta) -> dist.Store:
+    """Wait for all ranks, and return a part of the store that no earlier attempt has written to.
+
+    torchrun keeps its store across restarts, with the dead ranks' addresses in it, and each node
+    counts the restarts by itself. So rank 0 names the attempt, to each rank that takes a ticket.
+    """
+    store = dist.PrefixStore("trainbus", store)
+    if rank:
+        ticket = f"ticket/{store.add('tickets', 1)}"
+        store.wait([ticket], patience)
+        attempt = dist.PrefixStore(store.get(ticket).decode(), store)
+        attempt.add("here", 1)
+        attempt.wait(["all here"], patience)
+        return attempt
+    name, answered = f"attempt {store.add('attempts', 1)}", 0
+    attempt, deadline = dist.PrefixStore(name, store), time.monotonic() + patience.total_seconds()
+    while attempt.add("here", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("Some ranks have not come.")
+        time.sleep(0.01)
+        first, answered = answered + 1, store.add("tickets", 0)
+        for number in range(first, answered + 1):
+            store.set(f"ticket/{number}", name)
+    attempt.set("all here", "")
+    return attempt
+
+
 def _close(key: tuple[object, float], owner: int) -> None:
     """End the channel's threads. A thread that asks for the GIL after Python ends aborts."""
     if os.getpid() == owner:
@@ -161,6 +196,10 @@ def _close(key: tuple[object, float], owner: int) -> None:
 
 
 def _leave(owner: int) -> None:
-    """Close the connections, so that a rank which still waits for this one finds out."""
-    if os.getpid() == owner and dist.is_initialized():
+    """Close the connections. Under NCCL that waits for the other ranks, so a failed rank aborts."""
+    if os.getpid() != owner or (world := dist.group.WORLD) is None:
+        return
+    if _launch.run_failed.is_set() or _launch.has_crashed():
+        world.abort()
+    else:
         dist.destroy_process_group()

@@ -1,6 +1,8 @@
 """Averaging gradients over the ranks: during the backward pass, or after it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,16 +10,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+import trainbus as tb
 from trainbus.inspection import is_sharded
+from trainbus.weights import graph_nodes
+
+_NEAR_THE_LOSS = 16  # A loss that was computed from cached gradients has only a few nodes.
 
 
 class _Holder(nn.Module):
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    """Every loss leads to the anchor, a parameter with no values.
+
+    A rank with no loss needs something to backpropagate. If that were the real parameters, those
+    that no rank used would get zero gradients, and weight decay would move them. And if any
+    parameter is unused, even the anchor, torch waits for the device to learn who has used it.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], *, anchored: bool) -> None:
         super().__init__()
         self.held = nn.ParameterList(parameters)
+        self.anchors = nn.ParameterList([parameters[0].new_zeros(0)] * anchored)
 
-    def forward(self, loss: Tensor) -> Tensor:
-        return loss
+    def forward(self, loss: Tensor | None) -> Tensor:
+        if loss is None:
+            return torch.stack([p.sum().real for p in self.anchors or self.held]).sum() * 0
+        return loss + self.anchors[0].sum().real if self.anchors else loss
 
 
 class Reducer:
@@ -26,30 +42,64 @@ class Reducer:
     Its forward pass only hands a finished loss through, which arms the reduction for that one
     backward pass. So earlier batches need no `no_sync`, a step may return None after its forward
     pass, and a compiled step is inside the strategy whatever the plugins' order.
+
+    An armed pass takes a parameter's first gradient for its last. That is wrong if the pass starts
+    others, as a cached loss and reentrant checkpointing do. Such a pass runs unarmed, and a
+    stand-in's follows it. That makes the same reductions, so each rank can decide for itself.
     """
 
     def __init__(self, parameters: Sequence[Tensor], options: Mapping[str, Any], hook: Any) -> None:
         self.parameters = parameters
         ours = {"find_unused_parameters": not options.get("static_graph")}
         options = {**ours, "gradient_as_bucket_view": True, **options}
-        # A rank with no loss needs something to backpropagate. If that were the real parameters,
-        # those that no rank used would get zero gradients, and weight decay would move them.
-        anchor = (
-            [nn.Parameter(parameters[0].new_zeros(1))] if options["find_unused_parameters"] else []
-        )
-        self._stand_ins = anchor or parameters
-        self._wrapper = DistributedDataParallel(
-            _Holder([*parameters, *anchor]), init_sync=False, **options
-        )
+        holder = _Holder(parameters, anchored=options["find_unused_parameters"])
+        self._wrapper = DistributedDataParallel(holder, init_sync=False, **options)
         if hook is not None:
             self._wrapper.register_comm_hook(*(hook if isinstance(hook, tuple) else (None, hook)))
+        self._unarmed: Tensor | None = None
+        self._nests: bool | None = False if options.get("static_graph") else None
+        """Whether this model's backward passes start others. None until one has been watched."""
 
     def arm(self, loss: Tensor) -> Tensor:
-        armed: Tensor = self._wrapper(loss)
-        return armed
+        if self._nests is False and not _has_hooked_leaf(loss):
+            return self._wrapper(loss)  # type: ignore[no-any-return]
+        self._unarmed = loss
+        return loss
 
-    def stand_in(self) -> Tensor:
-        return self.arm(torch.stack([p.sum().real for p in self._stand_ins]).sum() * 0)
+    def stand_in(self) -> Any:
+        return self._wrapper(None)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """Surround a backward pass. If `arm` has left it unarmed, reduce the gradients after it."""
+        loss, self._unarmed = self._unarmed, None
+        if loss is None:
+            yield
+            return
+        try:
+            with self._watching(loss) if self._nests is None else contextlib.nullcontext():
+                yield
+        except tb.SkipUpdate:
+            self.stand_in().backward()
+            raise
+        self.stand_in().backward()
+
+    @contextlib.contextmanager
+    def _watching(self, loss: Tensor) -> Iterator[None]:
+        """Find out whether parameters get gradients that the loss's own graph does not explain."""
+        reached = {getattr(node, "variable", None) for node in graph_nodes(loss)}
+        given: list[Tensor] = []
+        with contextlib.ExitStack() as stack:
+            for parameter in (each for each in self.parameters if each.requires_grad):
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(given.append))
+            yield
+        self._nests = len(given) > len(reached.intersection(given))
+
+
+def _has_hooked_leaf(loss: Tensor) -> bool:
+    nodes = itertools.islice(graph_nodes(loss), _NEAR_THE_LOSS)
+    leaves = (loss, *(node.variable for node in nodes if hasattr(node, "variable")))
+    return any(leaf._backward_hooks and not isinstance(leaf, nn.Parameter) for leaf in leaves)  # noqa: SLF001
 
 
 def usage(parameters: Sequence[Tensor]) -> tuple[int, int]:

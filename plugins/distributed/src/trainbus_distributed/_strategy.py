@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 import trainbus as tb
 from trainbus import inspection, options
-from trainbus.loaders import following
+from trainbus.loaders import fullness
 from trainbus_distributed import (
     _data_shards,
     _launch,
@@ -24,16 +24,30 @@ from trainbus_distributed import (
     _process_group,
     _reduction,
     _replicas,
+    _sharing,
     hookspecs,
 )
-from trainbus_distributed._collectives import Collectives
-from trainbus_distributed._messenger import Messenger
+from trainbus_distributed._collectives import (
+    Collectives,
+    Exchanges,
+    before_torchs_collectives,
+    noting_step,
+)
+from trainbus_distributed._gathered import Gathered
+from trainbus_distributed._messenger import Messenger, Place
 from trainbus_distributed._random_streams import RankStreams
 
 Wrapper = Generator[None, Any, Any]
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _BACKWARD_HOOKS = ("before_backward", "scale_loss", "backward", "after_backward")
+STEP_HOOKS = frozenset(
+    {"training_step", "loss_terms", "validation_step", "test_step", "predict_step"}
+)
+_AROUND_STEP_HOOKS = frozenset({
+    "transform_batch", "batch_start", "before_backward", "after_backward", "batch_end",
+    "eval_batch_start", "eval_batch_end",
+})  # fmt: skip
 _GRADIENT_HOOKS = (
     "sync_gradients", "prepare_gradients", "transform_gradients", "before_optimizer_step",
 )  # fmt: skip
@@ -67,11 +81,16 @@ class Strategy:
 
     def _reset(self) -> None:
         """Set everything that is not an option."""
+        self._exchanges: Exchanges | None = None
         self._messenger: Messenger | None = None
+        self._patches: contextlib.ExitStack = contextlib.ExitStack()
+        self._standing_in: bool = False
+        self._gathered: list[Gathered] | None = None  # A list keeps a step's collectives.
         self._model: nn.Module | None = None
         self._warned: bool = False
-        self._train: tuple[object, Any] | None = None  # It pairs a loader with this rank's share.
-        self._follow: Callable[[], None] = following(None, None)
+        self._train: _sharing.Share | None = None
+        self._evaluated: list[_sharing.Share] = []
+        self._fullness: dict[int, float] = {}  # It weighs this window's batches from a stream.
         self._shard: _data_shards.Shard | None = None
         self._streams: RankStreams = RankStreams()
         self._manual: bool = False
@@ -91,10 +110,13 @@ class Strategy:
     def join_ranks(self, trainer: tb.Trainer) -> None:
         channel, trainer.device = _process_group.join(self.processes, trainer.device, self.timeout)
         trainer.rank, trainer.world_size = channel.rank, channel.size
-        self._messenger = Messenger(channel)
+        self._exchanges = Exchanges(channel)
+        self._messenger = self._exchanges.messenger
         _launch.run_failed.clear()
 
     def teardown(self, error: BaseException | None) -> None:
+        self._patches.close()
+        self._evaluated.clear()
         if error is not None:
             _launch.run_failed.set()
 
@@ -102,7 +124,7 @@ class Strategy:
         if self._messenger is None:
             trainer.hook.join_ranks()
         assert self._messenger is not None
-        with noting_step(trainer):
+        with noting_step(trainer.progress.step):
             return self._messenger.gather(purpose, value)
 
     # These methods keep the ranks' models alike.
@@ -118,6 +140,9 @@ class Strategy:
             self._model.load_state_dict(state["model"], strict=False)
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        if trainer.world_size > 1 and self._owns_default_group():
+            check = functools.partial(self._check_torchs_collective, trainer)
+            self._patches.enter_context(before_torchs_collectives(check))
         _replicas.check_alike(trainer, model)
         if not (model is self._model and _local_updates.possible(trainer)):
             _reduction.copy_from_rank_zero(model.parameters())
@@ -142,14 +167,60 @@ class Strategy:
 
     def evaluation_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
         """Evaluate one model, rank 0's. Any averaged weights are in place by now."""
+        self._forget_batches()
+        for share in self._evaluated:
+            share.follow()
+        for marks in zip(*trainer.all_gather([s.mark for s in self._evaluated]), strict=False):
+            _sharing.check_marks(marks)
         _reduction.copy_from_rank_zero(_local_updates.drifting(trainer, model))
         _replicas.share_buffers(trainer, model)
 
+    # These methods serve collectives, also when only some ranks have a batch.
+
     @tb.provides
-    def rank_group(self, trainer: tb.Trainer) -> Collectives:
-        if self._messenger is None:
+    def rank_group(self, trainer: tb.Trainer, source: str | None) -> Collectives:
+        if self._exchanges is None:
             trainer.hook.join_ranks()
-        return Collectives(trainer, functools.partial(self._gather, trainer))
+        assert self._exchanges is not None
+        place, keep = self._place(trainer, source), self._gathered
+        return Collectives(trainer, self._exchanges, source, place, self._standing_in, keep)
+
+    def _place(self, trainer: tb.Trainer, hook: str | None) -> Place | None:
+        """Return the batch that a collective in this hook belongs to, if any."""
+        window = trainer.window
+        if self._messenger is None or not (hook in STEP_HOOKS or hook in _AROUND_STEP_HOOKS):
+            return None
+        return self._messenger.latest if window is None else (window.evaluating,)
+
+    @tb.hookimpl(wrapper=True)
+    def eval_batch_start(
+        self, trainer: tb.Trainer, batch: Any, batch_idx: int, loader_idx: int
+    ) -> Wrapper:
+        assert self._messenger is not None
+        self._messenger.latest = loader_idx, batch_idx
+        results = yield
+        self._begin_eval_batch(trainer, batch, batch_idx)
+        return results
+
+    def _begin_eval_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> None:
+        """The listeners are done, and the step comes next."""
+
+    def _forget_batches(self) -> None:
+        assert self._messenger is not None
+        self._messenger.latest = ()
+        self._messenger.without_loss.clear()
+
+    def _owns_default_group(self) -> bool:
+        """Return whether a step's calls on torch's default group can only be the user's."""
+        return True
+
+    def _check_torchs_collective(self, trainer: tb.Trainer, name: str) -> None:
+        assert self._exchanges is not None
+        if self._exchanges.busy or self._place(trainer, trainer.current_hook) is None:
+            return
+        window = trainer.window
+        if window is None or window.passes or len(set(self._counts)) > 1:
+            self.rank_group(trainer, trainer.current_hook).require_all(name)
 
     @tb.provides
     def average_tensors(self, trainer: tb.Trainer, tensors: Iterable[Tensor]) -> None:
@@ -158,24 +229,19 @@ class Strategy:
     # These methods share out the data.
 
     def prepare_loader(self, trainer: tb.Trainer, loader: Iterable[Any], stage: str) -> Any:
-        if stage == "train" and self._train is not None and self._train[0] is loader:
-            return self._train[1]  # Its random streams hold the next epoch's order.
+        if stage == "train" and self._train is not None and self._train.source is loader:
+            self._train.follow()
+            return self._train.loader  # Its random streams hold the next epoch's order.
+        share = None
         if self.shard and hasattr(loader, "share_out"):  # It knows best how, as a `Mix` does.
             loader.share_out(trainer)
-            return None
-        shardable = self.shard and _data_shards.can_shard(loader)
-        dataset: Any = getattr(loader, "dataset", None)
-        size = len(dataset) if shardable and hasattr(dataset, "__len__") else shardable
-        if len(set(sizes := trainer.all_gather(size))) > 1:
-            trainer.notify(
-                f"The ranks' {stage} data differ in length, {sizes}: each keeps its own."
-            )
-        elif shardable:
-            share = _data_shards.sharded(trainer, loader, training=stage == "train")
-            if stage == "train":
-                self._train, self._follow = (loader, share), following(loader, share)
-            return share
-        return None
+        elif self.shard:
+            share = _sharing.share_of(trainer, loader, stage)
+        if stage == "train":
+            self._train = share
+        elif share is not None:
+            self._evaluated.append(share)
+        return share and share.loader
 
     def fit_start(self, trainer: tb.Trainer, model: Any) -> None:
         self._manual = not inspection.is_automatic(model)
@@ -185,13 +251,13 @@ class Strategy:
             if len(set(lengths) - {None}) > 1:
                 raise _uneven_error(lengths)
         self._streams.separate(trainer)
-        self._common_batches = 0
+        self._common_batches, self._fullness = 0, {}
 
     @tb.hookimpl(wrapper=True, trylast=True)  # The listeners go first, and other wrappers last.
     def epoch_start(self) -> Wrapper:
         results = yield
         if self._train is not None:
-            self._follow()
+            self._train.follow()
         return results
 
     def evaluation_end(self, trainer: tb.Trainer, stage: str) -> None:
@@ -204,7 +270,8 @@ class Strategy:
     @tb.provides
     def gather_predictions(self, trainer: tb.Trainer, outputs: list[Any], loader: Any) -> list[Any]:
         ranks = self._gather(trainer, "the predictions", outputs)
-        if _data_shards.distributed_sampler(loader) is None:
+        dealt = any(share.loader is loader and share.in_turn for share in self._evaluated)
+        if not dealt and _data_shards.distributed_sampler(loader) is None:
             return list(itertools.chain(*ranks))
         return [rank[at] for at in range(max(map(len, ranks))) for rank in ranks if at < len(rank)]
 
@@ -212,7 +279,14 @@ class Strategy:
 
     @tb.provides
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
-        if 0 < len(batches) < self._common_batches and self._may_start_without_waiting():
+        self._forget_batches()
+        share = self._train
+        if share is not None and share.stream is not None and not self._manual:
+            indexed = enumerate(batches, trainer.progress.batch_idx)
+            self._fullness = {at: fullness(share.stream, batch, at) for at, batch in indexed}
+        # A run that is saved when a rank's loader fails must hear of that before the window.
+        hurries = self._may_start_without_waiting() and not trainer.run_state.defers_failures
+        if hurries and 0 < len(batches) < self._common_batches:
             self._common_batches -= len(batches)
             self._counts = [len(batches)] * trainer.world_size
             # No rank waits for the answer. The message is sent because another rank may be asking
@@ -222,9 +296,10 @@ class Strategy:
             return True
         loader, done = trainer.loaders["train"][None], trainer.progress.batch_idx + len(batches)
         left = (trainer.batches("train") or 0) - done if _data_shards.knows_length(loader) else 0
-        counts, lefts = zip(
-            *self._gather(trainer, "the next window's batches", (len(batches), left)), strict=True
-        )
+        mine = len(batches), left, share and share.mark
+        ranks = self._gather(trainer, "the next window's batches", mine)
+        counts, lefts, marks = zip(*ranks, strict=True)
+        _sharing.check_marks(marks)
         self._counts, self._common_batches = list(counts), 0
         # Ranks with equally many batches left also run out together, if windows have one size.
         if len(set(counts)) == 1 and trainer.provider("window_full") is None:
@@ -260,7 +335,9 @@ class Strategy:
         return {"loss_weight": weight, **result} if isinstance(result, Mapping) else result
 
     def _weight(self, batch_idx: int, *, alone: bool = True) -> float:
-        return 1.0 if self._shard is None else self._shard.weight(batch_idx, alone=alone)
+        if self._shard is None:
+            return self._fullness.get(batch_idx, 1.0)
+        return self._shard.weight(batch_idx, alone=alone)
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
@@ -298,15 +375,6 @@ class Strategy:
         if may_skip_alone(trainer, _GRADIENT_HOOKS):
             return any(self._gather(trainer, "the gradient hooks", requested))
         return requested
-
-
-@contextlib.contextmanager
-def noting_step(trainer: tb.Trainer) -> Iterator[None]:
-    try:
-        yield
-    except (TimeoutError, ConnectionError) as error:
-        error.add_note(f"trainbus: that was at step {trainer.progress.step}")
-        raise
 
 
 def timed_out(error: BaseException) -> bool:

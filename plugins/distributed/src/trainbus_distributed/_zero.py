@@ -59,7 +59,9 @@ class ZeRO(DDP):
             for shard in (entry["state"]["state"] for entry in state["optimizers"])
         ]
         ranks: list[Any] = [None] * trainer.world_size
-        dist.gather_object(mine, None if trainer.rank else ranks)
+        assert self._messenger is not None
+        # A group that the user made may have only NCCL, which would gather on rank 0's device.
+        dist.gather_object(mine, None if trainer.rank else ranks, 0, self._messenger.channel.group)
         if trainer.rank:
             return state
         by_optimizer = zip(*ranks, strict=True)

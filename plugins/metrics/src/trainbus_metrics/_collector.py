@@ -39,7 +39,7 @@ class Metrics:
         self._shared_names = options.flag().check(shared_names, "shared_names", of="Metrics")
         self._training = self._store = SeriesStore(shared_names)
         self._training_states = TrainingStates()
-        self._local = contextlib.ExitStack()
+        self._local, self._exchanging = contextlib.ExitStack(), contextlib.ExitStack()
         self._model: weakref.ref[nn.Module] | None = None
         self._known: dict[tuple[Any, ...], Entry] = {}  # The keys are the arguments of `log` calls.
         self._loader: str | None = None
@@ -63,6 +63,8 @@ class Metrics:
         if trainer.device.type != "cpu":  # The first tensor that is logged may be on the host.
             self._store.allocate_slots(trainer.device)
         self._compute_locally(trainer)
+        if trainer.world_size > 1:
+            self._exchanging.enter_context(_torchmetrics.exchanging(trainer.all_gather))
         if stage == "fit":
             self._training_states.restore()
             self._training_states.note(self._attached())
@@ -261,6 +263,7 @@ class Metrics:
     def teardown(self, trainer: tb.Trainer) -> Wrapper:
         """Report before the loggers close."""
         self._local.close()
+        self._exchanging.close()
         self.step_done(trainer)
         self._report(trainer)
         self._known.clear()

@@ -111,6 +111,39 @@ def local(metrics: Sequence[Any]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def exchanging(gather: Callable[[list[Any]], list[list[Any]]]) -> Iterator[None]:
+    """Have every metric's `compute` get the other ranks' states from `gather`.
+
+    torchmetrics' own exchange makes one collective for each item of a list, so it hangs or mixes
+    up the states if the ranks have had different numbers of batches.
+    """
+    if (module := sys.modules.get("torchmetrics")) is None:
+        yield
+        return
+    original, usual = module.Metric._sync_dist, module.metric.gather_all_tensors
+
+    def sync(metric: Any, dist_sync_fn: Any = usual, process_group: Any = None) -> None:
+        if dist_sync_fn is not usual or process_group or metric.process_group:
+            original(metric, dist_sync_fn, process_group)
+            return
+        own = on_host([{"count": metric.update_count, "values": metric.metric_state}])
+        shares = [share for rank in gather(own) for share in rank]
+        shares = [share["values"] for share in shares if share["count"]] or [own[0]["values"]]
+        for name, reduction in metric._reductions.items():
+            value = _reduced([_copied(share[name], metric.device) for share in shares], reduction)
+            if isinstance(value, list) and not all(isinstance(item, Tensor) for item in value):
+                continue  # torchmetrics leaves such a list to the metric's own class.
+            reduces = isinstance(value, list) and value and reduction is not None
+            setattr(metric, name, reduction(value) if reduces else value)
+
+    module.Metric._sync_dist = sync
+    try:
+        yield
+    finally:
+        module.Metric._sync_dist = original
+
+
 def merged(metric: Any, states: Sequence[State]) -> State:
     """Combine states by the metric's own reductions, as its exchange between ranks would."""
     used = [state for state in states if any(part["count"] for part in state)]

@@ -45,6 +45,7 @@ class Closure:
         self._optimizer_idx, self._on_skip = optimizer_idx, on_skip
         self._optimizers = [trainer.optimizers[index] for index in indices]
         self._weighs = trainer.provider("batch_weight") is not None
+        self._joins = trainer.provider("join_loss") is not None
         self.reset()
 
     def reset(self) -> None:
@@ -95,6 +96,8 @@ class Closure:
             weight = self._weight_by_rows(position)
         if not updates.replaying:
             self.output = output
+        if self._joins:
+            loss, weight = self._hook.join_loss(loss, weight) or (loss, weight)
         if position == 0:
             for index in self.indices:
                 updates.zero_grad(index)

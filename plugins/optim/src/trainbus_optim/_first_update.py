@@ -8,6 +8,7 @@ from torch.autograd.function import BackwardCFunction
 
 import trainbus as tb
 from trainbus.inspection import parameters_of, plain_name, plugins_with
+from trainbus.weights import graph_nodes
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _MOST_NAMES = 4
@@ -24,21 +25,19 @@ class FirstUpdate:
 
     def note(self, model: nn.Module, loss: Tensor) -> None:
         self._losses += 1
-        seen, waiting = set(), [loss.grad_fn]
         if loss.is_leaf:
             self._reached.add(loss)
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                self._opaque |= isinstance(node, BackwardCFunction)
-                if isinstance(leaf := getattr(node, "variable", None), Tensor):
-                    self._reached.add(leaf)
-                waiting += [following for following, _ in node.next_functions]
+        for node in graph_nodes(loss):
+            self._opaque |= isinstance(node, BackwardCFunction)
+            if isinstance(leaf := getattr(node, "variable", None), Tensor):
+                self._reached.add(leaf)
         self._in_eval_mode = self._in_eval_mode or list(self._parts_in_eval_mode("", model))
 
     def check(self, trainer: tb.Trainer) -> None:
         held = set(parameters_of(trainer.optimizers))
         trained = any(isinstance(leaf, nn.Parameter) or leaf in held for leaf in self._reached)
+        # A hook of the loss may run the real backward pass, as in a loss from cached gradients.
+        trained = trained or any(parameter.grad is not None for parameter in held)
         if self._losses and held and not (trained or self._opaque):
             raise tb.ConfigurationError(
                 "The loss of the first update depends on no parameter, so nothing would train. "

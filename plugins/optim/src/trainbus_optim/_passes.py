@@ -161,8 +161,11 @@ def _output_of(position: int, passes: Sequence[Pass], outputs: Sequence[Output])
             whole = sum(one.shares.values())
             weight = output.get("loss_weight", whole) * one.shares[position] / whole
             # A mean over no tokens is NaN, and must not count.
-            counts = torch.as_tensor(weight != 0, device=output["loss"].device)
-            weighted.append((torch.where(counts, output["loss"] * weight, 0), weight))
+            if isinstance(weight, Tensor) and not weight.is_cpu:
+                weighted.append((torch.where(weight != 0, output["loss"] * weight, 0), weight))
+            else:
+                share = output["loss"] * weight if weight else torch.zeros_like(output["loss"])
+                weighted.append((share, weight))
     if not weighted:
         return {}
     total = sum(weight for _, weight in weighted)

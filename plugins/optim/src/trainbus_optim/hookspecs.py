@@ -52,6 +52,14 @@ def batch_weight(batch_idx: int) -> float:
 
 
 @tb.hookspec(kind="action", tier="engine")
+def join_loss(loss: Tensor | None, weight: float | Tensor) -> tuple[Tensor, float] | None:
+    """Return a loss and a weight to backpropagate in place of a step's own, or None to keep those.
+
+    A strategy provides it, to add the gradients that other ranks have for what the step gathered.
+    """
+
+
+@tb.hookspec(kind="action", tier="engine")
 def window_weight(total: float, last: float) -> float:
     """Return what to divide the window's weighted losses by; 0 skips the update.
 
@@ -102,6 +110,7 @@ if TYPE_CHECKING:
         cut_window = staticmethod(cut_window)
         retry_window = staticmethod(retry_window)
         batch_weight = staticmethod(batch_weight)
+        join_loss = staticmethod(join_loss)
         window_weight = staticmethod(window_weight)
         window_loss = staticmethod(window_loss)
         window_passes = staticmethod(window_passes)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from trainbus.engine import Cursor
 from trainbus_resume import _holders, _live, _optimizer_state, _rows, _saved, _snapshot
 from trainbus_resume._attributes import Attributes, Saved
 from trainbus_resume._place import lap_from, place_of
-from trainbus_resume._rescue import Rescue
+from trainbus_resume._rescue import Rescue, tell_of_failure
 from trainbus_resume._seek import Seek
 from trainbus_resume._trail import Lap, Trail
 
@@ -173,6 +173,8 @@ class ResumingCursor(Trail):
             with self._watching(opening=True):
                 self.iterator, self.used = iter(self.loader), True
         except Exception as error:
+            if self.rescue is None:
+                tell_of_failure(trainer, error)
             if self.rescue is None or not self.rescue.loader_failed(self, error):
                 raise
             self.open(progress, epoch_start)
@@ -180,9 +182,13 @@ class ResumingCursor(Trail):
     def fetch(self, size: int, done: int) -> list[Any]:
         if self.rescue is not None:
             return self.rescue.fetch(self, size, done)
-        if self.ahead is None and self.next_excerpt >= done + size:
-            return Cursor.fetch(self, size, done)  # Most windows have nothing to note.
-        return self.fetch_and_note(size, done)
+        try:
+            if self.ahead is None and self.next_excerpt >= done + size:
+                return Cursor.fetch(self, size, done)  # Most windows have nothing to note.
+            return self.fetch_and_note(size, done)
+        except Exception as error:
+            tell_of_failure(self.trainer(), error)
+            raise
 
     def fetch_and_note(self, size: int, done: int) -> list[Any]:
         pending = self.pending
@@ -192,9 +198,15 @@ class ResumingCursor(Trail):
             with self._watching(opening=False):
                 return Trail.fetch(self, size, done)
         except BaseException:
-            if pending and self.is_live():  # These batches cannot be fetched again.
-                self.pending = pending
+            self.give_back(pending)
             raise
+
+    def give_back(self, pending: list[Any]) -> None:
+        """Close the data, so that the batches which were not trained on are fetched again."""
+        if not isinstance(self.loader, Iterator):
+            self.release()
+        if pending and self.is_live():  # These batches cannot be fetched again.
+            self.pending = pending
 
     def _watching(self, *, opening: bool) -> contextlib.AbstractContextManager[None]:
         if not self._watches or _live.is_declared(self.source):
@@ -222,4 +234,4 @@ class ResumingCursor(Trail):
         trainer.hook.epoch_start()
         self._baseline.setup = kept["setup"]  # A listener may have replaced the optimizers again.
         trainer.run_state.request = request  # A rewind that it asks for has been made already.
-        _snapshot.apply(trainer, self._baseline, kept)
+        _snapshot.apply(trainer, self._baseline, kept, takes_shards=True)

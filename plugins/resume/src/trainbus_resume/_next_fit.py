@@ -74,7 +74,7 @@ def _build_again(trainer: tb.Trainer, baseline: _snapshot.Baseline) -> None:
             trainer.configure_optimizers(old)
             trainer.schedulers = schedules
             return
-        _renewing.load(trainer, baseline.setup, saved, changes)
+        _renewing.load(trainer, baseline.setup, saved, changes, takes_shards=True)
         return
     if len(set(trainer.all_gather(tuple(len(optimizer.state) for optimizer in old)))) > 1:
         raise tb.ConfigurationError(

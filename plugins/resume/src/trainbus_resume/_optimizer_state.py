@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 import trainbus as tb
+from trainbus import nested
 from trainbus.inspection import is_sharded
 from trainbus.weights import parameter_names, plain_name
 from trainbus_resume import hookspecs
@@ -86,16 +87,21 @@ def matched(
 
 
 def load(
-    optimizer: Optimizer, model: nn.Module, trainer: tb.Trainer, entry: Mapping[str, Any]
+    optimizer: Optimizer,
+    model: nn.Module,
+    trainer: tb.Trainer,
+    entry: Mapping[str, Any],
+    takes_shards: bool,
 ) -> None:
     groups = saved_groups(optimizer, model, entry)
     keep_groups(optimizer, len(groups))
     for group in groups[len(optimizer.param_groups) :]:
         optimizer.add_param_group(group)
     # An optimizer keeps the tensors and lists that it is given, and goes on to change them.
-    hookspecs.of(trainer).load_optimizer_state(
-        optimizer, copy.deepcopy(matched(optimizer, model, entry))
-    )
+    state = matched(optimizer, model, entry)
+    taken = filter(is_sharded, nested.leaves(state)) if takes_shards else ()
+    own = copy.deepcopy(state, {id(shard): shard for shard in taken})
+    hookspecs.of(trainer).load_optimizer_state(optimizer, own)
     names = parameter_names(model, optimizer.param_groups)
     with torch.no_grad():
         for name, parameter in _outside(optimizer.param_groups, names).items():

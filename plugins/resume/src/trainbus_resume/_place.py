@@ -6,9 +6,10 @@ from typing import Any
 
 import trainbus as tb
 from trainbus.engine import RandomStreams, RunState
-from trainbus_resume._digest import digest, excerpt, same_state
+from trainbus.loaders import digest, excerpt
 from trainbus_resume._live import can_be_saved, holds_values, keeper_of_state
 from trainbus_resume._search import UNREADABLE, small_values
+from trainbus_resume._streams import same_state
 from trainbus_resume._trail import Lap, LookAhead, Trail
 
 _MOVED_BY_A_FETCH = ("memory", "attributes")

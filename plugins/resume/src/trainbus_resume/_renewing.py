@@ -27,12 +27,14 @@ _PLATEAU_MEMORY = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch", "
 _MOST_STEPS_AHEAD = 200_000
 
 
-def load(trainer: tb.Trainer, setup: Setup, saved: State, changes: Changes) -> None:
+def load(
+    trainer: tb.Trainer, setup: Setup, saved: State, changes: Changes, takes_shards: bool
+) -> None:
     """Load the optimizers and schedulers, with the script's values wherever `changes` has one."""
     model = uncompiled(trainer.run_state.training.model)
     for at, optimizer in enumerate(trainer.optimizers):
         entry = _with_options(saved["optimizers"][at], at, changes)
-        _optimizer_state.load(optimizer, model, trainer, entry)
+        _optimizer_state.load(optimizer, model, trainer, entry, takes_shards)
     anew = _laid_out_anew(trainer, saved, changes)
     for at in anew:
         start_rates(trainer.optimizers[at], setup["options"][at])

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import trainbus as tb
-from trainbus.inspection import is_sharded
+from trainbus.engine import RankFailure
 from trainbus_resume import _snapshot, hookspecs
-from trainbus_resume._digest import same_state
+from trainbus_resume._streams import same_state
 from trainbus_resume._trail import Trail
 
 # The ranks tell each other one of these, and the highest counts.
-_GOING, _RAN_OUT, _INTERRUPTED, _FAILED = range(4)
+_GOING, _RAN_OUT, _INTERRUPTED = range(3)
+_LOST = ConnectionError, TimeoutError
 _EVALUATION_HOOKS = (
     "evaluation_start", "eval_batch_start", "eval_batch_end", "eval_loader_end", "evaluation_end",
 )  # fmt: skip
@@ -39,10 +40,10 @@ class Rescue:
         self._cut = self._tried_again = False
         self._fetches = 0
         self._drawn: set[str] = set()  # The training loader draws from these streams.
-        # A rank that fails inside a sharded model leaves the others waiting for its parameters.
-        self._sharded = any(
-            is_sharded(p) or hasattr(p, "ds_id") for p in trainer.model.parameters()
-        )
+        self._fetched: tuple[object, Any, dict[str, Any]] | None = None
+        """The place of the latest fetch, with the random streams and their states before it."""
+        # DeepSpeed fetches parameters ahead, so the others may be waiting for a rank that fails.
+        self._sharded = any(hasattr(p, "ds_id") for p in trainer.model.parameters())
 
     @contextlib.contextmanager
     def standing_by(self) -> Iterator[None]:
@@ -53,6 +54,8 @@ class Rescue:
             try:
                 yield
             except Exception as error:
+                if isinstance(error, RankFailure) and not self._whole:
+                    self._take_fetch_back()
                 if not self._whole and state.failure not in (None, error):
                     state.failure.add_note(f"trainbus: saving the run failed too: {error!r}")
                     raise state.failure from state.failure.__cause__
@@ -66,7 +69,7 @@ class Rescue:
                 raise state.failure
             for rank, report in enumerate(reports):
                 if report:
-                    raise RuntimeError(f"Rank {rank} failed with {report}.")
+                    raise RankFailure(f"Rank {rank} failed with {report}.")
         finally:
             state.defers_failures, state.failure = False, None
 
@@ -89,11 +92,13 @@ class Rescue:
         probing = done and not self._fetches & (self._fetches - 1)
         streams = self._state.known_streams() if probing or self._drawn else None
         before = streams.capture(None if probing else self._drawn) if streams else {}
+        if self._fetched is None or self._fetched[0] != self._place():
+            self._fetched = self._place(), streams, before
         try:
             batches: list[Any] = cursor.fetch_and_note(size, done)
         except Exception as error:
             if streams:
-                streams.restore(before)
+                streams.restore(before | self._fetched[2])
             if not self.loader_failed(cursor, error):
                 raise
             cursor.open(self._state.progress, self._trainer.hook.epoch_start)
@@ -103,12 +108,31 @@ class Rescue:
             self._drawn |= {name for name in before if not same_state(before[name], after[name])}
         return batches
 
-    def loader_failed(self, cursor: Trail, error: Exception) -> bool:
-        """Get the state ready for a save, or else return True: the loader is to be tried again."""
+    def _place(self) -> tuple[int, ...]:
+        progress = self._state.progress
+        return progress.epoch, progress.batch_idx, progress.step, progress.batches.ready
+
+    def _take_fetch_back(self) -> None:
+        """Another rank's loader has failed. This rank has heard of it before its own window."""
+        self._whole = True
+        if self._fetched is not None and self._fetched[0] == self._place():
+            _, streams, before = self._fetched
+            if streams:
+                streams.restore(before)
+            cursor = _snapshot.cursor_of(self._trainer)
+            cursor.give_back(cursor.pending)
+            self._go_back_if_at_start(cursor)
+
+    def _go_back_if_at_start(self, cursor: Trail) -> None:
         state = self._state
         if not state.progress.batch_idx and not cursor.current.offset and cursor.iterator is None:
             state.streams().restore(cursor.current.origin or {})
             state.progress.unfinished = "epoch_start"
+
+    def loader_failed(self, cursor: Trail, error: Exception) -> bool:
+        """Get the state ready for a save, or else return True: the loader is to be tried again."""
+        state = self._state
+        self._go_back_if_at_start(cursor)
         again = state.interrupted and state.world_size > 1 and not self._tried_again
         if again and cursor.iterator is None:
             # A signal has ended the workers, and the other ranks have begun one more window.
@@ -121,7 +145,7 @@ class Rescue:
                     with state.streams().preserved():
                         iter(loader)
             return True
-        self._whole = self._tell_of_failure(error, attempts=1)
+        self._whole = tell_of_failure(self._trainer, error)
         return False
 
     # These methods guard a validation.
@@ -132,14 +156,13 @@ class Rescue:
         undo, self._cut = self._trainer.remember(*self._counting_plugins()), False
         try:
             yield
-            if self._agree(_GOING) == _FAILED:
-                raise _CutShortError
+            self._agree(_GOING)  # No rank may leave while another can still fail.
         except Exception as error:
-            if isinstance(error, _CutShortError):
+            if isinstance(error, (_CutShortError, RankFailure)):
                 self._whole = True
-            elif not self._sharded:
-                # If the first message finds the others elsewhere, they fail too, and then answer.
-                self._whole = self._tell_of_failure(error, attempts=2)
+            # After a time-out or a lost connection, it may be the ranks' own that has failed.
+            elif self._state.world_size == 1 or not (self._sharded or isinstance(error, _LOST)):
+                self._whole = tell_of_failure(self._trainer, error)
             undo()
             self._state.progress.unfinished, self._state.progress.validated = unfinished, False
             raise
@@ -171,7 +194,7 @@ class Rescue:
                 state.interrupt(error)
             # Once a rank has run out of batches, each decides for itself.
             agreed = self._agree(news) if together else news
-            if agreed == _FAILED or (agreed == _INTERRUPTED and state.world_size == 1):
+            if agreed == _INTERRUPTED and state.world_size == 1:
                 raise _CutShortError
             together &= agreed == _GOING
             self._cut = agreed == _INTERRUPTED
@@ -186,18 +209,14 @@ class Rescue:
     def _agree(self, news: int) -> int:
         return news if self._state.world_size == 1 else self._trainer.reduce(news, "max")
 
-    def _tell_of_failure(self, error: Exception, attempts: int) -> bool:
-        """Return whether every rank has heard of it, and will take part in the save."""
-        if self._state.world_size > 1:
-            if attempts > 1 and isinstance(error, (ConnectionError, TimeoutError)):
-                return False  # It may be the ranks' own connection that has failed.
-            # The answer may be long in coming, and another rank's error may end this process.
-            print(f"trainbus: rank {self._state.rank} failed with {error!r}.", file=sys.stderr)
-        for _ in range(attempts):
-            try:
-                return self._agree(_FAILED) == _FAILED
-            except tb.ConfigurationError:  # The others are waiting for something else.
-                continue
-            except (ConnectionError, TimeoutError):
-                break
+
+def tell_of_failure(trainer: tb.Trainer, error: Exception) -> bool:
+    """Return whether every rank has heard of it, and will take part in any save."""
+    if trainer.world_size > 1:
+        # The answer may be long in coming, and another rank's error may end this process.
+        print(f"trainbus: rank {trainer.rank} failed with {error!r}.", file=sys.stderr)
+    try:
+        trainer.hook.rank_group().report_failure(error)
+    except _LOST:
         return False
+    return True

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import trainbus as tb
 from trainbus.engine import RandomStreams, length
+from trainbus.loaders import digest, excerpt
 from trainbus_resume import hookspecs
-from trainbus_resume._digest import digest, excerpt, same_state
 from trainbus_resume._live import calls_of, is_declared, keeper_of_state
 from trainbus_resume._loaders import loads_in_process, ordered_in_advance
 from trainbus_resume._place import lap_from, next_batch
@@ -25,6 +25,7 @@ from trainbus_resume._sample_offset import leave_out
 from trainbus_resume._saved import Saved
 from trainbus_resume._search import UNREADABLE, small_values
 from trainbus_resume._skipping import Skipping, can_skip, workers_keep_nothing
+from trainbus_resume._streams import same_state
 from trainbus_resume._trail import Lap
 
 _GLOBAL_STREAMS = ("python", "numpy", "torch")
@@ -407,8 +408,8 @@ _WORKERS_ADVICE = "If the dataset draws random numbers, set persistent_workers=F
 
 
 def _private_copies(states: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the copies of the global streams on which a sampler that deals to ranks runs."""
-    names = (f"train.{s}.{n}" for s in ("sampler", "batch_sampler") for n in _GLOBAL_STREAMS)
+    """Return the copies of the global streams on which data is dealt out to the ranks."""
+    names = (f"train.{s}{n}" for s in ("sampler.", "batch_sampler.", "") for n in _GLOBAL_STREAMS)
     return {name: states[name] for name in names if name in states}
 
 

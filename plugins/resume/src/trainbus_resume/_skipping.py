@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from trainbus.engine import RandomStreams
-from trainbus_resume._digest import digest, excerpt, same_state
+from trainbus.loaders import digest, excerpt
 from trainbus_resume._search import all_generators
+from trainbus_resume._streams import same_state
 
 
 def can_skip(loader: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 import trainbus as tb
 from trainbus import options, weights
 from trainbus.engine import OptimizerProgress, StepTracker, Tracker
-from trainbus.inspection import is_at_limit, uncompiled, user_controls_gradients
+from trainbus.inspection import is_at_limit, is_sharded, uncompiled, user_controls_gradients
 from trainbus_resume import _holders, _optimizer_state, _renewing, _replaced, _setup_record
 from trainbus_resume._attributes import Attributes
 from trainbus_resume._place import loader_state, place_of
@@ -63,6 +63,8 @@ class Loading:
     replay_workers: bool = attrs.field(default=True, validator=options.flag())
     new_schedule: bool = attrs.field(default=True, validator=options.flag())
     new_data: bool = attrs.field(default=False, validator=options.flag())
+    takes_shards: bool = False
+    """Whether the caller has no more use for the state's sharded tensors, which need no copy."""
 
 
 def cursor_of(trainer: tb.Trainer) -> Any:
@@ -100,7 +102,8 @@ def load(
     check(trainer, baseline, saved, schedulers=not (loading.new_schedule and saved["setup"]))
     changes = _setup_record.compare(baseline.setup, saved)
     renews = loading.new_schedule or _renewing.cycle_runs_out(trainer, saved["setup"])
-    apply(trainer, baseline, saved, plugins=plugins, changes=changes if renews else Changes())
+    renewed = changes if renews else Changes()
+    apply(trainer, baseline, saved, plugins, renewed, takes_shards=loading.takes_shards)
     baseline.news = "; ".join(filter(None, (changes.listed(), other_data)))
     baseline.news_of_training = "; ".join(filter(None, (*changes.optimizers, other_data)))
     for lost in (text for text in (saved["attributes"] or {}).values() if isinstance(text, str)):
@@ -246,17 +249,18 @@ def apply(
     trainer: tb.Trainer,
     baseline: Baseline,
     saved: Mapping[str, Any],
-    *,
     plugins: Plugins | None = None,
     changes: Changes | None = None,
+    *,
+    takes_shards: bool = False,
 ) -> None:
     """Undo `gather`, for all plugins or for the given ones. `changes` keep the script's values."""
     state = trainer.run_state
     model = uncompiled(state.training.model)
-    _apply_weights(model, stateful(trainer) if plugins is None else plugins, saved)
+    _apply_weights(model, stateful(trainer) if plugins is None else plugins, saved, takes_shards)
     _apply_modes(trainer, baseline, saved)
     _load_progress(state.progress, saved["progress"])
-    _renewing.load(trainer, baseline.setup, saved, changes or Changes())
+    _renewing.load(trainer, baseline.setup, saved, changes or Changes(), takes_shards)
     state.call_counts = dict(saved["call_counts"])
     gradients = _plainly_named(saved["gradients"])
     for name, parameter in _plainly_named(dict(model.named_parameters())).items():
@@ -294,9 +298,13 @@ def load_for_evaluation(trainer: tb.Trainer, saved: Mapping[str, Any]) -> None:
     Attributes(0).apply(holders, saved["attributes"], trainer.device)
 
 
-def _apply_weights(model: nn.Module, plugins: Plugins, saved: Mapping[str, Any]) -> None:
+def _apply_weights(
+    model: nn.Module, plugins: Plugins, saved: Mapping[str, Any], takes_shards: bool = False
+) -> None:
     states = _plugin_states(plugins, saved["plugins"])
     weights.load(uncompiled(model), saved["model"], saved["resized"])
+    for name in [k for k, v in saved["model"].items() if takes_shards and is_sharded(v)]:
+        del saved["model"][name]  # This makes room on the device for the plugins' states.
     for plugin, state in states:
         plugin.load_state_dict(state)
 

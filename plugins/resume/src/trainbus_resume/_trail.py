@@ -7,10 +7,11 @@ import attrs
 import torch
 
 from trainbus.engine import Cursor, RandomStreams, holds_workers, length
+from trainbus.loaders import excerpt
 from trainbus_resume._attributes import Saved
-from trainbus_resume._digest import excerpt, same_state
 from trainbus_resume._loaders import loads_in_process, ordered_in_advance
 from trainbus_resume._search import small_values
+from trainbus_resume._streams import same_state
 
 
 @attrs.define(eq=False)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import trainbus as tb
+from trainbus import nested
 from trainbus.inspection import is_automatic, parameters_of
 from trainbus.options import Rule, count, flag, text
 
@@ -77,7 +78,8 @@ class Compile:
             if graphs and trainer.window is not None:
                 _copy_new_gradients(trainer, self._own_gradients)
             with logs_held:
-                return compiled(*arguments)
+                result = compiled(*arguments)
+            return nested.mapped(_out_of_graph, result) if graphs else result
 
         return run
 
@@ -90,6 +92,10 @@ class Compile:
             or self.options.get("backend") == "cudagraphs"
             or (self.options.get("options") or {}).get("triton.cudagraphs")
         )
+
+
+def _out_of_graph(value: object) -> object:
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _copy_new_gradients(trainer: tb.Trainer, copied: set[int]) -> None:

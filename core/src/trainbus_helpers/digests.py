@@ -1,4 +1,4 @@
-"""A cheap digest of a batch, by which a resumed run tells whether it has the same data."""
+"""A cheap digest of a batch, by which runs or ranks tell whether they have the same data."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -23,13 +23,6 @@ def digest(parts: list[Any] | int) -> int:
         return parts
     values = [part.tolist() if isinstance(part, torch.Tensor) else part for part in parts]
     return zlib.crc32(ascii(values).encode())
-
-
-def same_state(first: Any, second: Any) -> bool:
-    """Return whether two states of a random stream are equal."""
-    if isinstance(first, torch.Tensor):
-        return isinstance(second, torch.Tensor) and torch.equal(first, second.cpu())
-    return bool(first == second)
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
