@@ -223,7 +223,7 @@ def test_a_validation_that_fails_on_one_sharded_rank_saves_all(where, pair, tmp_
 
                 @trainer.on("fit_start")
                 def plant(model):
-                    layer = [m for m in model.modules() if isinstance(m, torch.nn.Linear)][0]
+                    layer = model.net[0]
                     layer.register_forward_hook(lambda *_: None if layer.training else fault())
 
             return fit(

@@ -1,15 +1,18 @@
 """`ranks_job.py DEVICE RANKS FOLDER` launches ranks, and compares each strategy with the CPU."""
 
+import collections
+import contextlib
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 import trainbus as tb
-from device.subject import Measured, assert_alike
-from support import dataset
+from device.subject import Measured, assert_alike, recording_waits, waits_in_fit
+from support import Regressor, dataset
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP, FSDP, ZeRO
@@ -33,6 +36,45 @@ def train(device, ranks, epochs, *plugins):
     return trainer, (epoch_values, torch.cat(trainer.predict(model, val)))
 
 
+class Contrasting(Measured):
+    def training_step(self, batch):
+        own = self(batch)
+        return (own * torch.cat(self.trainer.all_gather(own)).T).logsumexp(1).mean()
+
+
+def waits_of(device, strategy, model, updates):
+    trainer = tb.Trainer([strategy.fork(), Accumulate(2)], device=device, max_epochs=1)
+    trainer.barrier()
+    data = DataLoader(dataset(4 * trainer.world_size * updates), 2)
+    return waits_in_fit(trainer, model, data)
+
+
+def check_waits(device, ranks):
+    for strategy in (DDP(ranks), ZeRO(ranks), FSDP(ranks, wrap=nn.Linear)):
+        for kind in (Regressor, Contrasting):
+            few, many = (waits_of(device, strategy, kind(), updates) for updates in (4, 8))
+            assert len(many) <= len(few), (strategy.name, kind, collections.Counter(many))
+
+
+def check_different_modules(device, ranks):
+    """The ranks must compare their calls before the host waits for a fetch that cannot end."""
+    net = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+    trainer = tb.Trainer([FSDP(ranks, wrap=nn.Linear)], device=device, max_epochs=1)
+    trainer.provide("configure_optimizers")(lambda: torch.optim.SGD(net.parameters()))
+    recording = contextlib.ExitStack()
+
+    @trainer.provide("training_step")
+    def step(batch):
+        loss = net[trainer.rank](batch[0]).mean()
+        waits.append(recording.enter_context(recording_waits(device)))
+        return {"loss": loss, "loss_weight": batch[1].isfinite().sum()}
+
+    waits = []
+    with recording, pytest.raises(tb.ConfigurationError, match="different modules"):
+        trainer.fit(net, DataLoader(dataset(4), 2))
+    assert waits == [[]]
+
+
 def main(device, ranks, folder):
     results = {}
     for strategy in (DDP(ranks), ZeRO(ranks), FSDP(ranks, wrap=nn.Linear)):
@@ -44,6 +86,9 @@ def main(device, ranks, folder):
     draws = trainer.all_gather(torch.rand(2, device=trainer.device))
     assert torch.equal(draws[0], draws[-1])
     assert draws[-1].device == trainer.device
+    check_waits(device, ranks)
+    if device == "sim":  # On NCCL the two fetches would stay queued for good.
+        check_different_modules(device, ranks)
     expected = train("cpu", 1, 2)[1]
     for name, result in results.items():
         assert_alike(result, expected, 1e-4)

@@ -42,6 +42,8 @@ def test_cut_windows_give_the_cpus_result_and_add_no_wait_after_the_check(plugin
         trainer, model = tb.Trainer(listed, device=where, max_epochs=2), Quiet().float()
         batches, recording, waits = list(map(Encoding, data(sizes=[6] * 6))), ExitStack(), []
 
+        trainer.on("batch_end")(lambda output: None)
+
         @trainer.on("epoch_start")
         def record_the_second_epoch():
             if trainer.progress.epoch == 1:

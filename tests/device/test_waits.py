@@ -9,8 +9,11 @@ import torch
 
 import trainbus as tb
 from device.subject import Measured, assert_alike, recording_waits, waits_in_fit, weights_of
+from device.test_batching import Quiet
+from plugins.batching.text import data
 from support import Regressor, batches, mse, network
 from trainbus_accumulate import Accumulate
+from trainbus_batching import MicroBatch, Regroup
 from trainbus_optim import ClipGradients, LossWeight, WeightAverage
 from trainbus_precision import Precision
 from trainbus_report import CSVLog, Progress
@@ -146,3 +149,37 @@ def test_a_batch_with_its_own_to_method_moves_without_a_wait(device):
     with recording_waits(device) as waits:
         moved = trainer.hook.transfer_batch(batch=Encoding(), batch_idx=0)
     assert (moved.device.type, waits) == (device, [])
+
+
+def test_a_processors_batch_moves_without_a_wait(device):
+    features = pytest.importorskip("transformers").BatchFeature
+    batch, trainer = (
+        features({"x": torch.ones(2), "y": torch.ones(2).long()}),
+        tb.Trainer(device=device),
+    )
+    with recording_waits(device) as waits:
+        moved = trainer.hook.transfer_batch(batch=batch, batch_idx=0)
+    assert ({value.device.type for value in moved.values()}, waits) == ({device}, [])
+
+
+@pytest.mark.parametrize("plugin", [MicroBatch(2), MicroBatch("auto"), Regroup()])
+def test_with_cut_windows_more_updates_make_no_more_waits(plugin, device):
+    def waits(updates):
+        trainer = tb.Trainer([plugin.fork(), Accumulate(2)], device=device, max_epochs=1)
+        trainer.on("batch_end")(lambda output: None)
+        return waits_in_fit(trainer, Quiet().float(), data(sizes=[6] * 2 * updates))
+
+    assert len(waits(24)) == len(waits(12))
+
+
+def test_a_validation_that_draws_nothing_does_not_set_the_devices_generator(device, monkeypatch):
+    """Any such set reseeds the dropout of cuDNN's RNNs."""
+    backend, sets = torch.get_device_module(device), []
+    real = backend.set_rng_state
+    monkeypatch.setattr(backend, "set_rng_state", lambda *given: sets.append(real(*given)))
+    trainer = tb.Trainer(device=device, max_epochs=2)
+    trainer.fit(model := Measured(dropout=0.5), batches(2), batches(1))
+    assert not sets
+    trainer.on("evaluation_end")(lambda: torch.rand(1, device=device).numel() and None)
+    trainer.validate(model, batches(1))
+    assert len(sets) == 1

@@ -105,7 +105,9 @@ def _own_random_stream():
 
 
 def _copy(source, target, non_blocking=False):
-    if source.is_cpu != target.is_cpu and not non_blocking:
+    # gloo returns the device's own memory as a tensor on the host, and DDP copies that back.
+    moves = memory.as_host(source).data_ptr() != memory.as_host(target).data_ptr()
+    if source.is_cpu != target.is_cpu and moves and not non_blocking:
         waits.note("copy to the host" if target.is_cpu else "copy to the device")
     memory.as_host(target).copy_(memory.as_host(source))
     return target

@@ -2,7 +2,7 @@
 
 from trainbus._bus.hooks import Hooks
 from trainbus._state.cursor import Cursor
-from trainbus._state.loaders import holds_workers, length
+from trainbus._state.loaders import holds_workers, kept, length
 from trainbus._state.progress import OptimizerProgress, StepTracker, Tracker
 from trainbus._state.ranks import RankFailure, RankGroup
 from trainbus._state.rng import RandomStreams, is_generator
@@ -12,5 +12,6 @@ from trainbus._state.window import Window
 
 __all__ = [
     "Cursor", "Hooks", "OptimizerProgress", "RandomStreams", "RankFailure", "RankGroup", "RunState",
-    "StepTracker", "Tracker", "Window", "holds_workers", "is_generator", "length", "set_epoch",
+    "StepTracker", "Tracker", "Window", "holds_workers", "is_generator", "kept", "length",
+    "set_epoch",
 ]  # fmt: skip

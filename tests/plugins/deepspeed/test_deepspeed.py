@@ -207,7 +207,6 @@ def test_a_resume_refuses_shards_that_hold_an_object(pair, tmp_path):
 def test_what_would_differ_silently_is_said(pair):
     def train(rank):
         model = model32()
-        model.spare = nn.Linear(2, 2)
         trainer = tb.Trainer([FIRST()], max_epochs=2)
         trainer.on("before_optimizer_step")(lambda: None)
         trainer.on("epoch_end")(lambda: model.head.requires_grad_(False) and None)
@@ -215,9 +214,39 @@ def test_what_would_differ_silently_is_said(pair):
             assert "head.weight was frozen" in refusal(trainer.fit, model, BATCHES[rank::2])
         return [str(w.message) for w in caught if w.category is UserWarning]
 
-    (no_grad, unused), others = pair(train)
-    assert ("no `.grad`" in no_grad, "spare.weight had no gradient" in unused) == (True, True)
-    assert others == []
+    (no_grad,), others = pair(train)
+    assert ("no `.grad`" in no_grad, others) == (True, [])
+
+
+@each(*STAGES)
+@pytest.mark.parametrize("used_for", [0, 2])
+def test_an_unused_layer_is_refused_before_it_moves_and_the_run_is_saved(
+    pair, kind, used_for, tmp_path
+):
+    class Sparing(Model):
+        def __init__(self):
+            super().__init__(torch.float32)
+            self.spare = nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            used = self.trainer.progress.step < used_for
+            return self.loss(batch) + (self.spare(batch[0]).mean() if used else 0)
+
+    def train(rank):
+        def fit(model, steps, *plugins, **options):
+            trainer = tb.Trainer([kind(**options), *plugins], max_steps=steps)
+            trainer.fit(model, BATCHES[rank::2])
+            return trainer.progress.step
+
+        message = refusal(fit, model := Sparing(), 3, Checkpoint(tmp_path))
+        if used_for:
+            fit(expected := Sparing(), used_for)
+        torch.testing.assert_close(whole(model), whole(expected if used_for else Sparing()))
+        return message, fit(Sparing(), 3, allow_unused=True)
+
+    for message, steps in pair(train):
+        assert (f"spare.weight has no gradient at step {used_for}" in message, steps) == (True, 3)
+    assert [int(path.stem[5:]) for path in tmp_path.glob("*.ckpt")] == [used_for] * bool(used_for)
 
 
 @pytest.mark.deepspeed

@@ -14,9 +14,11 @@ from plugins.checkpoint.job import build
 from trainbus_distributed import DDP
 
 
-def main(folder, ddp, fault=None, rank=1, epochs=3, pause=0, metric=True):
+def main(folder, ddp, fault=None, rank=1, epochs=3, pause=0, metric=True, linger=False):
     trainer, fit = build(folder / "run", plugins=[DDP(**ddp)], epochs=epochs, metric=metric)
-    trainer.on("setup")(lambda: (folder / f"pid-{os.getpid()}").touch())
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    trainer.on("setup")(lambda: (folder / f"pid-{os.getpid()}").write_text(restarts) and None)
+    trainer.on("teardown")(lambda error: time.sleep(100) if error and linger else None)
     trainer.on("step_end")(lambda: time.sleep(pause))
 
     @trainer.on("batch_start")

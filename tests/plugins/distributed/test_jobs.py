@@ -7,13 +7,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from plugins.checkpoint import job
 from support import ROOT, run_python, write
+from trainbus_deepspeed._engine import import_deepspeed
 from trainbus_distributed import DDP
+from trainbus_distributed._process_group import _from_launcher, _own_device
 from trainbus_distributed._strategy import timed_out
 
 SCRIPT = Path(__file__).with_name("script.py")
@@ -57,7 +60,7 @@ def test_a_plain_script_launches_its_ranks_and_a_signal_to_one_saves_and_ends_al
     )
     done = launch(tmp_path)
     assert outcomes(tmp_path) == outcomes(tmp_path, "again") == expected
-    assert done.stderr.count("Resuming from") == 1
+    assert (done.stderr.count("Resuming from"), "Warning" in done.stderr) == (1, False)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +105,75 @@ def test_torchrun_restarts_a_killed_job_to_the_same_weights(tmp_path, expected):
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launch(tmp_path, launcher=torchrun, ddp={}, fault="SIGKILL")
     assert (len(list(tmp_path.glob("pid-*"))), outcomes(tmp_path)) == (4, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_two_agents_meet_again_after_either_node_has_failed(tmp_path, expected, rank):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=a"]
+    torchrun += ["--local-addr=127.0.0.1", SCRIPT, tmp_path]
+    # The other rank lingers, so that its agent restarts it as a change of membership, uncounted.
+    options = {"ddp": {}, "metric": False, "fault": "SIGKILL", "rank": rank, "linger": True}
+    agents = [
+        subprocess.Popen([*torchrun, json.dumps(options)], env={**os.environ, **ENV})
+        for _ in range(2)
+    ]
+    try:
+        assert [agent.wait(150) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert outcomes(tmp_path) == expected
+    assert sorted(path.read_text() for path in tmp_path.glob("pid-*")) == ["0", "0", "0", "1"]
+
+
+def test_only_a_rank_that_has_not_failed_waits_for_the_others_at_its_exit(tmp_path):
+    script = """
+        import sys, torch, torch.distributed as dist, trainbus as tb
+        from trainbus_distributed import DDP
+
+        real = dist.destroy_process_group
+        dist.destroy_process_group = lambda group=None: real(group) if group else print("waits")
+        trainer = tb.Trainer([DDP(processes=1)], device="cpu")
+        trainer.provide("predict_step")(lambda batch: 1 / batch)
+        trainer.predict(torch.nn.Identity(), [int(sys.argv[1])])
+    """
+    path = write(tmp_path / "train.py", script)
+    assert [run_python(path, n, status=1 - n).stdout for n in (0, 1)] == ["", "waits\n"]
+
+
+def test_the_steps_of_neighbouring_slurm_jobs_have_ports_of_their_own():
+    def port(job, step):
+        env = {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_JOB_ID": job, "SLURM_STEP_ID": step}
+        return _from_launcher(env, slurm=True)["MASTER_PORT"]
+
+    assert len({port(job, step) for job in range(4700, 4730) for step in range(30)}) == 900
+
+
+@pytest.mark.parametrize(
+    ("tasks", "chosen", "index"),
+    [("1", [0, 1], [0, 1]), ("2", [0, 0], [0, 1]), ("2", [3, 2], [3, 2])],
+)
+def test_in_a_scripts_own_group_a_rank_keeps_the_device_that_it_chose(pair, tasks, chosen, index):
+    def choose(rank):
+        number = str(rank if tasks == "2" else 0)
+        slurm = {"SLURM_PROCID": number, "SLURM_LOCALID": number, "SLURM_NTASKS": tasks}
+        with (
+            mock.patch("torch.cuda.device_count", return_value=4),
+            mock.patch("torch.accelerator.current_device_index", return_value=chosen[rank]),
+            mock.patch("torch.accelerator.set_device_index"),
+        ):
+            return _own_device(torch.device("cuda"), _from_launcher(slurm, slurm=True), None).index
+
+    assert pair(choose) == index
+
+
+def test_deepspeed_is_told_the_index_of_the_ranks_device(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": "3"})
+    monkeypatch.setitem(sys.modules, "deepspeed", object())
+    import_deepspeed(torch.device("cuda", 0))
+    assert os.environ["LOCAL_RANK"] == "0"
 
 
 @pytest.mark.slow

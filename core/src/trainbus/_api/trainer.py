@@ -103,9 +103,7 @@ class Trainer:
     model: Any = _field("model", "The model of the running or the latest run.")
     stage: str | None = _field("stage", '"train", "validate", "test" or "predict"; None if idle.')
     interrupted: bool = _field("interrupted", "Whether this rank's fit has had an `interrupt`.")
-    current_hook: str | None = _field(
-        "current_hook", "The name of the hook that is running, or None."
-    )
+    current_hook: str | None = _field("current_hook", "The running hook's name, or None.")
     window: Window | None = _field("window", "The batches of the running update.")
     loaders: Mapping[str, Loaders] = _field("loaders", "The prepared loaders, by stage and name.")
     progress: Progress = _field("progress", "The counters: `epoch`, `batch_idx`, `step` and more.")

@@ -8,30 +8,22 @@ from torch import nn
 from trainbus._bus.bus import Bus
 from trainbus._bus.signatures import Implementation
 from trainbus._errors import ConfigurationError
+from trainbus._state import loaders
 from trainbus._state.limits import Limits
-from trainbus._state.loaders import (
-    Loaders,
-    check_loader,
-    check_separate,
-    empty,
-    is_list_of_loaders,
-    length,
-    list_of_loaders,
-)
 from trainbus._state.run_state import RunState
 from trainbus._traits import Traits
 from trainbus.inspection import is_automatic, uncompiled
 
 
-def check_fit_arguments(limits: Limits, train: Any, val: Loaders) -> None:
+def check_fit_arguments(limits: Limits, train: Any, val: loaders.Loaders) -> None:
     if limits.max_epochs is None and limits.max_steps is None and not limits.fast_dev_run:
         raise ConfigurationError("`fit` would never end. Give the trainer max_epochs or max_steps.")
-    check_loader(train, "training")
+    loaders.check_loader(train, "training")
     if limits.limit_val_batches != 0:
-        check_separate(train, val)
+        loaders.check_separate(train, val)
         # If the training batches are loaders too, as in meta-learning, the list is meant.
-        if is_list_of_loaders(val.get(None)) and not is_list_of_loaders(train):
-            raise list_of_loaders("validation")
+        if loaders.is_list_of_loaders(val.get(None)) and not loaders.is_list_of_loaders(train):
+            raise loaders.list_of_loaders("validation")
     if not val and limits.validate_every is not None:
         warnings.warn("validate_every is set, but `fit` got no validation data.", stacklevel=3)
 
@@ -77,11 +69,12 @@ def check_training(state: RunState, bus: Bus, train: Any) -> None:
     check_not_empty(state, {None: train}, "training")
 
 
-def check_not_empty(state: RunState, loaders: Loaders, what: str) -> None:
-    for name, loader in loaders.items():
+def check_not_empty(state: RunState, named: loaders.Loaders, what: str) -> None:
+    for name, loader in named.items():
         # One rank's share may be empty. The loop finds out if all are.
-        if state.world_size == 1 and length(loader) == 0:
-            raise empty(loader, f"{what} data" if name is None else f"{what} loader {name!r}")
+        if state.world_size == 1 and loaders.length(loader) == 0:
+            which = "data" if name is None else f"loader {name!r}"
+            raise loaders.empty(loader, f"{what} {which}")
 
 
 def require_provider(state: RunState, bus: Bus, hook: str) -> Implementation:

@@ -1,14 +1,12 @@
 """Choosing the device to run on, and keeping an optimizer's state beside its parameters."""
 
 from collections.abc import Iterable
-from functools import partial
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from trainbus import nested
 from trainbus._errors import ConfigurationError
+from trainbus._state.transfer import move
 
 
 def choose_device(wanted: str | torch.device) -> torch.device:
@@ -40,8 +38,4 @@ def move_optimizer_states(optimizers: Iterable[Optimizer]) -> None:
                 state = states.get(parameter, {})
                 for key, value in state.items():
                     if key != "step" or counts_on_device:
-                        state[key] = nested.mapped(partial(_moved, parameter.device), value)
-
-
-def _moved(device: torch.device, value: Any) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+                        state[key] = move(value, parameter.device)

@@ -31,7 +31,7 @@ class Exchanges:
     """What one run's collectives share. A rank that makes a call sends a *parcel* for it."""
 
     def __init__(self, channel: Channel) -> None:
-        self.messenger, self._gloo = Messenger(channel, self.receive), channel.group
+        self.messenger, self._channel = Messenger(channel, self.receive), channel
         self.busy = False
         """It is true while tensors are being exchanged through torch's own collectives."""
         self.routes = 0
@@ -41,12 +41,12 @@ class Exchanges:
         if (first := next(filter(None, parcels), None)) is None:
             return [[] for _ in parcels]
         rule, slots = first[0], _slots_of(parcels)
-        self.busy = True
+        self.busy, gloo = True, self._channel.group
         try:
             if rule == _GRADIENT:
                 given = any(parcel[2] for parcel in parcels if parcel)
-                return _parcels.sum_gradients(first[1], own, self._gloo) if given else None
-            tensors = _parcels.exchange(slots, own, self._gloo)
+                return _parcels.sum_gradients(first[1], own, gloo) if given else None
+            tensors = _parcels.exchange(slots, own, gloo)
         finally:
             self.busy = False
         self.routes += any(slot[3] for rank in slots for slot in rank)

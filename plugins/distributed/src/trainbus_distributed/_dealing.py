@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainbus import nested
+from trainbus.engine import kept
 from trainbus_distributed._random_streams import CommonStreams
-from trainbus_distributed._sameness import copy_of
 
 _SETTINGS = ("batch_size", "num_workers", "persistent_workers")
 
@@ -53,7 +52,7 @@ class Dealt(CommonStreams):
             count, own = 0, None
             with self.as_global():
                 for batch in map(next, itertools.repeat(batches, self.num_replicas)):
-                    own = nested.mapped(copy_of, batch) if count == self.rank else own
+                    own = kept(batch, self.dataset) if count == self.rank else own
                     count += 1
             if count >= self._least:
                 yield own

@@ -18,11 +18,10 @@ _NEAR_THE_LOSS = 16  # A loss that was computed from cached gradients has only a
 
 
 class _Holder(nn.Module):
-    """Every loss leads to the anchor, a parameter with no values.
+    """Holds the parameters and an anchor, which is a parameter with no values.
 
     A rank with no loss needs something to backpropagate. If that were the real parameters, those
-    that no rank used would get zero gradients, and weight decay would move them. And if any
-    parameter is unused, even the anchor, torch waits for the device to learn who has used it.
+    that no rank used would get zero gradients, and weight decay would move them.
     """
 
     def __init__(self, parameters: Sequence[Tensor], *, anchored: bool) -> None:
@@ -33,7 +32,11 @@ class _Holder(nn.Module):
     def forward(self, loss: Tensor | None) -> Tensor:
         if loss is None:
             return torch.stack([p.sum().real for p in self.anchors or self.held]).sum() * 0
-        return loss + self.anchors[0].sum().real if self.anchors else loss
+        # Unless every parameter has had a gradient, torch waits for the device to learn who used
+        # it. The anchor gets its own apart from the loss, or torch would warn that all are used.
+        for anchor in self.anchors:
+            anchor.backward(anchor.detach())
+        return loss
 
 
 class Reducer:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import trainbus as tb
 from trainbus import nested
-from trainbus.engine import RankFailure
+from trainbus.engine import RankFailure, kept
 from trainbus.loaders import columns, digest, excerpt
 from trainbus_distributed._random_streams import CommonStreams, global_states
 
@@ -146,7 +146,7 @@ class Probe:
         for _ in range(_PROBED_BATCHES):
             try:
                 batches = iter(self._source) if batches is None else batches
-                new = [nested.mapped(copy_of, batch) for batch in itertools.islice(batches, 1)]
+                new = [kept(batch, self._source) for batch in itertools.islice(batches, 1)]
             except Exception as error:
                 if not isinstance(error, RankFailure):
                     trainer.hook.rank_group().report_failure(error)
@@ -158,13 +158,6 @@ class Probe:
         assert batches is not None
         # `chain` would call `iter` again, which makes some iterators start over.
         return same, itertools.chain(read, map(next, itertools.repeat(batches)))
-
-
-def copy_of(leaf: Any) -> Any:
-    """Copy a batch's tensor, since the source may write the next batch over it."""
-    if isinstance(leaf, Tensor):
-        return leaf if leaf.requires_grad else leaf.clone()
-    return leaf.copy() if type(leaf).__name__ == "ndarray" else leaf
 
 
 def _parts(source: object) -> list[Any]:
