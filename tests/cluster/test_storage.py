@@ -175,7 +175,7 @@ def test_shards_are_uploaded_from_each_ranks_own_disk(pair, tmp_path):
 
         def run(folder, epochs):
             saving = Checkpoint(f"shared://{tmp_path}/{folder}", resume=True, keep=1)
-            trainer = tb.Trainer([saving, FSDP(timeout=60)], max_epochs=epochs)
+            trainer = tb.Trainer([saving, FSDP(timeout=60, shard=False)], max_epochs=epochs)
             trainer.fit(Model(metric=False), batches(2))
             load_weights(model := Model(metric=False), saving.directory)
             return [p.tolist() for p in model.parameters()]

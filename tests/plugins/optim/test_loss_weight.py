@@ -24,7 +24,7 @@ def test_the_counts_hold_over_ranks_in_either_order(pair, strategy, order):
         trainer = tb.Trainer([LossWeight(len), strategy(), Accumulate(2)][::order], max_epochs=1)
         trainer.provide("predict_step")(lambda: model.w.item())
         trainer.fit(model, DATA[2 * rank : 2 * rank + 2])
-        return trainer.predict(model, [0])[rank]
+        return trainer.predict(model, [0, 1])[rank]
 
     assert pair(train) == pytest.approx([-20 / 5] * 2)
 

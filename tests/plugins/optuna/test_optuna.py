@@ -57,7 +57,7 @@ def test_all_ranks_are_pruned_at_one_step_and_can_go_on_to_the_next_trial(pair):
         study, steps = study_that_prunes_above(0.5), []
         for _ in range(2):
             plugin = Optuna(None if rank else study.ask(), "val_loss")
-            trainer = tb.Trainer([plugin, DDP()], max_epochs=4, validate_every=1)
+            trainer = tb.Trainer([plugin, DDP(shard=False)], max_epochs=4, validate_every=1)
             with pytest.raises(optuna.TrialPruned):
                 trainer.fit(Rising(), DATA, DATA)
             steps.append(trainer.progress.step)

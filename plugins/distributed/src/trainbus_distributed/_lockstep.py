@@ -1,6 +1,7 @@
 """The `lockstep` plugin: ranks for engines in which every pass is a collective."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -184,7 +185,8 @@ class Lockstep(Strategy):
     def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> bool:
         runs = super().should_run_window(trainer, batches)
         if runs:
-            self._training.borrow(trainer, batches, self._counts, trainer.progress.batch_idx)
+            gather = functools.partial(self._gather, trainer, "a batch to borrow")
+            self._training.borrow(gather, batches, self._counts, trainer.progress.batch_idx)
         self._passes, self._to_count = 0, trainer.provider("cut_window") is not None
         return runs
 
@@ -337,7 +339,8 @@ class Lockstep(Strategy):
         ranks = self._gather(trainer, "the next evaluation batch", (len(batches), batch_idx))
         counts, indices = zip(*ranks, strict=True)
         if any(counts):
-            self._evaluation.borrow(trainer, batches, counts, max(indices))
+            gather = functools.partial(self._gather, trainer, "a batch to borrow")
+            self._evaluation.borrow(gather, batches, counts, max(indices))
         return any(counts)
 
     def _finish_batch(self, trainer: tb.Trainer) -> None:

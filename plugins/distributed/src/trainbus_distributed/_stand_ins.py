@@ -6,6 +6,8 @@ from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 import trainbus as tb
 
 CANDIDATES = 4
@@ -40,14 +42,19 @@ class StandIn:
             self._accepted, self.settled = self._at_last_update
 
     def borrow(
-        self, trainer: tb.Trainer, batches: Sequence[Any], counts: Sequence[int], batch_idx: int
+        self,
+        gather: Callable[[Any], list[Any]],
+        batches: Sequence[Any],
+        counts: Sequence[int],
+        batch_idx: int,
     ) -> None:
         """Take two ranks' batches while some rank may lack a stand-in. Every rank must call it."""
         if self.settled:
             return
         holders = [rank for rank, count in enumerate(counts) if count]
-        own = _shallow_copy(batches[0]) if batches else None
-        lent = [trainer.broadcast(own, rank) for rank in sorted({holders[0], holders[-1]})]
+        lenders = sorted({holders[0], holders[-1]})
+        offers = gather(_shallow_copy(batches[0]) if dist.get_rank() in lenders else None)
+        lent = [offers[rank] for rank in lenders]
         if not self._accepted:
             # A step may also skip by the index.
             self._untried = [(batch, batch_idx + later) for later in (0, 1) for batch in lent]
