@@ -14,7 +14,18 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.retrieval import RetrievalMRR
 
 import trainbus as tb
-from plugins.distributed.sharded import FULLY, STAGES, ZERO, Kind, adamw, each, refusal, whole
+from plugins.distributed.sharded import (
+    FULLY,
+    STAGES,
+    ZERO,
+    Kind,
+    Model,
+    adamw,
+    each,
+    refusal,
+    split,
+    whole,
+)
 from support import Scalar
 from trainbus_accumulate import Accumulate
 from trainbus_batching import MicroBatch
@@ -276,12 +287,13 @@ def test_a_collective_that_cannot_do_without_a_rank_fails_at_once(pair, kind, ca
     assert all(cause in message for message in pair(run))
 
 
+@each(PLAIN, FULLY)
 @pytest.mark.parametrize("hook", ["batch_start", "before_backward", "after_backward", "batch_end"])
-def test_a_listener_reduces_over_the_ranks_that_have_a_batch(pair, hook):
+def test_a_listener_reduces_over_the_ranks_that_have_a_batch(pair, kind, hook):
     def train(rank):
-        trainer, seen = tb.Trainer([PLAIN()], max_epochs=1), []
+        trainer, seen = tb.Trainer([kind()], max_epochs=1), []
         trainer.on(hook)(lambda: seen.append(trainer.reduce(rank + 1, "sum")))
-        trainer.fit(Scalar(), [[1.0]] * 7)
+        trainer.fit(Model(), split([1] * 7, torch.float64))
         return seen
 
     assert pair(train) == [[3, 3, 3, 1], [3, 3, 3]]

@@ -202,13 +202,8 @@ class DDP(Strategy):
         if self._reducer is None or not self._backward_follows:
             return loss
         self._armed, self._backward_follows = True, False
-        self._meet_before_backward(trainer)
+        self._meet_if_uneven(trainer, "the last backward pass")
         return self._reducer.arm(loss)
-
-    def _meet_before_backward(self, trainer: tb.Trainer) -> None:
-        """A rank with no batch cannot serve a listener's collective from inside the reduction."""
-        if len(set(self._counts)) > 1:
-            self._gather(trainer, "the last backward pass")
 
     def sync_gradients(
         self,
@@ -281,7 +276,7 @@ class DDP(Strategy):
         """End the closure. A rank that made no last backward pass joins the other ranks' now."""
         armed, self._armed, self._backward_follows = self._armed, False, False
         if self._reducer is not None and self._any_loss and not armed:
-            self._meet_before_backward(trainer)
+            self._meet_if_uneven(trainer, "the last backward pass")
             trainer.hook.backward(self._reducer.stand_in(), None, trainer.progress.batch_idx, {})
         posted, self._posted, assumed = self._posted, None, self._means[1]
         if posted is not None:

@@ -198,6 +198,8 @@ class Lockstep(Strategy):
         self._step_arguments = [optimizer_idx]
         if not self._standing_in and self._messenger is not None and trainer.window is not None:
             self._messenger.latest = (trainer.window.evaluating,)
+        if not self._inside_step:
+            self._meet_if_uneven(trainer, "the start of the step")
         with self._recording():
             result = yield
         if not self._inside_step:
@@ -209,6 +211,11 @@ class Lockstep(Strategy):
         if _loss_in(result) is not None and not (self._training.settled and _weightless(result)):
             self._training.keep(entry)
         return self._weighted(trainer, result, batch_idx)
+
+    @tb.hookimpl(specname="backward", wrapper=True, tryfirst=True)
+    def begin_backward_together(self, trainer: tb.Trainer) -> Wrapper:
+        self._meet_if_uneven(trainer, "the backward pass")
+        return (yield)
 
     def _compare_before_waiting(self, trainer: tb.Trainer) -> None:
         """If the ranks have fetched different units, a read from the device would never return."""

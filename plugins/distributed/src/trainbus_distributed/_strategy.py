@@ -205,6 +205,11 @@ class Strategy:
     def _begin_eval_batch(self, trainer: tb.Trainer, batch: Any, batch_idx: int) -> None:
         """The listeners are done, and the step comes next."""
 
+    def _meet_if_uneven(self, trainer: tb.Trainer, purpose: str) -> None:
+        """Inside the engine, a rank with no batch could not serve a listener's collective."""
+        if len(set(self._counts)) > 1:
+            self._gather(trainer, purpose)
+
     def _forget_batches(self) -> None:
         assert self._messenger is not None
         self._messenger.latest = ()

@@ -13,61 +13,101 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus.inspection import uncompiled
 from trainbus.weights import plain_name
-from trainbus_huggingface._models import base_of, head_of, is_peft, library_class
-from trainbus_huggingface._tasks import task_of
+from trainbus_huggingface._float32 import loaded_types
+from trainbus_huggingface._models import active_adapters, base_of, is_peft, library_class
+from trainbus_huggingface._origin import Marks, parsed
+
+ADAPTER_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
+_LIVE = "peft computes this kind of adapter's saved form from the live model"
 
 
-def describe(model: nn.Module) -> dict[str, Any]:
-    """Return the model's configuration as text, or under "refusal" why it cannot be exported."""
-    base = base_of(model)
-    if is_peft(model):
-        return _describe_adapter(uncompiled(model))
-    if getattr(base, "peft_config", None):
-        return {"refusal": "its adapter was added without `get_peft_model`"}
-    if (kind := library_class(base)) is None:
-        return {"refusal": f"{type(base).__name__} is not one of transformers' own classes"}
-    generation = base.generation_config if base.can_generate() else None
-    return {
-        "class": kind.__name__,
-        "origin": str(base.name_or_path),
-        "dtype": base.dtype,
+def describe(model: nn.Module, origin: Any, marks: Marks | None) -> dict[str, Any]:
+    """Return the model's configuration as text, or under "refusal" why it cannot be exported.
+
+    `marks` describe the base model, if it has no `origin` to be loaded from.
+    """
+    base, types = base_of(model), loaded_types(model)
+    kind = library_class(base)
+    generation = getattr(base, "generation_config", None) if base.can_generate() else None
+    described = {
+        "class": kind and kind.__name__,
+        "origin": origin,
+        "dtype": next(iter(types.values()), base.dtype),
+        "types": types,
         "config": base.config.to_json_string(use_diff=False),
         "generation": generation and generation.to_json_string(),
     }
+    if adapters := active_adapters(model):
+        return described | {"marks": marks} | _describe_adapter(uncompiled(model), adapters)
+    if kind is None:
+        return {"refusal": f"{type(base).__name__} is not one of transformers' own classes"}
+    return described
 
 
-def _describe_adapter(model: Any) -> dict[str, Any]:
+def upgraded(described: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in what the descriptions in checkpoints of format 2 lack."""
+    origin = described.get("origin")
+    if isinstance(origin, str):
+        origin = {"places": [origin], "revision": None} if origin else None
+    lacking: dict[str, Any] = {
+        "types": {},
+        "generation": None,
+        "marks": None,
+        "others": [],
+        "prefix": "",
+    }
+    return {**lacking, **described, "origin": origin}
+
+
+def adapter_settings(described: Mapping[str, Any]) -> Mapping[str, Any]:
+    packed = described.get("files", {}).get(ADAPTER_CONFIG)
+    return {} if packed is None else parsed(_unpacked(packed).decode())
+
+
+def _describe_adapter(model: Any, adapters: Mapping[str, Any]) -> dict[str, Any]:
+    if len(adapters) != 1:
+        return {"refusal": "it has several active adapters"}
+    ((adapter, live),) = adapters.items()
+    config, kind = copy.deepcopy(live), type(base_of(model))
+    config.inference_mode = True
+    if config.peft_type == "ADALORA":
+        config.rank_pattern = None  # The ranks that it has dropped are saved too, as zeros.
+    origin = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    mapping = origin if config.task_type is None else None
+    files = pack_files(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))
+    if config.is_prompt_learning or (names := _saved_names(model, adapter, config)) is None:
+        return {"refusal": _LIVE, "files": files}
+    prefix = "" if is_peft(model) else PEFT_PREFIX
+    # Other adapters are of no use, nor is a layer that one of `modules_to_save` has replaced.
+    unused = {*model.peft_config, "original_module"}
+    others = [plain_name(k) for k in model.state_dict() if not unused & {*k.split(".")}]
+    return {
+        "adapter": {prefix + saved: key for saved, key in names.items()},
+        "others": [name for name in others if name not in names.values()],
+        "name": adapter,
+        "prefix": prefix,
+        "files": files,
+    }
+
+
+def _saved_names(model: Any, adapter: str, config: Any) -> dict[str, str] | None:
+    """Return the model's name for each tensor that peft would save, unless it computes some."""
     from peft import get_peft_model_state_dict  # noqa: PLC0415 (it is an extra)
 
-    if len(model.active_adapters) != 1:
-        return {"refusal": "it has several active adapters"}
-    adapter = model.active_adapters[0]
-    config = copy.deepcopy(model.peft_config[adapter])
-    if config.is_prompt_learning or config.peft_type == "ADALORA":
-        return {"refusal": "peft computes this kind of adapter's saved form from the live model"}
     # peft picks and renames these stand-ins as it would the weights, and no shard is gathered.
     stand_ins = {
         key: torch.empty(value.shape, device="meta") if isinstance(value, Tensor) else value
         for key, value in model.state_dict().items()
     }
     keys = {id(value): plain_name(key) for key, value in stand_ins.items()}
-    picked = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
+    live, model.peft_config[adapter] = model.peft_config[adapter], config
+    try:
+        picked = get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
+    finally:
+        model.peft_config[adapter] = live
     if not all(id(value) in keys for value in picked.values()):
-        return {"refusal": "peft computes this kind of adapter's saved form from the live model"}
-    names = {plain_name(saved): keys[id(value)] for saved, value in picked.items()}
-    # A weight of the base model that the script has unfrozen belongs to the result too.
-    trained = [plain_name(name) for name, p in model.named_parameters() if p.requires_grad]
-    # So does a classifier's head. Without a `task_type` peft would leave it out, though it is new.
-    if config.task_type is None and (task := task_of(model)) is not None and not task.language:
-        trained += head_of(model)
-    covered = set(names.values())
-    names |= {name: name for name in trained if name not in covered}
-    config.inference_mode = True
-    kind = type(base_of(model))
-    origin = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
-    mapping = origin if config.task_type is None else None
-    files = pack_files(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))
-    return {"adapter": names, "files": files}
+        return None
+    return {plain_name(saved): keys[id(value)] for saved, value in picked.items()}
 
 
 def pack_files(save: Callable[[str], object]) -> dict[str, Tensor]:
@@ -92,4 +132,8 @@ def unpack_files(files: Mapping[str, Tensor], folder: Path) -> None:
                 "checkpoint that trainbus wrote."
             )
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(zlib.decompress(packed.numpy().tobytes()))
+        path.write_bytes(_unpacked(packed))
+
+
+def _unpacked(packed: Tensor) -> bytes:
+    return zlib.decompress(packed.numpy().tobytes())

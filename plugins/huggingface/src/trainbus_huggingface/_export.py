@@ -1,8 +1,12 @@
-"""The export format `huggingface`: a folder that `from_pretrained` opens."""
+"""The export format `huggingface`: a folder that `from_pretrained` opens.
+
+Each export is opened again, and refused unless it gives every tensor of the run.
+"""
 
 # ruff: noqa: PLC0415 (the libraries are extras)
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,96 +14,115 @@ import torch
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus.files import parse_json
-from trainbus_huggingface._description import unpack_files
+from trainbus_huggingface import _origin
+from trainbus_huggingface._description import ADAPTER_CONFIG, PEFT_PREFIX, unpack_files, upgraded
+from trainbus_huggingface._origin import BY_HAND
 
 Weights = Mapping[str, Tensor]
-_BY_HAND = "Build the model, call `load_weights` on it, and then its `save_pretrained`."
+Description = Mapping[str, Any]
+Complete = Callable[[nn.Module], Weights] | None
 
 
-def write(
-    output: Path,
-    weights: Weights,
-    states: Mapping[str, Any],
-    complete: Callable[[nn.Module], Weights] | None,
-) -> None:
+def write(output: Path, weights: Weights, states: Mapping[str, Any], complete: Complete) -> None:
     """Write the model, or its adapter. `complete` adds frozen weights from a base model."""
     state = states.get("huggingface")
     if not state:
         raise tb.ConfigurationError(
-            f"The run did not list the 'huggingface' plugin, so it has no configuration. {_BY_HAND}"
+            f"The run did not list the 'huggingface' plugin, so it has no configuration. {BY_HAND}"
         )
-    model = state["model"]
+    model = upgraded(state["model"])
     if "refusal" in model:
-        raise tb.ConfigurationError(f"The model cannot be exported: {model['refusal']}. {_BY_HAND}")
+        raise tb.ConfigurationError(f"The model cannot be exported: {model['refusal']}. {BY_HAND}")
     output.mkdir()
-    if "adapter" in model:
-        _write_adapter(output, weights, model)
-    else:
-        _write_model(output, weights, model, complete)
+    with _origin.quietly():
+        if "adapter" in model:
+            _write_adapter(output, _as_loaded(weights, model), model, complete)
+        else:
+            _write_model(output, weights, model, complete)
+    if model["generation"]:  # transformers refuses to save some settings that it loads and uses.
+        (output / "generation_config.json").write_text(model["generation"], "utf-8")
     unpack_files(state["tokenizer"], output)
 
 
-def _write_adapter(output: Path, weights: Weights, model: Mapping[str, Any]) -> None:
+def _as_loaded(weights: Weights, model: Description) -> dict[str, Tensor]:
+    """Give the weights that trained in float32 the types in which they were loaded."""
+    return {k: v.to(model["types"][k]) if k in model["types"] else v for k, v in weights.items()}
+
+
+def _write_adapter(output: Path, weights: Weights, model: Description, complete: Complete) -> None:
     from safetensors.torch import save_file
 
+    marks = model["marks"]
+    if model["origin"]:
+        marks = _origin.marks_of_base(model)
+    others = {k: weights[k] for k in model["others"] if k in weights}
+    changed = _origin.differing(others, marks) if marks else []
+    names = model["adapter"] | {model["prefix"] + name: name for name in changed}
     # The format has no tied weights, so each name gets a copy of its own.
-    tensors = {
-        saved: weights[key].clone(memory_format=torch.contiguous_format)
-        for saved, key in model["adapter"].items()
-    }
+    tensors = {k: weights[v].clone(memory_format=torch.contiguous_format) for k, v in names.items()}
     save_file(tensors, output / "adapter_model.safetensors", metadata={"format": "pt"})
     unpack_files(model["files"], output)
+    if not model["origin"]:
+        return
+    config = _origin.parsed((output / ADAPTER_CONFIG).read_text("utf-8"))
+    config["base_model_name_or_path"] = _origin.place_of(model)
+    (output / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), "utf-8")
+    opened = _opened_adapter(output, model)
+    if complete is not None:
+        complete(opened)  # It refuses if what the checkpoint leaves out has other values there.
+    _check(opened, weights, [*model["adapter"].values(), *others])
 
 
-def _write_model(
-    output: Path,
-    weights: Weights,
-    model: Mapping[str, Any],
-    complete: Callable[[nn.Module], Weights] | None,
-) -> None:
-    import transformers
+def _opened_adapter(folder: Path, model: Description) -> Any:
+    """Return the adapter on its base, as a module in which tensors have the run's names."""
+    from peft import PeftModel
 
-    kind: Any = getattr(transformers, model["class"], None)
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+    base = _origin.load(model)[0]
+    try:
+        opened = PeftModel.from_pretrained(base, folder, model["name"], torch_device="cpu")
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise tb.ConfigurationError(
-            f"transformers {transformers.__version__} has no model {model['class']!r}. Install the "
-            "release that trained it."
-        )
-    config = kind.config_class.from_dict(_parsed(model["config"]))
+            f"peft cannot open the adapter on its base model ({error!s:.300}). {BY_HAND}"
+        ) from error
+    return base if model["prefix"] == PEFT_PREFIX else opened
+
+
+def _write_model(output: Path, weights: Weights, model: Description, complete: Complete) -> None:
+    kind = _origin.class_of(model)
     if complete is not None:
         if not model["origin"]:
             raise tb.ConfigurationError(
                 "The checkpoint leaves out frozen weights, and the model did not come from "
                 "`from_pretrained`. Build it as the run did, and call `export(..., base=model)`."
             )
-        base = kind.from_pretrained(
-            model["origin"], config=config, dtype=model["dtype"], ignore_mismatched_sizes=True
-        )
-        weights = complete(base)
+        weights = complete(_origin.load(model)[0])
+    config = _origin.config_of(model)
     with torch.device("meta"):
         built = kind(config)
-    tied = _tied_like(built, weights)
+    weights = _tied_like(built, _as_loaded(weights, model))
     try:
-        built.load_state_dict(tied, assign=True)
+        built.load_state_dict(weights, assign=True)
     except RuntimeError as error:
         raise tb.ConfigurationError(
             f"The weights do not fit the {kind.__name__} that the configuration describes "
-            f"({error!s:.300}). {_BY_HAND}"
+            f"({error!s:.300}). {BY_HAND}"
         ) from error
-    if model["generation"]:
-        settings = _parsed(model["generation"])
-        built.generation_config = transformers.GenerationConfig.from_dict(settings)
+    if built.can_generate():
+        built.generation_config = type(built.generation_config)()
     built.save_pretrained(output)
+    _check(kind.from_pretrained(output), weights, weights)
 
 
-def _parsed(settings: str) -> Any:
-    try:
-        return parse_json(settings)
-    except ValueError as error:
-        raise tb.ConfigurationError(
-            f"The model's saved settings cannot be read: {error}. {_BY_HAND}"
-        ) from error
+def _check(opened: nn.Module, weights: Weights, names: Collection[str]) -> None:
+    found = opened.state_dict()
+    for name in (name for name in names if isinstance(weights[name], Tensor)):
+        wanted, given = weights[name], found.get(name)
+        if given is None or not torch.equal(given, wanted.to(given.dtype)):
+            raise tb.ConfigurationError(
+                f"Opening the export would not give the run's {name}, so it would be another "
+                'model. Export with the format "torch", and load that into the model as the '
+                "script builds it."
+            )
 
 
 def _tied_like(model: nn.Module, weights: Weights) -> dict[str, Tensor]:

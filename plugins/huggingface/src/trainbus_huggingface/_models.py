@@ -1,5 +1,6 @@
 """Finding the transformers model inside what `fit` was given."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -7,7 +8,6 @@ from torch import nn
 
 import trainbus as tb
 from trainbus.inspection import uncompiled
-from trainbus.weights import plain_name
 
 
 def is_peft(model: nn.Module) -> bool:
@@ -17,7 +17,7 @@ def is_peft(model: nn.Module) -> bool:
 def base_of(model: nn.Module) -> Any:
     """Return the transformers model, without the wrappers of peft and `torch.compile`."""
     base = uncompiled(uncompiled(model).get_base_model() if is_peft(model) else model)
-    if not _is(base, "transformers", "PreTrainedModel"):
+    if not is_transformers(base):
         raise tb.ConfigurationError(
             f"'huggingface' needs a transformers or peft model, but got a {type(base).__name__}. "
             "Pass the model itself, and not a module that holds it, or remove the plugin."
@@ -25,10 +25,24 @@ def base_of(model: nn.Module) -> Any:
     return base
 
 
-def head_of(model: nn.Module) -> list[str]:
-    """Name the parameters outside the pretrained body, which `from_pretrained` may draw anew."""
-    body = set(base_of(model).base_model.parameters())
-    return [plain_name(name) for name, p in model.named_parameters() if p not in body]
+def is_transformers(module: object) -> bool:
+    return _is(module, "transformers", "PreTrainedModel")
+
+
+def active_adapters(model: nn.Module) -> dict[str, Any]:
+    """Return the configurations of the adapters in use, from `get_peft_model` or `add_adapter`."""
+    holder = uncompiled(model)
+    if not (configs := getattr(holder, "peft_config", None)):
+        return {}
+    if is_peft(model):
+        return {name: configs[name] for name in holder.active_adapters}
+    with contextlib.suppress(ValueError):  # peft may have put them in, unknown to transformers.
+        return {name: configs[name] for name in holder.active_adapters()}
+    return dict(configs)
+
+
+def adapter_config(model: nn.Module) -> Any:
+    return next(iter(active_adapters(model).values()), None)
 
 
 def library_class(base: nn.Module) -> Any:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus import options
-from trainbus.inspection import plugins_with, uncompiled
-from trainbus_huggingface import _description, _recipe
-from trainbus_huggingface._models import base_of, head_of
-from trainbus_huggingface._tasks import CAUSAL, Task, task_of
+from trainbus.inspection import is_sharded, parameters_of, plugins_with, uncompiled
+from trainbus_huggingface import _adapters, _float32, _packing, _recipe
+from trainbus_huggingface._models import base_of
+from trainbus_huggingface._saving import Saving
+from trainbus_huggingface._tasks import Batch, Task, has_own_loss, task_of
 
-Batch = Mapping[str, Any]
+Wrapper = Generator[None, Any, Any]
 
 _STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
 _PREFIXES = {"validate": "val", "test": "test"}
@@ -54,12 +55,18 @@ class _Run:
 
     model: weakref.ref[nn.Module]
     task: Task | None
+    """It says which logit belongs to which label."""
+    knows_loss: bool
+    """Whether `task` also says what the loss is a mean of."""
     arguments: dict[str, Any]
     """These go to the model beside the batch."""
     own_steps: set[str]
     """The stages whose step no one else provides."""
     window: list[tuple[Tensor, Any]] = attrs.Factory(list)
     """Each finished batch's summed loss and its weight."""
+    rows: int = 1
+    """For a loss that is a sum, these are the rows of the running update, on all ranks."""
+    packing: _packing.Check = attrs.Factory(_packing.Check)
 
 
 @attrs.define(eq=False)
@@ -73,16 +80,20 @@ class HuggingFace:
         metrics: torchmetrics objects by name. Each gets the logits and labels that count, and is
             logged as `val_NAME` or `test_NAME`.
         loss_weight: A function that returns how many terms a batch's loss is the mean of. It is
-            needed only for a model whose loss the plugin does not know.
+            needed for a model whose loss the plugin does not know, and weighs your own step too.
         lr: AdamW's peak rate.
         weight_decay: AdamW's decay, which spares biases and norms.
         warmup: For how many updates the rate rises from 0. Below 1 it is a share of all updates.
         schedule: What the rate does then: a "linear" or "cosine" fall to 0, or stay "constant".
         activation_checkpointing: Whether the model's blocks run again in the backward pass, in
             place of keeping their activations. It is also known as gradient checkpointing.
+        float32_weights: Whether AdamW trains a half-precision model's weights in float32, so that
+            no update is rounded away. The model still computes in bfloat16.
     """
 
     name: ClassVar[str] = "huggingface"
+    # A strategy's wrapper of the step must see the weight, so this plugin's is inside it.
+    after = ("trait:joins_ranks", "trait:autocasts")
     traits = tb.Traits(unique=True, state_optional=True, skips_alike=True)
 
     tokenizer: Any = attrs.field(default=None, validator=_TOKENIZER, repr=False)
@@ -99,13 +110,16 @@ class HuggingFace:
     activation_checkpointing: bool = attrs.field(
         default=False, kw_only=True, validator=options.flag()
     )
+    float32_weights: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
 
     _run: _Run = attrs.field(init=False, default=None, repr=False)
     _prepared: weakref.WeakSet[nn.Module] = attrs.field(
         init=False, factory=weakref.WeakSet, repr=False
     )
     _means: dict[str, Any] = attrs.field(init=False, factory=dict, repr=False)
-    _tokenizer_files: dict[str, Tensor] = attrs.field(init=False, factory=dict, repr=False)
+    _saving: Saving = attrs.field(init=False, factory=Saving, repr=False)
+    _allocation: _adapters.Allocation | None = attrs.field(init=False, default=None, repr=False)
+    _has_warned: bool = attrs.field(init=False, default=False, repr=False)
 
     def fork(self) -> "HuggingFace":
         """What a trial run prepares is undone with it, so the fit must not count on that."""
@@ -116,29 +130,38 @@ class HuggingFace:
     def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str, optimizers: object) -> None:
         base, task = base_of(model), task_of(model)
         own = {each for each, hook in _STEPS.items() if self._provides(trainer, hook)}
-        if task is None and self.loss_weight is None and stage in own:
+        knows_loss = task is not None and not has_own_loss(model)
+        if not knows_loss and self.loss_weight is None and stage in own:
             raise _unknown_loss(base)
         if self.metrics and not own & _PREFIXES.keys():
             raise tb.ConfigurationError(
                 "HuggingFace(metrics=...) would do nothing, since you provide the evaluation "
                 "steps. Update and log the metrics there."
             )
-        for name in plugins_with(trainer, "weighs_loss") if stage == "fit" and stage in own else ():
+        weighs = stage == "fit" and (stage in own or self.loss_weight is not None)
+        for name in plugins_with(trainer, "weighs_loss") if weighs else ():
             raise tb.ConfigurationError(
                 f"'huggingface' and {name!r} would both weigh each batch. Remove LossWeight. To "
                 "count in your own way, give its function as `HuggingFace(loss_weight=...)`."
             )
         if stage == "fit" and not trainer.is_fork:
             self._check_recipe_is_used(trainer, optimizers)
-        if task is CAUSAL and base.loss_type is None:
+            self._saving.begin(model, self.tokenizer)
+            self._allocation = _adapters.Allocation.of(uncompiled(model))
+        if task is not None and task.shifted and base.loss_type is None:
             base.loss_type = "ForCausalLM"  # transformers would choose it too, with a warning.
         # A cache of keys and values serves only generation.
         caches = "use_cache" in inspect.signature(type(base).forward).parameters
         arguments = {"use_cache": False} if caches else {}
-        self._run = _Run(weakref.ref(uncompiled(model)), task, arguments, own)
+        self._run = _Run(weakref.ref(uncompiled(model)), task, knows_loss, arguments, own)
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         base = base_of(model)
+        # FSDP fixes the types in its first pass, which may be a validation before the fit.
+        if self._provides(trainer, "configure_optimizers") and any(
+            map(is_sharded, base.parameters())
+        ):
+            self._widen(trainer, model)
         if trainer.stage != "train" or base in self._prepared:
             return
         # peft leaves a pretrained model in eval mode, without dropout or gradient checkpointing.
@@ -153,20 +176,69 @@ class HuggingFace:
 
     @tb.provides(default=True)
     def configure_optimizers(self, trainer: tb.Trainer, model: nn.Module) -> object:
+        self._widen(trainer, model)
         optimizer = _recipe.adamw(model, self.lr, self.weight_decay)
         scheduler = _recipe.scheduler(optimizer, self.schedule, self.warmup, trainer.total_steps)
         return {"optimizer": optimizer, "lr_scheduler": scheduler, "interval": "step"}
+
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        if self._allocation is not None:
+            self._allocation.check(trainer)
+        silent = trainer.rank or trainer.is_fork or plugins_with(trainer, "holds_weights")
+        if self.float32_weights and not (silent or self._has_warned):
+            self._has_warned = True
+            _float32.warn_of_lost_updates(parameters_of(trainer.optimizers))
+
+    @tb.hookimpl(wrapper=True)
+    def should_run_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> Wrapper:
+        """Look at the batches while they are on the host. Ranks with none are here too."""
+        runs, run = (yield), self._run
+        if runs and "fit" in run.own_steps:
+            if run.task is not None and run.task.summed:
+                run.rows = trainer.reduce(sum(len(batch["labels"]) for batch in batches), "sum")
+            run.packing.look(trainer, batches, self._forward)
+        return runs
+
+    @tb.hookimpl(wrapper=True)
+    def transfer_batch(self, trainer: tb.Trainer, batch: Any) -> Wrapper:
+        if trainer.stage in self._run.own_steps:  # That is never "train".
+            self._run.packing.look(trainer, [batch], self._forward)
+        return (yield)
+
+    def after_optimizer_step(self, trainer: tb.Trainer, optimizer_idx: int, applied: bool) -> None:
+        if self._allocation is not None and applied and not optimizer_idx:
+            self._allocation.step(trainer.progress.step)
 
     # These methods are the steps.
 
     @tb.provides(default=True)
     def training_step(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
-        return self._loss(self._forward(model, batch), batch)
+        return self._loss(self._forward(model, batch), batch, self._run.rows)
+
+    @tb.hookimpl(specname="training_step", wrapper=True)
+    def weigh_any_step(self, model: nn.Module, batch: Any) -> Wrapper:
+        _adapters.check_prefix(model)
+        result = yield
+        output = {"loss": result} if isinstance(result, Tensor) else result
+        if self.loss_weight is None or "fit" in self._run.own_steps or output is None:
+            return result
+        if "loss_weight" in output:
+            raise tb.ConfigurationError(
+                '`training_step` returned a "loss_weight", and HuggingFace(loss_weight=...) gives '
+                "one too. Keep one."
+            )
+        return {**output, "loss_weight": self.loss_weight(batch)}
 
     @tb.provides(default=True)
     def validation_step(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
-        output = self._forward(model, batch)
-        return self._loss(output, batch) | ({"logits": output["logits"]} if self.metrics else {})
+        from trainbus_huggingface import _scores  # noqa: PLC0415 (torchmetrics is slow to import)
+
+        output, task = self._forward(model, batch), self._run.task
+        result = self._loss(output, batch)
+        if task is not None and task.language:
+            result["token_losses"] = _scores.token_losses(*task.aligned(output, batch))
+        kept = [key for key in output if key.endswith("logits") and self.metrics]
+        return result | {key: output[key] for key in kept if isinstance(output[key], Tensor)}
 
     test_step = validation_step
 
@@ -182,52 +254,57 @@ class HuggingFace:
             self._run.window.append(_summed(output))
 
     def window_end(self, trainer: tb.Trainer) -> None:
-        if window := self._run.window:
-            totals, weights = zip(*window, strict=True)
-            window.clear()
-            trainer.log("loss", sum(totals) / sum(weights), prog_bar=True)
+        if "fit" not in self._run.own_steps:
+            return
+        own = [tuple(map(sum, zip(*self._run.window, strict=True)))] if self._run.window else []
+        self._run.window.clear()
+        if ranks := [sums for rank in trainer.all_gather(own) for sums in rank]:
+            total, weight = map(sum, zip(*ranks, strict=True))
+            trainer.log("loss", total / weight, prog_bar=True)
 
     def eval_batch_end(self, trainer: tb.Trainer, batch: Batch, output: Mapping[str, Any]) -> None:
-        from trainbus_huggingface import _means  # noqa: PLC0415 (torchmetrics is slow to import)
+        from trainbus_huggingface import _scores  # noqa: PLC0415 (torchmetrics is slow to import)
 
-        task, stage = self._run.task, trainer.stage or ""
-        if stage not in self._run.own_steps:
+        task = self._run.task
+        if trainer.stage not in self._run.own_steps:
             return
-        kinds: dict[str, Any] = {"loss": _means.MeanLoss}
-        if task is not None and task.language and self.loss_weight is None:
-            kinds["perplexity"] = _means.Perplexity
-        for name, kind in kinds.items():
+        sums: dict[str, Any] = {"loss": (_scores.MeanLoss, _summed(output))}
+        if task is not None and task.language:
+            sums["perplexity"] = (
+                _scores.Perplexity,
+                (output["token_losses"].sum(), task.count(batch)),
+            )
+        for name, (kind, values) in sums.items():
             if name not in self._means:
                 with output["loss"].device as device:  # Moving it there would wait.
                     self._means[name] = kind(device)
-            _update_and_log(trainer, name, self._means[name], _summed(output))
+            _update_and_log(trainer, name, self._means[name], values)
         if self.metrics:
-            logits = output["logits"]
-            pairs = (logits, batch["labels"]) if task is None else task.pairs(logits, batch)
+            pairs = task.pairs(output, batch) if task else (output["logits"], batch["labels"])
             for name, metric in self.metrics.items() if len(pairs[1]) else ():
-                _update_and_log(trainer, name, metric, pairs)
+                _update_and_log(trainer, name, metric, _scores.as_wanted(metric, *pairs))
 
     # These methods serve checkpoints.
 
     def state_dict(self) -> dict[str, Any]:
         if self._run is None or (model := self._run.model()) is None:
             return {}
-        if self.tokenizer is not None and not self._tokenizer_files:
-            self._tokenizer_files = _description.pack_files(self.tokenizer.save_pretrained)
-        return {"model": _description.describe(model), "tokenizer": self._tokenizer_files}
+        allocation = self._allocation and self._allocation.state_dict()
+        return self._saving.state_of(model, self.tokenizer) | {"allocation": allocation}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The state is for exports. A tokenizer that only the first run was given is kept."""
-        if self.tokenizer is None:
-            self._tokenizer_files = dict(state.get("tokenizer", {}))
+        if state and self._run is not None and (model := self._run.model()) is not None:
+            self._saving.load(model, self.tokenizer, state)
+        if self._allocation is not None and state.get("allocation"):
+            self._allocation.load_state_dict(state["allocation"])
 
     @tb.hookimpl(optionalhook=True)
-    def weights_to_keep(self, model: nn.Module) -> list[str]:
-        """Name the adapter, and a classifier's head, which `from_pretrained` draws at random."""
-        names = list(_description.describe(model).get("adapter", {}).values())
-        if self._run.task is not None and not self._run.task.language:
-            names += head_of(model)
-        return names
+    def weights_to_keep(self, trainer: tb.Trainer, model: nn.Module) -> list[str]:
+        return self._saving.frozen_to_keep(trainer, model)
+
+    def _widen(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        if self.float32_weights and not plugins_with(trainer, "holds_weights"):
+            _float32.widen(model)
 
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
         if not isinstance(batch, Mapping):
@@ -243,7 +320,7 @@ class HuggingFace:
             )
         return model(**{**self._run.arguments, **batch, "return_dict": True})
 
-    def _loss(self, output: Any, batch: Batch) -> dict[str, Any]:
+    def _loss(self, output: Any, batch: Batch, rows: int = 1) -> dict[str, Any]:
         if output.get("loss") is None:
             raise tb.ConfigurationError(
                 f"The model returned no loss for a batch with the keys {list(batch)}. Add "
@@ -252,9 +329,11 @@ class HuggingFace:
             )
         if self.loss_weight is not None:
             return {"loss": output["loss"], "loss_weight": self.loss_weight(batch)}
-        if self._run.task is None:
+        if (task := self._run.task) is None or not self._run.knows_loss:
             raise _unknown_loss(base_of(self._run.model()))  # type: ignore[arg-type]
-        return {"loss": output["loss"], "loss_weight": self._run.task.count(batch)}
+        loss, count = output["loss"], task.count(batch)
+        # The weighted mean of these is the sum over the update, or in evaluation a row's mean.
+        return {"loss": loss * (rows / count) if task.summed else loss, "loss_weight": count}
 
     def _provides(self, trainer: tb.Trainer, hook: str) -> bool:
         provider = trainer.provider(hook)

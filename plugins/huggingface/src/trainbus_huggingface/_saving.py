@@ -1,0 +1,70 @@
+"""What the plugin adds to a checkpoint, so that it can be exported without the script."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+import trainbus as tb
+from trainbus_huggingface import _adapters, _description, _origin
+from trainbus_huggingface._models import active_adapters, base_of
+
+_BASE = "_trainbus_base"
+
+
+class Saving:
+    def __init__(self) -> None:
+        self._tokenizer_files: dict[str, Tensor] = {}
+        self._kept: list[str] | None = None
+
+    def begin(self, model: nn.Module, tokenizer: Any) -> None:
+        """Take note of the model before a fit changes it."""
+        base, self._kept = base_of(model), None
+        if tokenizer is not None and base.can_generate():
+            _add_end_token(base.generation_config, getattr(tokenizer, "tokenizer", tokenizer))
+        if _BASE not in vars(base):  # It stays with the model, for another trainer's fit.
+            origin = _origin.origin_of(model)
+            unknown = origin is None and active_adapters(model)
+            vars(base)[_BASE] = origin, _origin.marks_at_start(model) if unknown else None
+
+    def state_of(self, model: nn.Module, tokenizer: Any) -> dict[str, Any]:
+        if tokenizer is not None and not self._tokenizer_files:
+            self._tokenizer_files = _description.pack_files(tokenizer.save_pretrained)
+        return {"model": _described(model), "tokenizer": self._tokenizer_files}
+
+    def load(self, model: nn.Module, tokenizer: Any, state: Mapping[str, Any]) -> None:
+        _adapters.check_same_settings(model, _description.adapter_settings(state["model"]))
+        if tokenizer is None:  # One that only the first run was given is kept.
+            self._tokenizer_files = dict(state["tokenizer"])
+
+    def frozen_to_keep(self, trainer: tb.Trainer, model: nn.Module) -> list[str]:
+        """Name the frozen parameters that loading the base model would not give again."""
+        if self._kept is None:
+            described = _described(model)
+            marks = described.get("marks")
+            if described.get("origin"):
+                marks = trainer.broadcast(None if trainer.rank else _loaded_marks(described))
+            frozen = _origin.frozen_in(model)
+            changed = [] if marks is None else _origin.differing(frozen, marks)
+            self._kept = [*changed, *described.get("adapter", {}).values()]
+        return self._kept
+
+
+def _described(model: nn.Module) -> dict[str, Any]:
+    origin, marks = vars(base_of(model)).get(_BASE, (None, None))
+    return _description.describe(model, origin, marks)
+
+
+def _loaded_marks(described: Mapping[str, Any]) -> _origin.Marks:
+    try:
+        return _origin.marks_of_base(described)
+    except tb.ConfigurationError:
+        return {}  # With no base to compare with, nothing may be left out.
+
+
+def _add_end_token(settings: Any, tokenizer: Any) -> None:
+    """Have generation stop at the tokenizer's end token too, which the data may teach."""
+    end, known = getattr(tokenizer, "eos_token_id", None), settings.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or ())
+    if end is not None and end not in known:
+        settings.eos_token_id = [end, *known]
