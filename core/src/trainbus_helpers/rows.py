@@ -157,6 +157,9 @@ def _of_table(table: Any) -> Tensor | None:
         kind = str(column.type).removeprefix("large_")
         if arrow.types.is_integer(column.type) or arrow.types.is_floating(column.type):
             columns.append(column)
+        elif kind == "string" and len(column) <= _MOST_ITEMS:
+            ends = arrow.compute.utf8_slice_codeunits(column, -200).to_pylist()
+            columns.append(arrow.chunked_array([[next(_of_item(end or "")) for end in ends]]))
         elif kind == "string" and not any("/" in (x or "") for x in column[:8].to_pylist()):
             columns.append(arrow.compute.binary_length(column))
         elif kind.startswith("list"):

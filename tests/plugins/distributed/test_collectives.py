@@ -195,6 +195,43 @@ def test_it_does_so_however_the_backward_pass_is_run(pair, kind):
     PLAIN.assert_close(pair(train), one_process(Towers(), windows_of(data, 6)))
 
 
+class Reducing(Towers):
+    """Its loss is a function of a sum over all rows, and it changes tensors in place."""
+
+    def training_step(self, batch):
+        total = self.trainer.reduce(own := self.left(batch[0]).sum(0), "sum")
+        own.mul_(5)
+        parts = self.trainer.all_gather(self.right(batch[1]))
+        return (torch.cat([part.mul_(2) for part in parts]) * total * self.scale).square().mean()
+
+    def whole_loss(self, batch):
+        return (2 * self.right(batch[1]) * self.left(batch[0]).sum(0) * self.scale).square().mean()
+
+
+class Queueing(Towers):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.ones(6, 4, dtype=torch.float64))
+
+    def whole_loss(self, batch, gather=lambda rows: [rows]):
+        loss = (self.left(batch[0]) @ self.right(self.queue).T * self.scale).square().mean()
+        self.queue = torch.cat([*gather(batch[1]), self.queue])[:6]
+        return loss
+
+    def training_step(self, batch):
+        return self.whole_loss(batch, self.trainer.all_gather)
+
+
+@each(PLAIN, FULLY)
+@pytest.mark.parametrize("model", [Reducing, Queueing])
+def test_a_step_may_change_or_keep_what_it_gathers(pair, kind, model):
+    def train(rank):
+        tb.Trainer([kind()], max_epochs=2).fit(own := model(), DataLoader(pairs(9), 2))
+        return whole(own)
+
+    kind.assert_close(pair(train), one_process(model(), windows_of(pairs(9), 4) * 2))
+
+
 def test_it_does_so_under_a_loss_scale(pair):
     data = pairs(7, torch.float32)
 

@@ -25,6 +25,7 @@ import trainbus as tb
 from plugins.distributed.sharded import FULLY, Model, each, plain, refusal, rows, whole
 from plugins.distributed.test_collectives import PLAIN
 from support import Killed, Scalar
+from trainbus_batching import Mix
 from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP
 
@@ -99,6 +100,16 @@ def table(shards):
     return stream.shuffle(seed=0, buffer_size=5)
 
 
+def interleaved():
+    parts = zip(ROWS.chunk(2), (2, 3), strict=True)
+    tables = [
+        datasets.Dataset.from_dict({"x": x.tolist()}).to_iterable_dataset(n) for x, n in parts
+    ]
+    return datasets.interleave_datasets(
+        tables, stopping_strategy="all_exhausted_without_replacement"
+    )
+
+
 def column(rows):
     return torch.tensor([row["x"] for row in rows])
 
@@ -124,6 +135,7 @@ SAME = {
     "own iterator": lambda: Rewinding(ROWS),
     "held iterator": lambda: Endless(ROWS, 22),
     "datasets, by file": lambda: DataLoader(table(6), 2, collate_fn=column),
+    "datasets, interleaved": lambda: DataLoader(interleaved(), 2, collate_fn=column),
     "datasets, by row": lambda: DataLoader(table(1), 2, collate_fn=column),
 }
 
@@ -141,7 +153,7 @@ def test_data_that_all_ranks_have_counts_once(ranks, kind):
         assert all(epoch)
     if kind in ("list", "wrapped loader"):
         assert {total for _, total in results} == {2 * -(-11 // ranks.size)}
-    if "shuffled" in kind or "wrapped" in kind or "datasets" in kind:
+    if "shuffled" in kind or "wrapped" in kind or "datasets, by" in kind:
         assert results[0][0][0] != results[0][0][1]
 
 
@@ -168,8 +180,29 @@ OWN = {
     "datasets": lambda rank: DataLoader(
         split_dataset_by_node(table(2), rank, 2), 2, collate_fn=column
     ),
+    "own batch sampler": lambda rank: DataLoader(
+        ROWS, batch_sampler=[[at] for at in range(rank, 22, 2)]
+    ),
+    "sampler that asks for the rank": lambda rank: DataLoader(ROWS, 2, sampler=ByRank(range(22))),
+    "dataset that asks for the rank": lambda rank: DataLoader(Strided(), 2),
+    "split of its own share": lambda rank: DataLoader(Subset(ROWS[rank::2], range(9)), 2),
+    "table of texts": lambda rank: DataLoader(
+        split_dataset_by_node(
+            datasets.Dataset.from_dict({"x": list(map(str, range(10, 50)))}), rank, 2
+        ),
+        2,
+        collate_fn=lambda rows: torch.tensor([float(row["x"]) for row in rows]),
+    ),
     "drawn by seed": lambda rank: (torch.manual_seed(rank), Wrapped(Drawn()))[1],
 }
+
+
+class Strided:
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, index):
+        return ROWS[2 * index + dist.get_rank()]
 
 
 class Drawn:
@@ -220,6 +253,25 @@ def test_random_splits_that_differ_are_refused_and_one_seed_mends_them(pair, kin
     for message, steps in pair(lambda rank: (refusal(train, rank, rank), train(rank, 0))):
         assert "seed_everything" in message
         assert steps == 1
+
+
+def test_a_datasets_stream_that_is_shuffled_without_a_seed_is_refused(pair):
+    found = pair(lambda _: refusal(seen_in, DataLoader(table(1).shuffle(), 2, collate_fn=column)))
+    assert all("shuffle(seed=0)" in message for message in found)
+
+
+def test_a_mix_shares_out_only_the_loaders_that_all_ranks_have(pair):
+    def train(rank):
+        loaders = {"own": DataLoader(ROWS[rank:20:2]), "common": DataLoader(100 + ROWS[:20])}
+        trainer, seen = tb.Trainer([DDP(timeout=30)], max_steps=40), {name: [] for name in loaders}
+        trainer.on("batch_start")(lambda batch: seen[batch[0]].append(batch[1].item()))
+        trainer.provide("training_step")(lambda model: model.weight.sum())
+        model = nn.Linear(1, 1)
+        trainer.fit(model, Mix(loaders, seed=0), optimizers=torch.optim.SGD(model.parameters()))
+        return {name: rows[:10] for name, rows in seen.items()}
+
+    shares = [ROWS[rank:20:2] for rank in (0, 1)]
+    assert pair(train) == [{"own": s.tolist(), "common": (100 + s).tolist()} for s in shares]
 
 
 def test_rounding_does_not_make_data_other_data(pair):

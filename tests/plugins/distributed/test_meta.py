@@ -66,6 +66,7 @@ class Unseen(Layers):
 RIGHT = {
     "torch's layers": Layers,
     "its own reset_parameters": Resetting,
+    "lstm": lambda: nn.LSTM(4, 4, 2),
     "llama": library("LlamaForCausalLM", **WIDE),
     "tied llama": library("LlamaForCausalLM", **WIDE, tie_word_embeddings=True),
     "gpt2": library("GPT2LMHeadModel", **SIZES, bos_token_id=0, eos_token_id=0),
@@ -96,6 +97,20 @@ def zero_head(module):
     return getattr(module, "out_features", 0) == 8 and nn.init.zeros_(module.weight)
 
 
+def zeroed_llama():
+    nn.init.zeros_((model := RIGHT["llama"]()).lm_head.weight)
+    return model
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(1e-5 * torch.ones(4))
+
+    def reset_parameters(self):
+        nn.init.ones_(self.gain)
+
+
 def adapted():
     return get_peft_model(RIGHT["llama"](), LoraConfig())
 
@@ -117,6 +132,8 @@ DOUBTFUL = {
         "words.weight",
         None,
     ),
+    "zeroed in a stock model": (zeroed_llama, "lm_head.weight", None),
+    "never reset": (Scaled, "gain", None),
     "adapter": (adapted, "q_proj", None),
 }
 
@@ -125,7 +142,7 @@ DOUBTFUL = {
 def test_what_the_constructor_did_besides_is_refused_until_init_does_it(pair, kind):
     build, name, init = DOUBTFUL[kind]
     assert all(name in message for message in pair(lambda rank: refusal(filled, build)))
-    if kind not in ("written through data", "adapter"):  # Any `init` is trusted with these.
+    if kind not in ("written through data", "never reset"):  # Any `init` is trusted with these.
         idle = pair(lambda rank: refusal(filled, build, init=lambda module: None))
         assert all(name in message for message in idle)
     if init is not None:

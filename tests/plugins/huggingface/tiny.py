@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 VOCABULARY = 24
-_BERT = {
+BERT = {
     "vocab_size": VOCABULARY, "hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2,
     "num_attention_heads": 2, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0,
     "max_position_embeddings": 16, "initializer_range": 0.2,
@@ -39,11 +39,11 @@ def _bart_decoder():
 MODELS = {
     "causal": gpt2,
     "lora": lambda: with_lora(gpt2()),
-    "masked": lambda: hf.BertForMaskedLM(hf.BertConfig(**_BERT)),
+    "masked": lambda: hf.BertForMaskedLM(hf.BertConfig(**BERT)),
     "seq2seq": _t5,
-    "sequence": lambda: hf.BertForSequenceClassification(hf.BertConfig(num_labels=3, **_BERT)),
-    "token": lambda: hf.BertForTokenClassification(hf.BertConfig(num_labels=3, **_BERT)),
-    "regression": lambda: hf.BertForSequenceClassification(hf.BertConfig(num_labels=1, **_BERT)),
+    "sequence": lambda: hf.BertForSequenceClassification(hf.BertConfig(num_labels=3, **BERT)),
+    "token": lambda: hf.BertForTokenClassification(hf.BertConfig(num_labels=3, **BERT)),
+    "regression": lambda: hf.BertForSequenceClassification(hf.BertConfig(num_labels=1, **BERT)),
     "unshifted": _bart_decoder,
 }
 

@@ -88,7 +88,7 @@ def _shrunk(settings):
         if isinstance(value, dict):
             small[key] = _shrunk(value) if all(type(k) is str for k in value) else value
         elif value is None:
-            small[key] = _UNSET.get(key)
+            small[key] = 0.0 if key.endswith("dropout") else _UNSET.get(key)
         elif re.fullmatch(r".*(token|pad|eos|bos|unk|mask)_(id|index)", key) and type(value) is int:
             small[key] = value if value < 4 else 3
         elif _NOISE.fullmatch(key) and isinstance(value, (int, float)):

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class Mix:
             self._drawn += 1
             yield name, batch
 
-    def share_out(self, trainer: tb.Trainer) -> None:
+    def share_out(self, trainer: tb.Trainer, is_common: Callable[[Any], bool]) -> None:
         """Give this rank its share from now on. A distributed strategy calls this on all ranks."""
         place = trainer.rank, trainer.world_size
         state = trainer.broadcast(self.state_dict())
@@ -66,6 +66,7 @@ class Mix:
             self._rank, self._ranks = place
             self._seed = state["seed"]
             for name, passes in self._passes.items():
+                passes.is_own = not is_common(self.loaders[name])
                 passes.take_generators(state["loaders"][name])
 
     def state_dict(self) -> dict[str, Any]:

@@ -34,6 +34,8 @@ class Passes:
 
     def __init__(self, name: str, loader: Any) -> None:
         self._name, self._loader = name, loader
+        self.is_own = False
+        """Whether the loader is this rank's share already."""
         self._number = self._done = 0  # The ranks together have had so many batches of this pass.
         self._origin: dict[str, Any] | None = None  # The loader's generators began the pass so.
         self._first: int | None = None  # This stands for a stream's first batch of the pass.
@@ -42,7 +44,7 @@ class Passes:
 
     def next(self, seed: int, rank: int, ranks: int) -> Any:
         """Take a batch for each rank, and return this one's."""
-        rank, ranks = (0, 1) if _knows_of_ranks(self._loader) else (rank, ranks)
+        rank, ranks = (0, 1) if self.is_own else (rank, ranks)
         place, mine = self._place(), None
         try:
             for turn in range(ranks):
@@ -134,7 +136,7 @@ class Passes:
     def load_state_dict(self, state: Mapping[str, Any], seed: int, rank: int, ranks: int) -> None:
         self._go_to(state)
         if self._done:
-            rank, ranks = (0, 1) if _knows_of_ranks(self._loader) else (rank, ranks)
+            rank, ranks = (0, 1) if self.is_own else (rank, ranks)
             self._pass = self._open(seed, rank, ranks, state["running"])
 
     def take_generators(self, state: Mapping[str, Any]) -> None:
@@ -233,11 +235,6 @@ class _Streamed:
 
 def _module_of(value: object) -> str:
     return "" if value is None else type(value).__module__
-
-
-def _knows_of_ranks(loader: Any) -> bool:
-    samplers = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-    return any(hasattr(sampler, "num_replicas") for sampler in samplers)
 
 
 def _streams_of(loader: Any) -> RandomStreams:

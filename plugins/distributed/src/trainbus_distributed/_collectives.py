@@ -35,6 +35,8 @@ class Exchanges:
         self.busy = False
         """It is true while tensors are being exchanged through torch's own collectives."""
         self.routes = 0
+        self.went_without: int | None = None
+        """If a collective has done without some rank, this is one that took part."""
 
     def receive(self, parcels: Sequence[Any], own: Sequence[Any] = ()) -> Any:
         """Do what every rank must for these parcels, and return the tensors that arrive."""
@@ -51,7 +53,7 @@ class Exchanges:
             self.busy = False
         self.routes += any(slot[3] for rank in slots for slot in rank)
         if None in parcels:
-            at = parcels.index(first)
+            self.went_without = at = parcels.index(first)
             _check_absent(parcels, rule, _parcels.unpack(first[1], tensors[at]))
         return tensors
 
@@ -98,7 +100,8 @@ class Collectives(RankGroup):
         return value if self._rank == source and not learns else received
 
     def reduce(self, value: Any, op: str) -> Any:
-        values = self.gather_present(value, f"a {op} over ranks") or [value]
+        values = self.gather_present(value, f"a {op} over ranks")
+        values += [value] * self._stands_in  # Its loss must reach the parameters that theirs do.
         if op in ("sum", "mean"):
             return sum(values) / len(values) if op == "mean" else sum(values)
         if isinstance(value, Tensor):

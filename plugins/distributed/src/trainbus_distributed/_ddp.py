@@ -115,7 +115,7 @@ class DDP(Strategy):
     def _take_optimizers(self, trainer: tb.Trainer, model: Any) -> None:
         own = set(model.parameters())
         if not (trainer.progress.step and _local_updates.possible(trainer)):
-            _reduction.copy_from_rank_zero(
+            _reduction.broadcast_in_place(
                 p for p in inspection.parameters_of(trainer.optimizers) if p not in own
             )
         step = trainer.provider("training_step")
@@ -292,6 +292,8 @@ class DDP(Strategy):
         super().teardown(error)
         self._reducer, self._armed, self._backward_follows = None, False, False
         self._posted, self._to_join = None, []
+        if error is not None and "incompatible with .grad()" in str(error):
+            error.add_note("trainbus: after `all_gather`, checkpoint with use_reentrant=False.")
         if error is not None and "ready only once" in str(error):
             error.add_note(
                 "trainbus: this loss runs a backward pass of its own, which earlier ones did not. "

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import trainbus as tb
 from trainbus.inspection import is_sharded
-from trainbus_distributed._reduction import copy_from_rank_zero
+from trainbus_distributed._reduction import broadcast_in_place
 from trainbus_distributed._replicas import kept
 
 Wrap = type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
@@ -79,7 +79,7 @@ def move_and_broadcast(module: nn.Module, device: torch.device) -> None:
     for parameter in whole if device.type == "cpu" else ():
         # Pages written in a memory-mapped file would stay in memory until the whole file is let go.
         parameter.data = parameter.data.clone()
-    copy_from_rank_zero(whole)
+    broadcast_in_place(whole)
 
 
 def _move(module: nn.Module, device: torch.device) -> None:

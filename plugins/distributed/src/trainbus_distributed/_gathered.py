@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 import trainbus as tb
 
@@ -35,12 +36,16 @@ class Gathered:
     route: Route
     sent: Sequence[Tensor]
     received: Sequence[Tensor]
+    edges: Sequence[GradientEdge]
+    """Where `received` were in the graph before the step could change them in place."""
 
 
 def attached(route: Route, sent: Sequence[Tensor], received: Sequence[Tensor]) -> Gathered:
     """Give what was received a history, which leads to what this rank has sent."""
     anchor = torch.zeros((), requires_grad=True)  # A rank that sent nothing takes part too.
-    return Gathered(route, sent, _Gather.apply(route, received, anchor, *sent))  # type: ignore[no-untyped-call]
+    sent = [tensor.clone() for tensor in sent]  # The step may go on to change its own in place.
+    received = _Gather.apply(route, received, anchor, *sent)  # type: ignore[no-untyped-call]
+    return Gathered(route, sent, received, list(map(get_gradient_edge, received)))
 
 
 class _Gather(torch.autograd.Function):
@@ -123,7 +128,7 @@ def _exchanged(
         if roots:
             outputs, seeds = zip(*roots, strict=True)
             gradients = torch.autograd.grad(
-                outputs, each.received, seeds, retain_graph=True, allow_unused=True
+                outputs, each.edges, seeds, retain_graph=True, allow_unused=True
             )
         if (summed := each.route.exchange(gradients)) is not None:
             roots += zip(each.sent, summed, strict=True)

@@ -273,7 +273,8 @@ class Lockstep(Strategy):
         if optimizer is optimizers[0]:
             self._agree_after_backward(trainer)
 
-    def window_end(self, applied: bool) -> None:
+    def window_end(self, trainer: tb.Trainer, model: nn.Module, applied: bool) -> None:
+        super().window_end(trainer, model, applied)
         self._training.review(applied)
 
     def _stand_in_loss(self, trainer: tb.Trainer) -> Tensor | None:

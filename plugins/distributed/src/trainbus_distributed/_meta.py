@@ -8,6 +8,7 @@ transformers' models. Any sign of other writes is an error, unless `init` makes 
 
 import collections
 import contextlib
+import copy
 import inspect
 import math
 import sys
@@ -43,6 +44,7 @@ class Filler:
         """How often the constructor wrote to each tensor."""
         self._tied = {tensor for tensor, count in collections.Counter(own).items() if count > 1}
         self._trusted: set[Tensor] = set()
+        self._doubts: dict[Tensor, str] = {}
 
     def modules(self) -> Iterator[nn.Module]:
         """Yield each module, children first, once it has values. It may then be sharded."""
@@ -60,11 +62,13 @@ class Filler:
             return "nothing gave it values"
         if tensor not in self._writes or tensor in self._trusted:
             return None
+        if tensor in self._doubts:
+            return self._doubts[tensor]
         if tensor in self._tied:
             return "several modules share it, each of which would give it other values"
         ours, theirs = tensor._version, self._writes[tensor]
         # With fewer writes, the constructor has replaced a layer's weight, or copied the layer.
-        layers = type(module).__module__.startswith("torch.") and isinstance(tensor, nn.Parameter)
+        layers = _is_torchs(module) and isinstance(tensor, nn.Parameter)
         if theirs > ours or (theirs < ours and layers):
             return "the constructor gave it other values than `reset_parameters` does"
         return None
@@ -75,6 +79,7 @@ class Filler:
         parameters = list(module.parameters())
         all_empty = bool(parameters) and all(parameter.is_meta for parameter in parameters)
         if all_empty and _is_pretrained_kind(module):
+            self._doubts |= _changes_to(module)
             with _untied(module, self._writes):
                 yield from self._fill_transformers(module)
             return
@@ -89,6 +94,11 @@ class Filler:
             with self._sparing_shards(module), torch.no_grad():
                 _reset(module)
             self._call_init(module)
+        if called and not called & {*_RESETS, "empty"} and not _is_torchs(module):
+            fault = "the constructor gives it values without calling `reset_parameters`"
+            self._doubts |= (
+                dict.fromkeys(_own(module).values(), fault) if self._init is None else {}
+            )
         yield module
 
     def _fill_transformers(self, model: Any) -> Iterator[nn.Module]:
@@ -97,8 +107,6 @@ class Filler:
 
         def build(module: nn.Module) -> Iterator[nn.Module]:
             self._seen.add(id(module))
-            if type(module).__module__.startswith("peft.") and self._init is None:
-                raise self._refusal_of(module, "transformers would draw its adapters at random")
             for child in (child for child in module.children() if id(child) not in self._seen):
                 inner = self._fill_transformers if _is_pretrained_kind(child) else build
                 yield from inner(child)
@@ -117,12 +125,14 @@ class Filler:
                     model._init_weights(module)
             if has_own:
                 self._call_init(module)
-            self._trusted.update(_own(module).values())
+            self._trusted.update(_own(module).values() - self._doubts.keys())
             yield module
 
     def _allocate(self, module: nn.Module) -> bool:
         """Move the module's own tensors to the host. Return whether any was on the meta device."""
         own = [tensor for tensor in _own(module).values() if tensor in self._writes]
+        if isinstance(module, nn.RNNBase):  # A tensor with a weak reference cannot be swapped.
+            module._flat_weight_refs = []
         for tensor in (tensor for tensor in own if tensor.is_meta):
             if tensor.is_floating_point() or tensor.is_complex():
                 values = torch.full_like(tensor, math.nan, device="cpu")
@@ -130,6 +140,8 @@ class Filler:
                 marks = torch.full((tensor.nbytes,), _UNWRITTEN, dtype=torch.uint8)
                 values = marks.view(tensor.dtype).view(tensor.shape)
             _swap(tensor, values.data)  # This has a version counter of its own.
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()
         return bool(own) or any(tensor.is_meta for tensor in _attributes(module).values())
 
     def _call_init(self, module: nn.Module) -> None:
@@ -194,6 +206,7 @@ def _swap(tensor: Tensor, values: Tensor) -> Tensor:
 def _draw_and_drop(module: nn.Module) -> None:
     """Move the random stream on as the layer's constructor does."""
     empty = [tensor for tensor in _own(module).values() if tensor.is_meta]
+    empty = [] if isinstance(module, nn.RNNBase) else empty
     drawn = [tensor for tensor in empty if isinstance(tensor, nn.Parameter) and tensor._version]
     held = [_swap(tensor, torch.empty_like(tensor, device="cpu")) for tensor in empty]
     if empty and not _reset(module):
@@ -230,6 +243,26 @@ def _is_unwritten(tensor: Tensor) -> bool:
 
 def _checksum(tensor: Tensor) -> object:
     return tensor.detach().nan_to_num().sum().item()
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    """Return whether the module's values come from torch's `reset_parameters`, or from none."""
+    reset = next(filter(None, (getattr(module, name, None) for name in _RESETS)), None)
+    return reset is None or reset.__module__.startswith("torch.")
+
+
+def _changes_to(model: Any) -> dict[Tensor, str]:
+    """Return the tensors that a subclass, a script or peft has added to a stock model, or set."""
+    kinds = (k for k in type(model).__mro__ if k.__module__.startswith("transformers.models."))
+    if (kind := next(kinds, None)) is None:
+        return {}
+    with torch.device("meta"), torch.random.fork_rng([]):
+        stock = dict(kind(copy.deepcopy(model.config)).named_parameters(remove_duplicate=False))
+    return {
+        parameter: "it was added to transformers' model, or given other values"
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if name not in stock or stock[name]._version != parameter._version
+    }
 
 
 def _is_pretrained_kind(module: nn.Module) -> bool:

@@ -144,12 +144,12 @@ def average_in_place(tensors: Iterable[Tensor], ranks: int) -> None:
 
 
 @torch.no_grad()
-def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
+def broadcast_in_place(tensors: Iterable[Tensor], source: int = 0) -> None:
     for tensor in tensors:
         # Each rank keeps its own shards, and builds sparse data such as an adjacency matrix itself.
         if tensor.layout is not torch.strided or is_sharded(tensor):
             continue
         dense = tensor.detach().contiguous()
-        dist.broadcast(dense.reshape(-1).view(torch.uint8), 0)  # gloo lacks some dtypes.
+        dist.broadcast(dense.reshape(-1).view(torch.uint8), source)  # gloo lacks some dtypes.
         if dense.data_ptr() != tensor.data_ptr():
             tensor.copy_(dense)

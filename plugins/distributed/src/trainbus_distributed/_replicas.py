@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_distributed._reduction import copy_from_rank_zero
+from trainbus_distributed._reduction import broadcast_in_place
 
 
 def check_alike(trainer: tb.Trainer, model: nn.Module) -> None:
@@ -45,8 +45,10 @@ def _saved_buffers(model: nn.Module) -> list[Tensor]:
     return [buffer for name, buffer in model.named_buffers() if name in saved]
 
 
-def share_buffers(trainer: tb.Trainer, model: nn.Module) -> None:
-    """Copy rank 0's buffers, except those whose shape differs between the ranks."""
+def share_buffers(trainer: tb.Trainer, model: nn.Module, source: int = 0) -> None:
+    """Copy one rank's buffers, except those whose shape differs between the ranks."""
     buffers = _saved_buffers(model)
     shapes = zip(*trainer.all_gather([tuple(buffer.shape) for buffer in buffers]), strict=True)
-    copy_from_rank_zero(b for b, s in zip(buffers, shapes, strict=True) if len(set(s)) == 1)
+    broadcast_in_place(
+        (b for b, s in zip(buffers, shapes, strict=True) if len(set(s)) == 1), source
+    )

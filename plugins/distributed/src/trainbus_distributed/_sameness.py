@@ -1,22 +1,28 @@
 """Finding out whether the ranks hold the same data, or each a share of its own."""
 
 import contextlib
-import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 import trainbus as tb
 from trainbus import nested
-from trainbus.engine import RankFailure, kept
+from trainbus.engine import length
 from trainbus.loaders import columns, digest, excerpt
-from trainbus_distributed._random_streams import CommonStreams, global_states
+from trainbus_distributed._probe import Probe, mark_of
+from trainbus_distributed._random_streams import global_states, set_global_states
 
-_SAMPLED_ROWS, _SAMPLED_BATCHES, _MOST_BATCHES, _PROBED_BATCHES = 512, 64, 20_000, 4
+_SAMPLED_ROWS, _MOST_BATCHES, _MOST_PICKS = 512, 20_000, 200_000
 _FEWEST_ROWS = 8  # Fewer may be alike by chance.
 _SAME, _OWN = "same", "own"
 _OVERLAP = "some of the same rows, but not the same in the same order"
@@ -24,17 +30,63 @@ _UNCLEAR = "data that differ, and may or may not be the same rows"
 
 
 def has_same_rows(trainer: tb.Trainer, loader: Any, stage: str) -> bool:
-    """Compare what a map-style loader's dataset holds for each row. No row is loaded."""
-    found = [column for column in columns(loader) if column.numbers is not None]
-    chosen = next((c.numbers[:, 0].long() for c in found if c.path == "data.sampler"), None)
+    """Compare a map-style loader by what its dataset holds, and by what its sampler picks."""
+    dataset, picked = loader.dataset, _picked(trainer, loader)
+    found = [c for c in columns(loader) if c.numbers is not None and c.path != "data.sampler"]
     tables: dict[int, list[Tensor]] = {}  # The parts of a concatenation have their own lengths.
     for column in found:
-        picks = chosen is not None and column.rows > chosen.max() and column.path != "data.sampler"
-        rows = column.numbers[chosen] if picks else column.numbers
+        picks = picked is not None and column.rows > picked.max()
+        rows = column.numbers[picked] if picks else column.numbers
         tables.setdefault(len(rows), []).append(rows)
-    size = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
+    if picked is not None:
+        tables.setdefault(len(picked), []).append(picked[:, None].double())
     alike = _compare(trainer, [torch.cat(table, 1) for table in tables.values()], stage)
-    return len(set(trainer.all_gather(size))) == 1 and alike
+    if not (alike and len(set(trainer.all_gather(length(dataset)))) == 1):
+        return False
+    # The dataset's code may give other rows than its attributes show, as by the rank.
+    loaded = zip(*trainer.all_gather(_loaded_rows(trainer, dataset)), strict=False)
+    return not any(None not in marks and len(set(marks)) > 1 for marks in loaded)
+
+
+def _picked(trainer: tb.Trainer, loader: Any) -> Tensor | None:
+    """Return the indices that the sampler gives, unless it is one of torch's that draws on all."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+    probe = Probe(trainer, sampler)
+    if type(sampler) is SubsetRandomSampler:
+        items = list(sampler.indices)
+    elif type(sampler).__module__.startswith("torch.") or not probe.restarts:
+        return None
+    else:
+        with probe.leaving_no_trace(common=True):
+            items = list(
+                itertools.islice(
+                    nested.leaves([*itertools.islice(sampler, _MOST_PICKS)]), _MOST_PICKS
+                )
+            )
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Its keys may be anything.
+        return torch.tensor([operator.index(item) for item in items]) if items else None
+    return None
+
+
+def _loaded_rows(trainer: tb.Trainer, dataset: Any) -> list[int | None]:
+    """Return digests of a few rows. A row that is random, or fails to load, tells nothing."""
+    probe, base, size = Probe(trainer, dataset), dataset, length(dataset) or 0
+    while type(base) is Subset:
+        base = base.dataset
+    if type(base) in (TensorDataset, Tensor, list, tuple, range) or not size:
+        return []
+    marks: list[int | None] = []
+    with probe.leaving_no_trace(common=True):
+        states = global_states()
+        for index in sorted({0, size // 2, size - 1}):
+            tries = set()
+            with contextlib.suppress(Exception):  # Training will come to that row's error.
+                for _ in range(2):
+                    set_global_states(states)
+                    tries.add(digest(excerpt(dataset[index])))
+            marks.append(tries.pop() if len(tries) == 1 else None)
+    return marks
 
 
 def has_same_batches(trainer: tb.Trainer, batches: Sequence[Any], stage: str) -> bool:
@@ -43,11 +95,6 @@ def has_same_batches(trainer: tb.Trainer, batches: Sequence[Any], stage: str) ->
     digests = [digest(excerpt(batch)) for batch in batches[:_MOST_BATCHES]]
     _compare(trainer, [torch.tensor(digests, dtype=torch.float64)[:, None]], stage, exact=True)
     return False
-
-
-def mark_of(batches: Sequence[Any]) -> int:
-    sampled = batches[:: len(batches) // _SAMPLED_BATCHES | 1]
-    return digest([len(batches), *(digest(excerpt(batch)) for batch in sampled)])
 
 
 def _compare(
@@ -92,7 +139,9 @@ def _verdict(table: Tensor, size: int, sample: Tensor, twins: float, *, exact: b
     # A row has a twin on another rank by chance about as often as it has one on its own.
     if torch.isin(_keys(sample), _keys(table)).double().mean() > twins + 0.1:
         return _OVERLAP
-    named = any(len(column.unique()) > 0.9 * len(column) for column in theirs.T[matching])
+    # A column of values names the same rows. One of indices may count within each rank's own.
+    values = (column for column in theirs.T[matching] if (column != column.round()).any())
+    named = any(len(column.unique()) > 0.9 * len(column) for column in values)
     return _UNCLEAR if len(table) == size and not exact and (twins > 0.8 or named) else _OWN
 
 
@@ -101,109 +150,3 @@ def _keys(table: Tensor) -> Tensor:
     for column in table.T:
         keys = keys * 1_000_003 + column.contiguous().view(torch.int64) % (2**61 - 1)
     return keys
-
-
-class Probe:
-    """Reads the first batches of data that can be known in no other way, and compares them.
-
-    All ranks read with rank 0's random streams, so a shuffle or an augmentation does not hide that
-    the data is the same. Data that can start again is then put back as it was.
-    """
-
-    def __init__(self, trainer: tb.Trainer, source: Any) -> None:
-        self._trainer, self._source = trainer, source
-        self.parts = _parts(source)
-        self.begun: Iterator[Any] | None = None
-        """For data that cannot start again, these are all its batches, those that were read too."""
-        self.streams = CommonStreams(trainer.broadcast(global_states()))
-        """These are the streams with which to go on."""
-
-    def finds_same(self) -> bool:
-        trainer, source = self._trainer, self._source
-        loaders = [part for part in self.parts if isinstance(part, DataLoader)]
-        restarts = hasattr(source, "load_state_dict") or not any(map(_moves_on, self.parts))
-        seeds = trainer.all_gather(torch.initial_seed())
-        # Ranks that the script has seeded apart may get their shares by drawing them.
-        seeded_apart = len(set(seeds)) == len(seeds) and max(seeds) < 2**32
-        indexed = any(not isinstance(loader.dataset, IterableDataset) for loader in loaders)
-        with contextlib.ExitStack() as stack:
-            streams = self.streams
-            if restarts:
-                streams = CommonStreams(streams.states())
-                stack.enter_context(trainer.remember(*filter(_can_put_back, self.parts)))
-                for loader in loaders:  # Workers that stay would keep the seeds of this pass.
-                    stack.callback(vars(loader).update, dict(vars(loader)))
-                    vars(loader)["_iterator"] = None
-                stack.enter_context(trainer.preserve_random(*loaders))
-            if indexed or not seeded_apart:
-                stack.enter_context(streams.as_global())
-            same, rest = self._read()
-        self.begun = None if restarts else rest
-        return same
-
-    def _read(self) -> tuple[bool, Iterator[Any]]:
-        trainer, read, batches = self._trainer, [], None
-        for _ in range(_PROBED_BATCHES):
-            try:
-                batches = iter(self._source) if batches is None else batches
-                new = [kept(batch, self._source) for batch in itertools.islice(batches, 1)]
-            except Exception as error:
-                if not isinstance(error, RankFailure):
-                    trainer.hook.rank_group().report_failure(error)
-                raise
-            read += new
-            same = len(set(trainer.all_gather(mark_of(new)))) == 1
-            if not (same and new):
-                break
-        assert batches is not None
-        # `chain` would call `iter` again, which makes some iterators start over.
-        return same, itertools.chain(read, map(next, itertools.repeat(batches)))
-
-
-def _parts(source: object) -> list[Any]:
-    """Return the objects that some data holds, or that the code of its `__iter__` names."""
-    parts, level = {id(source): source}, [source]
-    for _ in range(4):
-        held = (part for owner in level for part in _held_by(owner))
-        level = [parts.setdefault(id(part), part) for part in held if id(part) not in parts]
-    return list(parts.values())
-
-
-def _held_by(owner: Any) -> list[Any]:
-    if isinstance(owner, (nn.Module, Tensor, tb.Trainer, type)) or inspect.ismodule(owner):
-        return []
-    if isinstance(owner, DataLoader):
-        return [owner.dataset, owner.sampler, owner.batch_sampler]
-    if isinstance(owner, (list, tuple, dict)):
-        return list((nested.parts(owner) or {}).values()) if len(owner) <= 16 else []
-    if inspect.isgenerator(owner):
-        space = getattr(owner.gi_frame, "f_globals", {})
-        named = (space[name] for name in owner.gi_code.co_names if name in space)
-        return [*inspect.getgeneratorlocals(owner).values(), *named]
-    if inspect.ismethod(owner):
-        return [owner.__self__, owner.__func__]
-    if inspect.isfunction(owner):
-        if "-packages" in owner.__code__.co_filename:
-            return []
-        with contextlib.suppress(ValueError):  # A variable may have no value yet.
-            outer = inspect.getclosurevars(owner)
-            return [*outer.nonlocals.values(), *outer.globals.values()]
-    return [*getattr(owner, "__dict__", {}).values(), getattr(type(owner), "__iter__", None)]
-
-
-def _moves_on(part: object) -> bool:
-    """Return whether reading uses something up that no undo reaches, as in a file or a queue."""
-    return hasattr(part, "get_nowait") or (isinstance(part, Iterator) and not _is_in_python(part))
-
-
-def _is_in_python(part: object) -> bool:
-    code = getattr(getattr(type(part), "__next__", None), "__code__", None)
-    return code is not None and "-packages" not in code.co_filename
-
-
-def _can_put_back(part: object) -> bool:
-    if inspect.isfunction(part):
-        return "-packages" not in part.__code__.co_filename
-    gives_rows = any(hasattr(type(part), name) for name in ("__iter__", "__getitem__"))
-    closed = isinstance(part, (DataLoader, Tensor, nn.Module)) or not hasattr(part, "__dict__")
-    return gives_rows and not closed and type(part).__module__.partition(".")[0] != "datasets"

@@ -14,6 +14,7 @@ from trainbus.engine import length
 from trainbus.loaders import following
 from trainbus_distributed import _data_shards, _sameness
 from trainbus_distributed._dealing import Begun, Dealt, DealtOnce
+from trainbus_distributed._probe import Probe, mark_of
 
 
 @attrs.define(eq=False)
@@ -50,6 +51,17 @@ def share_of(trainer: tb.Trainer, source: Any, stage: str) -> Share | None:
     return _of_stream(trainer, source, stage)
 
 
+def is_common(trainer: tb.Trainer, stage: str, source: Any) -> bool:
+    """Return whether all ranks have this data, for a loader that shares out its parts itself."""
+    if trainer.world_size == 1:
+        return True
+    if _kind(source) != "stream":
+        return share_of(trainer, source, stage) is not None
+    probe = Probe(trainer, source)
+    # Comparing a stream that cannot start again would use batches up.
+    return not all(trainer.all_gather(probe.restarts)) or probe.finds_same(common=True)
+
+
 def check_marks(marks: Sequence[int | None]) -> None:
     if len(set(marks) - {None}) > 1:
         raise tb.ConfigurationError(
@@ -82,14 +94,14 @@ def _of_list(trainer: tb.Trainer, source: Sequence[Any]) -> Share:
 
     def follow() -> None:
         if len(seen) != len(source) or not all(map(operator.is_, seen, source)):
-            seen[:], share.loader[:], share.mark = source, source[own], _sameness.mark_of(source)
+            seen[:], share.loader[:], share.mark = source, source[own], mark_of(source)
 
     share.follow = follow
     return share
 
 
 def _of_stream(trainer: tb.Trainer, source: Any, stage: str) -> Share | None:
-    probe = _sameness.Probe(trainer, source)
+    probe = Probe(trainer, source)
     made = {id(trainer), *map(id, trainer.model.modules())}
     by_run = any(id(part) in made or vars(type(part)).get("live") is True for part in probe.parts)
     facts = trainer.all_gather((length(source), by_run, any(map(_knows_ranks, probe.parts))))
@@ -103,13 +115,10 @@ def _of_stream(trainer: tb.Trainer, source: Any, stage: str) -> Share | None:
     if probe.begun is not None:
         data = probe.begun if isinstance(source, Iterator) else Begun(source, probe.begun)
     if not same:
+        _check_seeds(trainer, probe.parts)
         return None if data is source else Share(source, data, in_turn=False)
     stream = source if isinstance(source, DataLoader) else None
-    if (
-        stage != "predict"
-        and data is source
-        and _is_of_datasets(getattr(stream, "dataset", source))
-    ):
+    if stage != "predict" and data is source and _can_split(getattr(stream, "dataset", source)):
         return _split_by_datasets(trainer, source)
     kind = DealtOnce if isinstance(probe.begun, Iterator) and data is probe.begun else Dealt
     drop_last = stage == "train" and getattr(stream, "drop_last", False)
@@ -127,6 +136,32 @@ def _knows_ranks(part: object) -> bool:
 def _is_of_datasets(value: object) -> bool:
     library = sys.modules.get("datasets")
     return isinstance(value, getattr(library, "IterableDataset", ()))
+
+
+def _stages_of(stream: Any) -> list[Any]:
+    """Return the steps from which a stream of `datasets` is built."""
+    stages = [vars(stream).get("_ex_iterable")] if _is_of_datasets(stream) else []
+    for stage in stages:
+        held = getattr(stage, "__dict__", {})
+        stages += filter(None, (held.get("ex_iterable"), *held.get("ex_iterables", ())))
+    return stages
+
+
+def _can_split(stream: Any) -> bool:
+    """Streams that are interleaved would each end with their own shortest, and lose rows."""
+    stages = _stages_of(stream)
+    return bool(stages) and not any("Cycling" in type(stage).__name__ for stage in stages)
+
+
+def _check_seeds(trainer: tb.Trainer, parts: Sequence[Any]) -> None:
+    generators = (getattr(stage, "generator", None) for part in parts for stage in _stages_of(part))
+    states = [str(each.bit_generator.state) for each in generators if each is not None]
+    if any(other != states for other in trainer.all_gather(states)):
+        raise tb.ConfigurationError(
+            "The ranks shuffle their `datasets` stream differently, so each would train on all of "
+            "it. Give one seed, as in `shuffle(seed=0)`. If each rank has its own share, pass "
+            "`shard=False`."
+        )
 
 
 def _split_by_datasets(trainer: tb.Trainer, source: Any) -> Share:

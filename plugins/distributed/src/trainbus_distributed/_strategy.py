@@ -145,7 +145,7 @@ class Strategy:
             self._patches.enter_context(before_torchs_collectives(check))
         _replicas.check_alike(trainer, model)
         if not (model is self._model and _local_updates.possible(trainer)):
-            _reduction.copy_from_rank_zero(model.parameters())
+            _reduction.broadcast_in_place(model.parameters())
         if model is not self._model:  # In a later run, each rank keeps its own buffers.
             _replicas.share_buffers(trainer, model)
         self._model = model
@@ -172,7 +172,7 @@ class Strategy:
             share.follow()
         for marks in zip(*trainer.all_gather([s.mark for s in self._evaluated]), strict=False):
             _sharing.check_marks(marks)
-        _reduction.copy_from_rank_zero(_local_updates.drifting(trainer, model))
+        _reduction.broadcast_in_place(_local_updates.drifting(trainer, model))
         _replicas.share_buffers(trainer, model)
 
     # These methods serve collectives, also when only some ranks have a batch.
@@ -212,7 +212,8 @@ class Strategy:
 
     def _forget_batches(self) -> None:
         assert self._messenger is not None
-        self._messenger.latest = ()
+        assert self._exchanges is not None
+        self._exchanges.went_without, self._messenger.latest = None, ()
         self._messenger.without_loss.clear()
 
     def _owns_default_group(self) -> bool:
@@ -239,7 +240,7 @@ class Strategy:
             return self._train.loader  # Its random streams hold the next epoch's order.
         share = None
         if self.shard and hasattr(loader, "share_out"):  # It knows best how, as a `Mix` does.
-            loader.share_out(trainer)
+            loader.share_out(trainer, functools.partial(_sharing.is_common, trainer, stage))
         elif self.shard:
             share = _sharing.share_of(trainer, loader, stage)
         if stage == "train":
@@ -312,6 +313,11 @@ class Strategy:
         if self._manual and len(set(counts)) > 1:
             raise _uneven_error(counts)
         return any(counts)
+
+    def window_end(self, trainer: tb.Trainer, model: nn.Module, applied: bool) -> None:  # noqa: ARG002
+        """A step may keep what it has gathered, as MoCo's queue does, and some rank ran none."""
+        if self._exchanges is not None and (source := self._exchanges.went_without) is not None:
+            _replicas.share_buffers(trainer, model, source)
 
     def after_rewind(self) -> None:
         self._common_batches = 0

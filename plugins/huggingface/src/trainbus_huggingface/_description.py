@@ -15,30 +15,26 @@ from trainbus.inspection import uncompiled
 from trainbus.weights import plain_name
 from trainbus_huggingface._float32 import loaded_types
 from trainbus_huggingface._models import active_adapters, base_of, is_peft, library_class
-from trainbus_huggingface._origin import Marks, parsed
+from trainbus_huggingface._origin import parsed
 
 ADAPTER_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
 _LIVE = "peft computes this kind of adapter's saved form from the live model"
 
 
-def describe(model: nn.Module, origin: Any, marks: Marks | None) -> dict[str, Any]:
-    """Return the model's configuration as text, or under "refusal" why it cannot be exported.
-
-    `marks` describe the base model, if it has no `origin` to be loaded from.
-    """
+def describe(model: nn.Module) -> dict[str, Any]:
+    """Return the model's configuration as text, or under "refusal" why it cannot be exported."""
     base, types = base_of(model), loaded_types(model)
     kind = library_class(base)
     generation = getattr(base, "generation_config", None) if base.can_generate() else None
     described = {
         "class": kind and kind.__name__,
-        "origin": origin,
         "dtype": next(iter(types.values()), base.dtype),
         "types": types,
         "config": base.config.to_json_string(use_diff=False),
         "generation": generation and generation.to_json_string(),
     }
     if adapters := active_adapters(model):
-        return described | {"marks": marks} | _describe_adapter(uncompiled(model), adapters)
+        return described | _describe_adapter(uncompiled(model), adapters)
     if kind is None:
         return {"refusal": f"{type(base).__name__} is not one of transformers' own classes"}
     return described
@@ -55,6 +51,7 @@ def upgraded(described: Mapping[str, Any]) -> dict[str, Any]:
         "marks": None,
         "others": [],
         "prefix": "",
+        "new_end": False,
     }
     return {**lacking, **described, "origin": origin}
 

@@ -6,6 +6,7 @@ Each export is opened again, and refused unless it gives every tensor of the run
 # ruff: noqa: PLC0415 (the libraries are extras)
 
 import json
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,13 @@ def write(output: Path, weights: Weights, states: Mapping[str, Any], complete: C
             _write_adapter(output, _as_loaded(weights, model), model, complete)
         else:
             _write_model(output, weights, model, complete)
+    if "adapter" in model and model["new_end"]:
+        warnings.warn(
+            "The run has taught a new end token, but peft opens an adapter with its base's settings "
+            "for generation. Merge the adapter, or set the opened model's `generation_config` to "
+            "`GenerationConfig.from_pretrained(folder)`.",
+            stacklevel=2,
+        )
     if model["generation"]:  # transformers refuses to save some settings that it loads and uses.
         (output / "generation_config.json").write_text(model["generation"], "utf-8")
     unpack_files(state["tokenizer"], output)

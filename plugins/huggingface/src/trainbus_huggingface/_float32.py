@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainbus.inspection import uncompiled
 from trainbus.weights import plain_name
 from trainbus_huggingface._models import base_of, is_transformers
 
@@ -24,8 +25,9 @@ def widen(model: nn.Module) -> None:
     base = base_of(model)
     if _TYPES not in vars(base):
         vars(base)[_TYPES] = {}
-        for module in base.modules():
-            if is_transformers(module):  # `generate` may call an encoder by itself.
+        for module in model.modules():
+            # peft bypasses its base's hooks, and `generate` may call an encoder by itself.
+            if module is uncompiled(model) or is_transformers(module):
                 autocast = _Autocast()
                 module.register_forward_pre_hook(autocast.enter)
                 module.register_forward_hook(autocast.leave, always_call=True)

@@ -4,6 +4,7 @@
 
 import contextlib
 import re
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
@@ -52,7 +53,11 @@ def class_of(description: Mapping[str, Any]) -> Any:
 
 
 def config_of(description: Mapping[str, Any]) -> Any:
-    return class_of(description).config_class.from_dict(parsed(description["config"]))
+    parsed(description["config"])  # This refuses what is too large or too deep.
+    with tempfile.TemporaryDirectory(prefix="trainbus-") as folder:
+        # Only transformers' reader of files knows how it writes infinite numbers.
+        (path := Path(folder, "config.json")).write_text(description["config"], "utf-8")
+        return class_of(description).config_class.from_json_file(path)
 
 
 def parsed(settings: str) -> Any:

@@ -20,12 +20,14 @@ class Saving:
     def begin(self, model: nn.Module, tokenizer: Any) -> None:
         """Take note of the model before a fit changes it."""
         base, self._kept = base_of(model), None
-        if tokenizer is not None and base.can_generate():
-            _add_end_token(base.generation_config, getattr(tokenizer, "tokenizer", tokenizer))
         if _BASE not in vars(base):  # It stays with the model, for another trainer's fit.
             origin = _origin.origin_of(model)
             unknown = origin is None and active_adapters(model)
-            vars(base)[_BASE] = origin, _origin.marks_at_start(model) if unknown else None
+            marks = _origin.marks_at_start(model) if unknown else None
+            vars(base)[_BASE] = {"origin": origin, "marks": marks}
+        texts = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
+        if base.can_generate() and _add_end_token(base.generation_config, texts):
+            vars(base)[_BASE]["new_end"] = True
 
     def state_of(self, model: nn.Module, tokenizer: Any) -> dict[str, Any]:
         if tokenizer is not None and not self._tokenizer_files:
@@ -42,7 +44,7 @@ class Saving:
         if self._kept is None:
             described = _described(model)
             marks = described.get("marks")
-            if described.get("origin"):
+            if described.get("origin") and "class" in described:
                 marks = trainer.broadcast(None if trainer.rank else _loaded_marks(described))
             frozen = _origin.frozen_in(model)
             changed = [] if marks is None else _origin.differing(frozen, marks)
@@ -51,8 +53,7 @@ class Saving:
 
 
 def _described(model: nn.Module) -> dict[str, Any]:
-    origin, marks = vars(base_of(model)).get(_BASE, (None, None))
-    return _description.describe(model, origin, marks)
+    return _description.describe(model) | vars(base_of(model)).get(_BASE, {})  # type: ignore[no-any-return]
 
 
 def _loaded_marks(described: Mapping[str, Any]) -> _origin.Marks:
@@ -62,9 +63,10 @@ def _loaded_marks(described: Mapping[str, Any]) -> _origin.Marks:
         return {}  # With no base to compare with, nothing may be left out.
 
 
-def _add_end_token(settings: Any, tokenizer: Any) -> None:
+def _add_end_token(settings: Any, tokenizer: Any) -> bool:
     """Have generation stop at the tokenizer's end token too, which the data may teach."""
     end, known = getattr(tokenizer, "eos_token_id", None), settings.eos_token_id
     known = [known] if isinstance(known, int) else list(known or ())
-    if end is not None and end not in known:
+    if is_new := end is not None and end not in known:
         settings.eos_token_id = [end, *known]
+    return is_new

@@ -1,0 +1,28 @@
+"""A seeded sample of `sweep.py`, which `tox -e architectures` runs on every class."""
+
+import json
+import random
+
+import pytest
+
+from plugins.huggingface import sweep, zoo
+
+LISTED = json.loads(sweep.LISTED.read_text())
+
+
+def sample():
+    """Return one class from each of transformers' tables."""
+    built = [item for item in zoo.classes().items() if "model" not in LISTED.get(item[0], ())]
+    random.Random(0).shuffle(built)
+    return sorted({table: name for name, table in built}.values())
+
+
+@pytest.mark.parametrize("name", sample())
+def test_a_class_is_right_or_refused_as_listed(name, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    found = sweep.outcome(name)
+    assert sweep.kinds(found) == sweep.kinds(LISTED.get(name, {})), found
+
+
+def test_no_class_is_listed_as_wrong():
+    assert [name for name, found in LISTED.items() if "WRONG" in sweep.kinds(found).values()] == []
