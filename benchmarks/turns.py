@@ -1,9 +1,10 @@
 """Running several training loops in turns, so that a machine's changing speed touches all alike."""
 
+import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -40,6 +41,16 @@ class Turns:
         self._held = self._allocated() - self._others
         self._paused.release()
         self._wait()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        began = self._now()
+        yield
+        self._began += self._now() - began
+
+    def begin_peak(self) -> None:
+        """Count only what this loop allocates from now on."""
+        self.peak_bytes, self._others = 0, self._allocated()
 
     def note_memory(self) -> None:
         """Count what this loop has allocated, and not freed, in its own turns."""

@@ -47,12 +47,16 @@ def stages(device):
     batching = ["benchmarks/batching.py", "--device", device, "--engines", "trainbus", "regroup"]
     batching += ["--rows", "synthetic-tiny" if simulated else "synthetic"]
     batching += ["--turns", 2] if simulated else ["--turns", 12, "--batch-size", 32]
+    prefixes = ["benchmarks/prefixes.py", "--device", device, "--engines", "trainbus", "--model"]
+    prefixes += ["tiny", "--turns", 1, "--rows", "tiny"] if simulated else ["random", "--rows"]
+    prefixes += [] if simulated else ["few-shot", "grpo", "dpo", "chat", "dense", "long"]
     return [
         (f"Waits for the device, by {counter}", 1, [*on_device, "-rP", waits]),
         *[("The CUDA tests", 2, [*PYTEST, "-m", "cuda", *marked])] * (not simulated),
         ("Against the CPU's results", 3, [*on_device, "tests/device", "--ignore", waits]),
         ("A step beside the plain loop and the peers", 2, [*launcher, *step]),
         ("Regroup beside the plain loop", 1, [*launcher, *batching]),
+        ("SharePrefixes beside the plain loop", 1, [*launcher, *prefixes]),
         ("A step of each strategy", 2, [*torchrun, *launcher, *strategies]),
     ]
 

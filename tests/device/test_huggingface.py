@@ -7,9 +7,15 @@ import trainbus as tb
 from device.subject import assert_alike, recording_waits, weights_of
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint, load_weights
+from trainbus_precision import Precision
 
 pytestmark = pytest.mark.device
 pytest.importorskip("peft")
+
+
+def own(waits):
+    parts = ("trainbus_huggingface", "trainbus_batching", "host_copies", "torchmetrics")
+    return [wait for wait in waits if any(part in wait for part in parts)]
 
 
 def test_it_adds_no_wait_for_a_batch_and_gives_the_cpus_weights(device, tmp_path):
@@ -20,7 +26,26 @@ def test_it_adds_no_wait_for_a_batch_and_gives_the_cpus_weights(device, tmp_path
     trainer = tb.Trainer(["huggingface", Accumulate(3), saving], device=device, max_epochs=1)
     with recording_waits(device) as waits:
         trainer.fit(model, data, data, optimizers=tiny.sgd(model))
-    assert not [wait for wait in waits if "trainbus_huggingface" in wait or "torchmetrics" in wait]
+    assert not [wait for wait in own(waits) if "_origin.py" not in wait]  # It marks the weights.
     assert_alike(weights_of(model), weights_of(tiny.plain_loop("lora", 6)[0]))
     load_weights(on_cpu := tiny.build("lora"), tmp_path)  # The fingerprints are the same there.
     assert all(map(torch.equal, weights_of(on_cpu), weights_of(model)))
+
+
+@pytest.mark.parametrize("precision", [[], ["bf16"]], ids=["float32", "bf16"])
+def test_shared_prefixes_wait_only_in_their_checks(device, precision):
+    from plugins.batching import tries  # noqa: PLC0415 (it needs transformers)
+
+    start = tries.model_of(head_dim=16, initializer_range=0.05)
+    data, counts = tries.batches_of(tries.rows_of(36, 1, 100), 3), []
+
+    class Count:
+        def step_end(self):
+            counts.append(len(own(waits)))
+
+    plugins = ["huggingface", "share-prefixes", Accumulate(2), Count(), *map(Precision, precision)]
+    with recording_waits(device) as waits:
+        found, sizes = tries.fit(start, data, plugins, None, device=device)
+    assert own(waits)[counts[1] :] == []
+    assert sum(sizes[-2:]) < 0.7 * sum(batch["input_ids"].numel() for batch in data[-2:])
+    assert tries.gap(found, tries.plain(start, data, 2), start) < (0.05 if precision else 5e-3)

@@ -30,9 +30,9 @@ from torch import nn
 import trainbus as tb
 from plugins.huggingface import zoo
 from trainbus_accumulate import Accumulate
-from trainbus_batching import Regroup
+from trainbus_batching import Regroup, SharePrefixes
 from trainbus_checkpoint import Checkpoint, export
-from trainbus_huggingface import HuggingFace
+from trainbus_huggingface import HuggingFace, _head, log_probs
 
 LISTED = Path(__file__).with_name("sweep.json")
 NOT_BUILT = "cannot be built tiny"
@@ -116,6 +116,27 @@ def regroup(subject):
     same_update(subject, Regroup(pass_cost=1))
 
 
+def share_prefixes(subject):
+    if subject.table == "CAUSAL_LM":
+        same_update(subject, SharePrefixes())
+
+
+def labelled_head(subject):
+    """`accumulation` has tried the plugin's step. A class that keeps the plain call is listed."""
+    if subject.table not in ("CAUSAL_LM", "MASKED_LM"):
+        return
+    model = subject.copy()
+    torch.manual_seed(0)
+    found = log_probs(model, subject.batch)
+    (-found.sum() / found.count_nonzero()).backward()
+    own = zip(model.parameters(), subject.trained, strict=True)
+    gradient = flat(torch.zeros_like(p) if p.grad is None else p.grad for p, t in own if t)
+    gap = (gradient - subject.gradient).norm() / subject.gradient.norm()
+    assert gap < 1e-3, f"the gradient is {gap:.1e} off the plain call's"
+    if _head.labelled(model, subject.batch | {"return_dict": True}, always=True) is None:
+        raise tb.ConfigurationError("It makes all logits")
+
+
 def run_and_save(subject, model, folder, steps):
     plugins = [HuggingFace(lr=1e-2, schedule="constant")]
     plugins += (
@@ -155,7 +176,7 @@ def lora_export(subject):
     subject.assert_same_logits(opened, model)
 
 
-CHECKS = [accumulation, regroup, resume, full_export, lora_export]
+CHECKS = [accumulation, regroup, share_prefixes, labelled_head, resume, full_export, lora_export]
 
 
 def outcome(name, checks=None):

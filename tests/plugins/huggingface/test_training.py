@@ -208,7 +208,9 @@ def test_activation_checkpointing_reruns_the_blocks_of_a_pretrained_model_under_
     base, calls = tiny.gpt2().eval(), []
     base.transformer.h[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     model = tiny.with_lora(base)
-    trainer = tb.Trainer([HuggingFace(activation_checkpointing=True)], max_epochs=1)
+    trainer = tb.Trainer(
+        [HuggingFace(activation_checkpointing=True, labelled_only=False)], max_epochs=1
+    )
     trainer.fit(model, tiny.batches("lora", 7), optimizers=tiny.sgd(model))
     assert len(calls) == 4
     assert torch.equal(tiny.flat(model), tiny.flat(tiny.plain_loop("lora", 7)[0]))

@@ -158,12 +158,10 @@ class Trainer:
         Another call with the same model carries on; one with another model starts over.
 
         Args:
-            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
-                them.
+            model: A `trainbus.Module`, or any other module if plugins provide its steps.
             train: The training data: a DataLoader, or any other iterable of batches.
             val: The validation data: such an iterable, or a dict of them by name.
-            optimizers: It takes the place of `configure_optimizers`, in any of the forms that the
-                hook may return.
+            optimizers: They replace `configure_optimizers`, in any form that the hook may return.
         """
         named = {} if val is None else named_loaders(val, "validation")
         preflight.check_fit_arguments(self._state.limits, train, named)
@@ -175,8 +173,7 @@ class Trainer:
         """Run `validation_step` over a loader or a dict of them, and return the latest metrics.
 
         Args:
-            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
-                them.
+            model: A `trainbus.Module`, or any other module if plugins provide its steps.
             data: A DataLoader or other iterable of batches, or a dict of them by name.
         """
         self._evaluate("validate", model, data)
@@ -186,8 +183,7 @@ class Trainer:
         """Run `test_step` over a loader or a dict of them, and return the latest metrics.
 
         Args:
-            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
-                them.
+            model: A `trainbus.Module`, or any other module if plugins provide its steps.
             data: A DataLoader or other iterable of batches, or a dict of them by name.
         """
         self._evaluate("test", model, data)
@@ -197,8 +193,7 @@ class Trainer:
         """Return a list of each batch's output, on the CPU; for named loaders, a dict of lists.
 
         Args:
-            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
-                them.
+            model: A `trainbus.Module`, or any other module if plugins provide its steps.
             data: A DataLoader or other iterable of batches, or a dict of them by name.
         """
         outputs = self._evaluate("predict", model, data)
@@ -210,8 +205,7 @@ class Trainer:
         The run lasts until the generator is used up or closed. Each rank yields its own share.
 
         Args:
-            model: The model. A `trainbus.Module` brings its steps; for any other, plugins provide
-                them.
+            model: A `trainbus.Module`, or any other module if plugins provide its steps.
             data: A DataLoader or other iterable of batches, or a dict of them by name.
         """
         named, state, bus = named_loaders(data, "predict"), self._state, self._bus
@@ -232,8 +226,7 @@ class Trainer:
         """Stop a fit that is to be resumed. A validation is cut short, and run again on resuming.
 
         Args:
-            error: An error to raise once the run has been saved, or at once if no plugin would save
-                it.
+            error: An error to raise once the run is saved, or at once if no plugin would save it.
         """
         self._state.interrupt(error)
 
@@ -414,8 +407,7 @@ class Trainer:
         """Return all that an exact resume needs.
 
         Args:
-            copy: Whether to copy the tensors. Otherwise they are the live ones, which training goes
-                on to change.
+            copy: Whether to copy the tensors. Otherwise training goes on to change them.
         """
         state = self._resuming("state_dict").trainer_state()
         return deepcopy(state) if options.flag().check(copy, "copy") else state

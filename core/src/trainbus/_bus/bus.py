@@ -256,12 +256,14 @@ def _reporting(function: Callable[..., Any], report: Callable[[Any], None]) -> C
 
 def _choose_providers(implementations: Iterable[Implementation]) -> list[Implementation]:
     offers: dict[str, list[Implementation]] = {}
-    for implementation in implementations:
-        if implementation.is_provider:
-            offers.setdefault(implementation.hook, []).append(implementation)
+    for provider in (each for each in implementations if each.is_provider):
+        offers.setdefault(provider.hook, []).append(provider)
     chosen = []
     for hook, candidates in offers.items():
         first, *rest = sorted(candidates, key=lambda candidate: candidate.precedence)
+        if first.precedence is Precedence.PLUGIN_DEFAULT:  # Plugins may inherit one and the same.
+            own = getattr(first.function, "__func__", first)
+            rest = [other for other in rest if getattr(other.function, "__func__", None) is not own]
         if rest and rest[0].precedence == first.precedence:
             raise ConfigurationError(
                 f"{first.plugin!r} and {rest[0].plugin!r} both provide `{hook}`, and only one can "

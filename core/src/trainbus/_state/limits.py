@@ -34,9 +34,7 @@ class Limits:
 
     def batches(self, stage: str) -> int | None:
         """Return the most batches that `stage` takes from one loader."""
-        limit = self.limit_train_batches if stage == "train" else None
-        if stage == "validate":
-            limit = self.limit_val_batches
+        limit = {"train": self.limit_train_batches, "validate": self.limit_val_batches}.get(stage)
         if self.fast_dev_run:
             return int(self.fast_dev_run) if limit is None else min(int(self.fast_dev_run), limit)
         return limit

@@ -25,10 +25,8 @@ class StepTracker(Tracker):
     def complete(self, applied: bool) -> None:
         self.completed += 1
         self.ready = self.started = self.completed
-        if applied:
-            self.applied += 1
-        else:
-            self.skipped += 1
+        self.applied += bool(applied)
+        self.skipped += not applied
 
 
 @attrs.define

@@ -12,9 +12,8 @@ class Pass:
 
     Args:
         batch: What `training_step` is given.
-        shares: For each of the window's batches that has rows in this pass, by its position in
-            the window, the fraction of its rows that are here. If the step returns no
-            `loss_weight`, the sum of the shares is the pass's weight.
+        shares: For each batch with rows here, by its position in the window, their fraction of it.
+            If the step returns no `loss_weight`, the sum of the shares is the pass's weight.
     """
 
     batch: Any

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus import inspection
-from trainbus_batching import _gradients
+from trainbus.shortcuts import gradients
 from trainbus_batching._fields import CutError, UndecidedError, count_rows
 from trainbus_batching._rows import Rows
 from trainbus_batching._sample import Sample, sample_of, sample_size
@@ -44,14 +44,18 @@ class _Reading:
 
     loss: float
     weight: float
-    gradients: _gradients.Gradients
+    sampled: gradients.Gradients
     weighted: bool
 
 
 class Check:
     """Compares a few rows' loss and gradient, cut and whole, once for each kind of cut."""
 
-    def __init__(self, trainer: tb.Trainer, who: str, step: Callable[..., Any]) -> None:
+    def __init__(
+        self, trainer: tb.Trainer, who: str, step: Callable[..., Any], plainly: Callable[[], Any]
+    ) -> None:
+        """`plainly` returns a context in which the step runs as it would in a plain loop."""
+        self._plainly = plainly
         self.running = False
         self._who, self._step = who, step
         # Where every pass is a collective, all ranks must run the same sample.
@@ -92,7 +96,8 @@ class Check:
 
     def _compare(self, trainer: tb.Trainer, sample: Sample) -> None:
         size = count_rows(sample.originals[0])
-        whole = self._trial(trainer, sample.originals, size)
+        with self._plainly():
+            whole = self._trial(trainer, sample.originals, size)
         parts = self._trial(trainer, sample.passes, size)
         gap = _gap(whole, parts)
         if self._any(trainer, gap is None):
@@ -164,8 +169,8 @@ class Check:
         optimizers = trainer.optimizers if index is None else [trainer.optimizers[index]]
         # An engine that shards the parameters computes gradients only in its own backward pass.
         held = [] if in_lockstep(trainer) else inspection.parameters_of(optimizers)
-        parameters = _gradients.named(trainer.model, held)
-        found = _gradients.sampled(loss, parameters, alone=trainer.world_size == 1)
+        parameters = gradients.named(trainer.model, held)
+        found = gradients.sampled(loss, parameters, alone=trainer.world_size == 1)
         return _Reading(float(loss.detach()), float(weight), found, "loss_weight" in output)
 
     def _any(self, trainer: tb.Trainer, found: bool) -> bool:
@@ -225,20 +230,20 @@ def _gap(whole: Trial, parts: Trial) -> str | None:
         if not is_close(expected[0], found[0], whole.tolerance):
             return f"the loss {found[0]:.6g} in place of {expected[0]:.6g}"
         slack = ZERO / max(abs(expected[0]), ZERO)  # Rounding grows as the loss nears 0.
-        if gap := _gradients.difference(expected[1], found[1], whole.tolerance, slack):
+        if gap := gradients.difference(expected[1], found[1], whole.tolerance, slack):
             return gap
     return ""
 
 
-def _mean(readings: Sequence[_Reading | None]) -> tuple[float, list[_gradients.Gradients]] | None:
+def _mean(readings: Sequence[_Reading | None]) -> tuple[float, list[gradients.Gradients]] | None:
     """Return the weighted mean of the losses, and the terms of its gradient."""
     counted = [reading for reading in readings if reading and reading.weight]
     if not counted:
         return None
     total = sum(reading.weight for reading in counted)
     loss = sum(reading.loss * reading.weight for reading in counted) / total
-    terms: list[_gradients.Gradients] = [
-        {name: values * (reading.weight / total) for name, values in reading.gradients.items()}
+    terms: list[gradients.Gradients] = [
+        {name: values * (reading.weight / total) for name, values in reading.sampled.items()}
         for reading in counted
     ]
     size = sum(float(values.sum()) for term in terms for values in term.values())

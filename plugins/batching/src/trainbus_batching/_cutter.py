@@ -1,7 +1,10 @@
 """What `Regroup` and `MicroBatch` share: cutting windows and evaluation batches, with checks."""
 
 import abc
+import contextlib
+import functools
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import attrs
@@ -54,6 +57,9 @@ class Cutter(abc.ABC):
     # Evaluation's passes must each go through the compiled step, and the check must be able to
     # switch autocast off.
     after = ("trait:compiles", "trait:autocasts")
+
+    gives_way: ClassVar[bool] = False
+    """Whether it only improves on other plugins' plans, and alone cuts only where that is exact."""
 
     check: bool
     evaluation: bool
@@ -115,19 +121,29 @@ class Cutter(abc.ABC):
                 "FSDP. Use DDP or ZeRO."
             )
 
-        def new_planner() -> Callable[[Any], tuple[Rows, Sequence[Piece] | None]]:
-            planner = self._new_planner(trainer, training=False)
-
-            def plan(batch: Any) -> tuple[Rows, Sequence[Piece] | None]:
-                (one,) = planner([batch], [batch])
-                return one.group[0], one.pieces
-
-            return plan
-
         def limit() -> Limit:
             return Limit(self._most_rows(), self._most_tokens())
 
+        new_planner = functools.partial(self._planner_of_one, trainer)
         return Around(trainer, who, module, new_planner, limit, check=self.check)
+
+    def _planner_of_one(self, trainer: tb.Trainer) -> Callable[..., tuple[Rows, Any]]:
+        """Return a function that takes a batch, and its copy on the host if there is one."""
+        planner = self._new_planner(trainer, training=False)
+
+        def plan(batch: Any, *on_host: Any) -> tuple[Rows, Sequence[Piece] | None]:
+            (one,) = planner([batch], on_host or [batch])
+            return one.group[0], one.pieces
+
+        return plan
+
+    def replanned(self, trainer: tb.Trainer, planner: Planner, most: Callable[[], Any]) -> Planner:  # noqa: ARG002
+        """Return a planner to use in place of another plugin's, whose most rows `most` gives."""
+        return planner
+
+    def plainly(self) -> AbstractContextManager[None]:
+        """Return a context in which this plugin leaves the model's calls as they are."""
+        return contextlib.nullcontext()
 
     def _cuts_evaluation(self, trainer: tb.Trainer) -> bool:
         # Where every forward pass is a collective, the ranks would have to agree on each cut.
@@ -138,12 +154,14 @@ class Cutter(abc.ABC):
         self._own_steps = {provider.hook: provider.function for provider in providers}
 
     def fit_start(self, trainer: tb.Trainer) -> None:
-        provider = trainer.provider("cut_window")
-        if provider is not None and provider.plugin == self.name:
-            self._planner = self._new_planner(trainer, training=True)
+        if _leader(trainer) is self:
+            helper = next((each for each in cutters(trainer) if each.gives_way), self)
+            planner = self._new_planner(trainer, training=True)
+            self._planner = helper.replanned(trainer, planner, self._most_rows)
             self._embeddings = large_embeddings(trainer)
             if self.check:
-                self._check = Check(trainer, type(self).__name__, self._own_steps["training_step"])
+                step = self._own_steps["training_step"]
+                self._check = Check(trainer, type(self).__name__, step, helper.plainly)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
         if self._inside is not None and self._inside.was_missed():
@@ -154,17 +172,27 @@ class Cutter(abc.ABC):
         self._planner, self._check, self._embeddings = None, None, []
         self._own_steps, self._evaluations = {}, {}
 
+    @tb.provides(default=True)
+    def _provide_cut(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
+        leader = _leader(trainer) if self._planner is None else self
+        return None if leader is None else leader._cut_window(trainer, batches)  # noqa: SLF001
+
     def _cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
         assert self._planner is not None
         assert trainer.window is not None
         if self._stays_whole:
             return None
-        unchanged = _arrive_unchanged(trainer) and not trainer.listeners("transform_batch")
+        unchanged = arrive_unchanged(trainer) and not trainer.listeners("transform_batch")
         try:
             cuts = self._planner(batches, trainer.window.fetched if unchanged else batches)
             if not self._check_cuts(trainer, cuts):
                 cuts = [attrs.evolve(one, pieces=None) for one in cuts]
-        except CutError as error:
+        except Exception as error:
+            if self.gives_way:
+                self._leave_whole(trainer, f"{error!s:.200}".partition(". ")[0])
+                return None
+            if not isinstance(error, CutError):
+                raise
             raise tb.ConfigurationError(
                 f"{type(self).__name__} cannot cut this training data: {error}."
             ) from None
@@ -194,12 +222,13 @@ class Cutter(abc.ABC):
             reason = "a few rows do not fit in memory together. Check it once on shorter rows"
         if self._most_rows() is not None or self._may_retry():
             raise CutError(f"it cannot check that its passes are exact, because {reason}")
-        trainer.notify(
-            f"{type(self).__name__} leaves the training batches whole. It cannot check that its "
-            f"passes are exact, because {reason}."
-        )
-        self._stays_whole, self._check = True, None
+        self._leave_whole(trainer, f"It cannot check that its passes are exact, because {reason}")
         return False
+
+    def _leave_whole(self, trainer: tb.Trainer, reason: str) -> None:
+        reason = reason[:1].upper() + reason[1:]
+        trainer.notify(f"{type(self).__name__} leaves the training batches whole. {reason}.")
+        self._stays_whole, self._check = True, None
 
     @tb.hookimpl(wrapper=True, tryfirst=True)
     def train_empty_window(self, trainer: tb.Trainer) -> Wrapper:
@@ -231,15 +260,7 @@ class Cutter(abc.ABC):
         if name == "training_step" or not (has_batch and self._cuts_evaluation(trainer)):
             return None
 
-        def new_planner() -> Callable[[Any, Any], tuple[Rows, Sequence[Piece] | None]]:
-            planner = self._new_planner(trainer, training=False)
-
-            def plan(batch: Any, on_host: Any) -> tuple[Rows, Sequence[Piece] | None]:
-                (one,) = planner([batch], [on_host])
-                return one.group[0], one.pieces
-
-            return plan
-
+        new_planner = functools.partial(self._planner_of_one, trainer)
         own_step = self._own_steps.get(name, step)
         self._evaluations[name] = Evaluation(
             trainer, type(self).__name__, name, step, own_step, new_planner, self._most_rows
@@ -248,7 +269,7 @@ class Cutter(abc.ABC):
 
     def transfer_batch(self, trainer: tb.Trainer, batch: Any) -> None:
         evaluation = self._evaluations.get(_STEPS.get(trainer.stage or "", ""))
-        if evaluation is not None and _arrive_unchanged(trainer):
+        if evaluation is not None and arrive_unchanged(trainer):
             evaluation.on_host = batch
 
     def eval_batch_start(self, trainer: tb.Trainer, loader_idx: int) -> None:
@@ -256,7 +277,21 @@ class Cutter(abc.ABC):
             evaluation.begin_batch(loader_idx)
 
 
-def _arrive_unchanged(trainer: tb.Trainer) -> bool:
+def cutters(trainer: tb.Trainer) -> list[Cutter]:
+    return [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Cutter)]
+
+
+def _leader(trainer: tb.Trainer) -> Cutter | None:
+    """Return the plugin that cuts the windows, if it is one of these."""
+    provider = trainer.provider("cut_window")
+    found = provider and trainer.plugins.get(provider.plugin)
+    if not isinstance(found, Cutter):
+        return None
+    others = (each for each in cutters(trainer) if not each.gives_way and each.around is None)
+    return next(others, found) if found.gives_way else found
+
+
+def arrive_unchanged(trainer: tb.Trainer) -> bool:
     """Return whether the host's copy of a batch can stand for the one on an accelerator."""
     provider = trainer.provider("transfer_batch")
     return trainer.device.type != "cpu" and provider is not None and provider.plugin == "core"

@@ -8,7 +8,7 @@ import torch
 
 import trainbus as tb
 from trainbus import options
-from trainbus_batching._cutter import Cut, Cutter, Planner
+from trainbus_batching._cutter import Cut, Cutter, Planner, cutters
 from trainbus_batching._fields import count_rows
 from trainbus_batching._rows import Rows, even_pieces
 from trainbus_batching._trial import is_out_of_memory
@@ -97,10 +97,6 @@ class MicroBatch(Cutter):
                 "passes. Remove one of the two."
             )
 
-    @tb.provides(default=True)  # Regroup takes over, and keeps to `size`.
-    def _provide_cut(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
-        return self._cut_window(trainer, batches)
-
     def before_attempt(self, trainer: tb.Trainer) -> None:
         if self._recomputes and not self._switched:
             self._switched = True
@@ -120,8 +116,7 @@ class MicroBatch(Cutter):
         if self.around is None:
             rows = max(map(count_rows, trainer.window.batches))
         else:
-            cutters = (p for p in trainer.plugins.values() if isinstance(p, Cutter))
-            rows = max((p._inside.most_rows_seen for p in cutters if p._inside), default=0)  # noqa: SLF001
+            rows = max((p._inside.most_rows_seen for p in cutters(trainer) if p._inside), default=0)  # noqa: SLF001
         rows = min(rows, self.size or rows)
         if rows <= 1 and not self._recomputes and any(_checkpointing_switches(trainer.model)):
             self._recomputes = self._failed = True
@@ -161,10 +156,10 @@ class MicroBatch(Cutter):
         return self.rows == "auto"
 
     def _cuts_inside(self, trainer: tb.Trainer) -> bool:
-        return not any(isinstance(p, Cutter) and p is not self for p in trainer.plugins.values())
+        return not any(p is not self and not p.gives_way for p in cutters(trainer))
 
     def _cuts_evaluation(self, trainer: tb.Trainer) -> bool:
-        others = (p for p in trainer.plugins.values() if isinstance(p, Cutter) and p is not self)
+        others = (p for p in cutters(trainer) if p is not self and not p.gives_way)
         return super()._cuts_evaluation(trainer) and not any(other.evaluation for other in others)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_batching import _gradients
+from trainbus.shortcuts import gradients
 from trainbus_batching._fields import CutError, Path, fields_of, is_array, name_of, rebuilt
 from trainbus_batching._outputs import Outputs, region
 from trainbus_batching._rows import Piece, Rows, cut
@@ -54,9 +54,9 @@ def check_module(
 ) -> Form:
     """Return the form, or with `strict` raise `CutError` if a cut changes values or gradients."""
     pieces = uneven_pieces([small], axis)
-    parameters = _gradients.named(module, list(module.parameters()))
+    parameters = gradients.named(module, list(module.parameters()))
 
-    def run(_at: int, batch: Any) -> tuple[Any, list[Any], Form, list[_gradients.Gradients]]:
+    def run(_at: int, batch: Any) -> tuple[Any, list[Any], Form, list[gradients.Gradients]]:
         inputs = fields_of(batch, len(small))
         sources = {id(field): path for path, field in inputs.items() if is_array(field)}
         whole = call(batch)
@@ -68,19 +68,19 @@ def check_module(
         may_trim = all(isinstance(field, Tensor) and field.requires_grad for field in padded)
         joined = fields_of(outputs.join(parts, pieces, small.widths), len(small))
         losses = _projections(fields, joined) if strict else []
-        found = [_gradients.sampled(x, parameters, alone=trainer.world_size == 1) for x in losses]
+        found = [gradients.sampled(x, parameters, alone=trainer.world_size == 1) for x in losses]
         form = Form(outputs, trimmed_axes([small], pieces), echoes, may_trim)
         return rebuilt(whole, fields), parts, form, found
 
     with torch.autocast(trainer.device.type, enabled=False):
         try:
             trial = run_trial(trainer, call, [small.batch], run)
-            ((whole, parts, form, gradients),) = trial.results
+            ((whole, parts, form, found),) = trial.results
             if strict:
                 Outputs.learn(whole, small.widths, parts, pieces, trial.tolerance)
         except CutError as error:
             raise CutError(f"{error}. {_ADVICE}") from None
-    if gradients and (gap := _gradients.difference(gradients[:1], gradients[1:], trial.tolerance)):
+    if found and (gap := gradients.difference(found[:1], found[1:], trial.tolerance)):
         raise CutError(f"cut into passes, {len(small)} rows give {gap}. {_ADVICE}")
     checked: Form = form
     return checked

@@ -1,5 +1,6 @@
 """Finding the padding: where it begins in each row, and which fields have it."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,12 @@ class Padding:
         self.seen = False
         """Whether a batch has had padding that can be trimmed."""
         self._mask = mask
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"axes": copy.deepcopy(self.possible_axes), "seen": self.seen}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.possible_axes, self.seen = copy.deepcopy(dict(state["axes"])), state["seen"]
 
     def measure(self, batches: Sequence[Any], on_host: Sequence[Any]) -> list[Rows]:
         """Take `batches` apart. Their masks are read from `on_host`, which has the same batches."""

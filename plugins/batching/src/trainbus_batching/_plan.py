@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import trainbus as tb
 from trainbus_batching._fields import is_array, is_constant
 from trainbus_batching._rows import Numbers, Piece, Rows, even_pieces
 
@@ -37,6 +38,14 @@ def estimate_pass_cost(model: nn.Module, device: torch.device) -> float:
         per_parameter, per_module = _FIXED_ON_ACCELERATOR
         written = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
     return (per_parameter * written + per_module * len(modules)) / (6 * max(multiplied, 1))
+
+
+def uneven_batch(trainer: tb.Trainer) -> int | None:
+    """Return the place in the window of the batch whose rows the ranks may weigh differently."""
+    if trainer.world_size == 1 or trainer.window is None:
+        return None
+    count = trainer.batches("train")
+    return None if count is None else count - 1 - trainer.window.first_batch_idx
 
 
 def mixable(window: Sequence[Rows], apart: int | None) -> list[list[int]]:

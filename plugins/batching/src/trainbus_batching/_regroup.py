@@ -1,6 +1,5 @@
 """The `regroup` plugin."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,7 +10,7 @@ from trainbus import options
 from trainbus_batching._cutter import Cut, Cutter, Planner
 from trainbus_batching._micro_batch import MicroBatch
 from trainbus_batching._padding import Padding
-from trainbus_batching._plan import estimate_pass_cost, mixable, plan
+from trainbus_batching._plan import estimate_pass_cost, mixable, plan, uneven_batch
 
 _MASK = options.Rule(callable, "a function that returns a batch's mask of tokens", optional=True)
 _COST = options.number(least=0, below=float("inf"), optional=True)
@@ -75,11 +74,10 @@ class Regroup(Cutter):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"axes": copy.deepcopy(self._padding.possible_axes), "seen": self._padding.seen}
+        return self._padding.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._padding.possible_axes = copy.deepcopy(dict(state["axes"]))
-        self._padding.seen = state["seen"]
+        self._padding.load_state_dict(state)
 
     def start_over(self) -> None:
         self._padding = Padding(self.mask)
@@ -109,7 +107,7 @@ class Regroup(Cutter):
 
         def planner(batches: Sequence[Any], on_host: Sequence[Any]) -> list[Cut]:
             window, cuts = padding.measure(batches, on_host), []
-            for positions in mixable(window, _uneven_batch(trainer) if training else None):
+            for positions in mixable(window, uneven_batch(trainer) if training else None):
                 group = [window[position] for position in positions]
                 cuts.append(
                     Cut(positions, group, plan(group, cost, self._most_rows(), self.max_tokens))
@@ -128,11 +126,3 @@ class Regroup(Cutter):
 
     def _may_retry(self) -> bool:
         return self._limit is not None and self._limit.rows == "auto"
-
-
-def _uneven_batch(trainer: tb.Trainer) -> int | None:
-    """Return the place in the window of the batch whose rows the ranks may weigh differently."""
-    if trainer.world_size == 1 or trainer.window is None:
-        return None
-    count = trainer.batches("train")
-    return None if count is None else count - 1 - trainer.window.first_batch_idx

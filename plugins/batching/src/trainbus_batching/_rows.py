@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainbus.shortcuts import host_copy, note_host_copies
 from trainbus_batching._fields import Path, count_rows, fields_of, is_constant, rebuilt
 
 Numbers = NDArray[np.int64]
@@ -64,6 +65,21 @@ def even_pieces(count: int, most: int | None, widths: tuple[int, ...] = ()) -> l
 
 def cut(group: Sequence[Rows], pieces: Sequence[Piece]) -> list[Any]:
     """Return a batch for each piece. The batches of `group` must have the same fields."""
+    made = _fields_of_pieces(group, pieces)
+    moved = [
+        k for k, field in group[0].fields.items() if isinstance(field, Tensor) and not field.is_cpu
+    ]
+    copies = [{path: host_copy(rows.fields[path]) for path in moved} for rows in group]
+    if known := [path for path in moved if all(each[path] is not None for each in copies)]:
+        # Whoever plans a pass by its integers then finds them on the host too.
+        pairs = zip(group, copies, strict=True)
+        hosts = [attrs.evolve(rows, fields={k: own[k] for k in known}) for rows, own in pairs]
+        for fields, own in zip(made, _fields_of_pieces(hosts, pieces), strict=True):
+            note_host_copies([fields[path] for path in known], list(own.values()))
+    return [rebuilt(group[0].batch, fields) for fields in made]
+
+
+def _fields_of_pieces(group: Sequence[Rows], pieces: Sequence[Piece]) -> list[dict[Path, Any]]:
     first = group[0]
     made: list[dict[Path, Any]] = [{} for _ in pieces]
     indices: dict[torch.device, Sequence[Tensor]] = {}
@@ -84,7 +100,7 @@ def cut(group: Sequence[Rows], pieces: Sequence[Piece]) -> list[Any]:
                 fields[path] = field[list(rows)]
             else:
                 fields[path] = type(field)(field[row] for row in rows)
-    return [rebuilt(first.batch, fields) for fields in made]
+    return made
 
 
 def _indices(pieces: Sequence[Piece], device: torch.device) -> Sequence[Tensor]:

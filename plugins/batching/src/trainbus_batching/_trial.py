@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import trainbus as tb
-from trainbus_batching._fields import count_rows, with_tensors
-from trainbus_batching._steady import Steady
+from trainbus.shortcuts import Steady, gradients, watching_precision
+from trainbus_batching._fields import UndecidedError, count_rows, with_tensors
 
 ZERO = 1e-6
 """A difference below this is rounding, however small the values are."""
@@ -61,16 +61,15 @@ def run_trial(
         trainer.remember(step, deep=True) as undo,
         trainer.updates.uncounted(),
         Steady() if trainer.stage == "train" else contextlib.nullcontext(),  # type: ignore[no-untyped-call]
-        _watching_dtypes(model) as dtypes,
+        watching_precision(model, trainer.device) as tolerance,
         torch.compiler.set_stance("force_eager"),  # Or the other modes would be compiled too.
     ):
-        results, values = closure()
-    # An accelerator may round float32 products to 10 bits, as CUDA's TF32 does.
-    tolerance = 1e-4 if trainer.device.type == "cpu" else 2e-3
-    if any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes):
-        tolerance = 2e-2
+        try:
+            results, values = closure()
+        except gradients.HiddenError as error:
+            raise UndecidedError(str(error)) from None
     # A submodule's attribute is a cache, or a metric's state, which takes any number of updates.
-    return Trial(results, values, [name for name in undo.changed if "." not in name], tolerance)
+    return Trial(results, values, [name for name in undo.changed if "." not in name], tolerance())
 
 
 def with_sizes(calls: Sequence[dict[str, Any]], rows: int) -> list[dict[str, Any]]:
@@ -124,18 +123,3 @@ def _metric_states(model: nn.Module) -> dict[str, float]:
             parts = (p for s in states.values() for p in (s if isinstance(s, list) else [s]))
             totals[name] = sum(float(p.detach().abs().sum()) for p in parts if torch.is_tensor(p))
     return totals
-
-
-@contextlib.contextmanager
-def _watching_dtypes(model: nn.Module) -> Iterator[set[torch.dtype]]:
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-
-    def note(_module: nn.Module, _inputs: object, output: object) -> None:
-        if isinstance(output, Tensor):
-            dtypes.add(output.dtype)
-
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                stack.callback(module.register_forward_hook(note).remove)
-        yield dtypes

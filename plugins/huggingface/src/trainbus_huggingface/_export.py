@@ -42,9 +42,9 @@ def write(output: Path, weights: Weights, states: Mapping[str, Any], complete: C
             _write_model(output, weights, model, complete)
     if "adapter" in model and model["new_end"]:
         warnings.warn(
-            "The run has taught a new end token, but peft opens an adapter with its base's settings "
-            "for generation. Merge the adapter, or set the opened model's `generation_config` to "
-            "`GenerationConfig.from_pretrained(folder)`.",
+            "The run has taught a new end token, but peft opens an adapter with its base's "
+            "settings for generation. Merge the adapter, or set the opened model's "
+            "`generation_config` to `GenerationConfig.from_pretrained(folder)`.",
             stacklevel=2,
         )
     if model["generation"]:  # transformers refuses to save some settings that it loads and uses.

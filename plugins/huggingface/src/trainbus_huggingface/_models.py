@@ -1,6 +1,7 @@
 """Finding the transformers model inside what `fit` was given."""
 
 import contextlib
+import inspect
 import sys
 from typing import Any
 
@@ -43,6 +44,12 @@ def active_adapters(model: nn.Module) -> dict[str, Any]:
 
 def adapter_config(model: nn.Module) -> Any:
     return next(iter(active_adapters(model).values()), None)
+
+
+def usual_arguments(model: nn.Module) -> dict[str, Any]:
+    """Return what goes to the model beside a batch. A cache of keys serves only generation."""
+    caches = "use_cache" in inspect.signature(type(base_of(model)).forward).parameters
+    return {"return_dict": True} | ({"use_cache": False} if caches else {})
 
 
 def library_class(base: nn.Module) -> Any:

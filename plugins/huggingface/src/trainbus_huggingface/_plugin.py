@@ -1,7 +1,6 @@
 """The `huggingface` plugin."""
 
 import copy
-import inspect
 import math
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -14,8 +13,9 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus import options
 from trainbus.inspection import is_sharded, parameters_of, plugins_with, uncompiled
-from trainbus_huggingface import _adapters, _float32, _packing, _recipe
-from trainbus_huggingface._models import base_of
+from trainbus.shortcuts import note_host_copies
+from trainbus_huggingface import _adapters, _float32, _head, _packing, _recipe
+from trainbus_huggingface._models import base_of, usual_arguments
 from trainbus_huggingface._saving import Saving
 from trainbus_huggingface._tasks import Batch, Task, has_own_loss, task_of
 
@@ -89,6 +89,8 @@ class HuggingFace:
             place of keeping their activations. It is also known as gradient checkpointing.
         float32_weights: Whether AdamW trains a half-precision model's weights in float32, so that
             no update is rounded away. The model still computes in bfloat16.
+        labelled_only: Whether a language model's head runs only where there are labels, and in
+            chunks. That is done only for a model on which it is exact.
     """
 
     name: ClassVar[str] = "huggingface"
@@ -111,6 +113,7 @@ class HuggingFace:
         default=False, kw_only=True, validator=options.flag()
     )
     float32_weights: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
+    labelled_only: bool = attrs.field(default=True, kw_only=True, validator=options.flag())
 
     _run: _Run = attrs.field(init=False, default=None, repr=False)
     _prepared: weakref.WeakSet[nn.Module] = attrs.field(
@@ -150,10 +153,9 @@ class HuggingFace:
             self._allocation = _adapters.Allocation.of(uncompiled(model))
         if task is not None and task.shifted and base.loss_type is None:
             base.loss_type = "ForCausalLM"  # transformers would choose it too, with a warning.
-        # A cache of keys and values serves only generation.
-        caches = "use_cache" in inspect.signature(type(base).forward).parameters
-        arguments = {"use_cache": False} if caches else {}
-        self._run = _Run(weakref.ref(uncompiled(model)), task, knows_loss, arguments, own)
+        self._run = _Run(
+            weakref.ref(uncompiled(model)), task, knows_loss, usual_arguments(model), own
+        )
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         base = base_of(model)
@@ -203,7 +205,10 @@ class HuggingFace:
     def transfer_batch(self, trainer: tb.Trainer, batch: Any) -> Wrapper:
         if trainer.stage in self._run.own_steps:  # That is never "train".
             self._run.packing.look(trainer, [batch], self._forward)
-        return (yield)
+        moved, provider = (yield), trainer.provider("transfer_batch")
+        if trainer.device.type != "cpu" and provider is not None and provider.plugin == "core":
+            note_host_copies(moved, batch)
+        return moved
 
     def after_optimizer_step(self, trainer: tb.Trainer, optimizer_idx: int, applied: bool) -> None:
         if self._allocation is not None and applied and not optimizer_idx:
@@ -212,8 +217,13 @@ class HuggingFace:
     # These methods are the steps.
 
     @tb.provides(default=True)
-    def training_step(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
-        return self._loss(self._forward(model, batch), batch, self._run.rows)
+    def training_step(self, trainer: tb.Trainer, model: nn.Module, batch: Batch) -> dict[str, Any]:
+        if (found := self._labelled(model, batch)) is None:
+            return self._loss(self._forward(model, batch), batch, self._run.rows)
+        scale = None
+        if plugins_with(trainer, "scales_loss"):
+            scale = trainer.hook.scale_loss(torch.ones((), device=trainer.device))
+        return self._loss({"loss": found.loss(scale)}, batch)
 
     @tb.hookimpl(specname="training_step", wrapper=True)
     def weigh_any_step(self, model: nn.Module, batch: Any) -> Wrapper:
@@ -233,6 +243,10 @@ class HuggingFace:
     def validation_step(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
         from trainbus_huggingface import _scores  # noqa: PLC0415 (torchmetrics is slow to import)
 
+        if not self.metrics and (found := self._labelled(model, batch)) is not None:
+            loss, entropies = found.losses()
+            by_row = found.spread(entropies, found.task.targets(batch)).sum(1)
+            return self._loss({"loss": loss}, batch) | {"token_losses": by_row}
         output, task = self._forward(model, batch), self._run.task
         result = self._loss(output, batch)
         if task is not None and task.language:
@@ -306,7 +320,13 @@ class HuggingFace:
         if self.float32_weights and not plugins_with(trainer, "holds_weights"):
             _float32.widen(model)
 
+    def _labelled(self, model: nn.Module, batch: Batch) -> _head.Labelled | None:
+        return _head.labelled(model, self._inputs(batch)) if self.labelled_only else None
+
     def _forward(self, model: nn.Module, batch: Batch) -> Any:
+        return model(**self._inputs(batch))
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise tb.ConfigurationError(
                 f"'huggingface' takes batches that are dicts of the model's arguments, but got a "
@@ -318,7 +338,7 @@ class HuggingFace:
                 "The batch's input_ids and labels must be tensors. Put the data set in a "
                 "DataLoader whose `collate_fn` is one of transformers' collators."
             )
-        return model(**{**self._run.arguments, **batch, "return_dict": True})
+        return {**self._run.arguments, **batch, "return_dict": True}
 
     def _loss(self, output: Any, batch: Batch, rows: int = 1) -> dict[str, Any]:
         if output.get("loss") is None:

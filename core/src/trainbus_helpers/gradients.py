@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainbus.weights import graph_nodes
-from trainbus_batching._fields import UndecidedError
+from trainbus_helpers.graphs import graph_nodes
 
 Gradients = Mapping[str, Tensor]
 """Evenly spaced values of each parameter's gradient, so that no whole copy has to be kept."""
@@ -15,6 +14,10 @@ _VALUES_A_PARAMETER = 4096
 _LEAST_FAULT = 2e-3  # Long sums in float32 can round a gradient by a third of this.
 # A gradient that is 0 by arithmetic, as a key's bias has, holds only its neighbours' rounding.
 _OF_ITS_MODULE, _OF_ITS_MODEL = 1e-2, 1e-3
+
+
+class HiddenError(RuntimeError):
+    """The gradients cannot be had without harm. The message says why."""
 
 
 def named(model: nn.Module, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -76,7 +79,7 @@ def _by_backward(
 ) -> Sequence[Tensor | None]:
     # Such a hook may step an optimizer, or send the gradient to other ranks.
     if not alone or any(p._post_accumulate_grad_hooks for p in parameters):  # noqa: SLF001
-        raise UndecidedError(
+        raise HiddenError(
             "reentrant activation checkpointing hides the gradients. Use `use_reentrant=False`"
         )
     before = [parameter.grad for parameter in parameters]
