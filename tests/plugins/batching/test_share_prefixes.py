@@ -80,7 +80,7 @@ def test_related_rows_of_a_window_are_brought_together():
 
 
 class Peak(TorchDispatchMode):
-    """The most bytes that the tensors hold which are made after the checks, which run plain passes."""
+    """The most bytes in new tensors. It begins after the checks, which run plain passes."""
 
     most = 0
     sizes = None

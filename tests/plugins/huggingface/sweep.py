@@ -44,6 +44,9 @@ class Subject:
         self.model = zoo.build(name, table).train()
         self.batch = zoo.batch_for(self.model, table)
         self.parts = [{k: v[rows] for k, v in self.batch.items()} for rows in zoo.PARTS]
+        for module in self.model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = 1.0  # Or in eval mode its output would vanish.
         torch.manual_seed(0)
         self.model(**self.batch)  # Some models set themselves up in their first call.
         plain = self.copy()

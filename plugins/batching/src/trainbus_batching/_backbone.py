@@ -50,6 +50,7 @@ class Backbone:
         self._checked_length, self._takes_left_padding = 0, True
         self._needs_padding, self._watched = False, 0
         self._shape: tuple[int, ...] = ()
+        self._labels = {"labels"} & inspect.signature(self.module.forward).parameters.keys()
         self._masks = contextlib.ExitStack()
 
     def __deepcopy__(self, memo: object) -> "Backbone":
@@ -107,7 +108,10 @@ class Backbone:
 
         def run(active: bool) -> Tensor:
             self.active = active
-            output = self.module(input_ids=ids, attention_mask=kept.long(), use_cache=False)
+            labels = dict.fromkeys(self._labels, ids)
+            output = self.module(
+                input_ids=ids, attention_mask=kept.long(), use_cache=False, **labels
+            )
             if len(output) > 1:
                 raise ValueError(f"it returns {list(output)[1]} too")
             return output[0][kept]  # type: ignore[no-any-return]
@@ -164,7 +168,7 @@ class Backbone:
         ids, mask, positions = (
             named.get(k) for k in ("input_ids", "attention_mask", "position_ids")
         )
-        known = ("input_ids", "attention_mask", "position_ids", "return_dict")
+        known = ("input_ids", "attention_mask", "position_ids", "return_dict", *self._labels)
         others = [
             v for k, v in named.items() if k not in known and v is not None and v is not False
         ]

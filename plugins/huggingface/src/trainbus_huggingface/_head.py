@@ -6,7 +6,6 @@ the model's own `forward` applies whatever follows: a scale, a soft cap, an adap
 
 import contextlib
 import functools
-import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -176,7 +175,14 @@ def _labelled(model: nn.Module, task: Task, inputs: Batch, *, always: bool) -> L
         outputs.append(output)
         return type(output)(last_hidden_state=output[0][:1, :1].detach())
 
-    with _backbone_of(model).register_forward_hook(take):
+    def hand_on(_module: nn.Module, given: Any, named: dict[str, Any]) -> Any:
+        return given, named | {"labels": inputs.get("labels")} if "labels" in named else named
+
+    backbone = _backbone_of(model)  # Some are handed the labels, as Gemma 3's is.
+    with (
+        backbone.register_forward_pre_hook(hand_on, with_kwargs=True, prepend=True),
+        backbone.register_forward_hook(take),
+    ):
         model(**{name: value for name, value in inputs.items() if "labels" not in name})
     (output,) = outputs
     # A balancing loss between experts needs all the positions.
@@ -207,7 +213,6 @@ def _is_exact(model: nn.Module, task: Task, training: bool) -> bool:
         or has_own_loss(model)
         or backbone is base
         or base.config.is_encoder_decoder
-        or "labels" in inspect.signature(backbone.forward).parameters
         or (adapter is not None and adapter.is_prompt_learning)
         or fetched
         or any(hasattr(parameter, "ds_id") for parameter in base.parameters())
