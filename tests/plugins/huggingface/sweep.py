@@ -47,6 +47,8 @@ class Subject:
         for module in self.model.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.momentum = 1.0  # Or in eval mode its output would vanish.
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0  # Not every rate is in the configuration.
         torch.manual_seed(0)
         self.model(**self.batch)  # Some models set themselves up in their first call.
         plain = self.copy()
