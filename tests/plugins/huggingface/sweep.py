@@ -14,6 +14,7 @@ import os
 import resource
 import sys
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 
@@ -207,6 +208,21 @@ def outcome(name, checks=None):
         return found
 
 
+def apart(name, checks, own=threading.local()):  # noqa: B008 (each thread keeps its process)
+    """Try a class in another process. Some tiny models make torch corrupt its memory."""
+    for _ in range(2):
+        if not hasattr(own, "pool"):
+            own.pool = concurrent.futures.ProcessPoolExecutor(
+                1, multiprocessing.get_context("spawn")
+            )
+        try:
+            return own.pool.submit(outcome, name, checks).result()
+        except concurrent.futures.BrokenExecutor:
+            print(f"A process died at {name}.", flush=True)
+            del own.pool
+    return {"model": "WRONG: it ends its process"}
+
+
 def kinds(found):
     return {check: text.partition(":")[0] for check, text in found.items()}
 
@@ -218,9 +234,9 @@ def main():
     parser.add_argument("--write", action="store_true")
     given = parser.parse_args()
     names, listed = given.names or list(zoo.classes()), json.loads(LISTED.read_text())
-    faults, context = 0, multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(mp_context=context) as pool:
-        results = pool.map(outcome, names, [given.checks] * len(names))
+    faults = 0
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(apart, names, [given.checks] * len(names))
         for name, own in zip(names, results, strict=True):
             old = listed.pop(name, {})
             kept = {

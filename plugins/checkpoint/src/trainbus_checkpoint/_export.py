@@ -3,6 +3,7 @@
 import argparse
 import errno
 import functools
+import inspect
 import os
 import shutil
 import tempfile
@@ -38,6 +39,7 @@ def export(
     format: str = "torch",  # noqa: A002
     best: bool = True,
     base: nn.Module | None = None,
+    merge: bool = False,
 ) -> Location:
     """Write the weights that `load_weights` would load, and return the checkpoint's path or URL.
 
@@ -47,11 +49,17 @@ def export(
         format: "torch", "safetensors", or one that a plugin adds, such as "huggingface".
         best: Whether to take a folder's best checkpoint, or its latest.
         base: A model with the frozen weights that `Checkpoint(frozen=False)` has left out.
+        merge: Whether to fold an adapter into its base. It needs the format "huggingface".
     """
     given, target = locate(source, "source", of="export"), locate(output, "output", of="export")
     options.choice(*_formats()).check(format, "format", of="export")
     options.flag().check(best, "best", of="export")
     _BASE.check(base, "base", of="export")
+    write: Any = _OWN.get(format) or metadata.entry_points(group=_GROUP)[format].load()
+    if options.flag().check(merge, "merge", of="export"):
+        if "merge" not in inspect.signature(write).parameters:
+            raise tb.ConfigurationError(f'The format {format!r} cannot merge. Use "huggingface".')
+        write = functools.partial(write, merge=True)
     if target.exists():
         raise tb.ConfigurationError(f"{target} exists. Remove it, or choose another name.")
     path, contents = find(given, best=best)
@@ -66,9 +74,8 @@ def export(
         built = Path(scratch, target.name)
         try:
             if format in _OWN:
-                _OWN[format](weights, built)
+                write(weights, built)
             else:
-                write = metadata.entry_points(group=_GROUP)[format].load()
                 write(built, weights, _States(path, contents), complete)
         except Exception as error:  # Each library reports a full disk as an error of its own kind.
             if (failure := files.write_error(target, error)).errno in _WRITE_FAILURES:
@@ -91,9 +98,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("output", help="a new file, or for huggingface a new folder")
     parser.add_argument("--format", default="torch", choices=_formats(), help="default: torch")
     parser.add_argument("--latest", action="store_true", help="take the folder's latest instead")
+    parser.add_argument("--merge", action="store_true", help="fold an adapter into its base")
     given = parser.parse_args(arguments)
     source, output = locate(given.checkpoint, "checkpoint"), locate(given.output, "output")
-    path = export(source, output, format=given.format, best=not given.latest)
+    path = export(source, output, format=given.format, best=not given.latest, merge=given.merge)
     print(printable(f"Wrote the weights of {path} to {output}."))
 
 

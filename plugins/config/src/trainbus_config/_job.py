@@ -42,9 +42,19 @@ def calls_in(config: Config) -> Iterator[Call]:
     yield Call("trainer", tb.Trainer, section(config, "trainer"), ("plugins", "disable"))
     plugins = section(config, "plugins")
     for name, options in plugins.items():
-        if options is not False:
-            given = section(plugins, name, "plugins.")
-            yield Call(f"plugins.{name}", tb.load_plugin(str(name)), given)
+        if options is False:
+            continue
+        key, given = f"plugins.{name}", section(plugins, name, "plugins.")
+        if "class_path" in given:
+            refuse_unknown(given, ("class_path", "init_args"), f"{key}.")
+            factory = _factory(given["class_path"], f"{key}.class_path")
+            yield Call(f"{key}.init_args", factory, section(given, "init_args", f"{key}."))
+        elif "." in str(name):
+            raise tb.ConfigurationError(
+                f"A plugin of your own goes under any name, as in `mine: {{class_path: {name}}}`."
+            )
+        else:
+            yield Call(key, tb.load_plugin(str(name)), given)
 
 
 def parameters_of(call: Call) -> dict[str, Parameter]:
@@ -81,21 +91,27 @@ class Job:
 
     def _resolved(self, config: Config) -> Config:
         resolved = {"seed": read_argument(config.get("seed", "0"), SEED, "seed").data}
-        for part in PARTS:
-            resolved[part] = {"class_path": str(config[part]["class_path"])}
-            if arguments := data_of(self.values[f"{part}.init_args"]):
-                resolved[part]["init_args"] = arguments
+        resolved |= {part: self._resolved_call(part, config[part]) for part in PARTS}
         plugins = {
-            str(name): options is not False and data_of(self.values[f"plugins.{name}"])
-            for name, options in section(config, "plugins").items()
+            str(name): given is not False and self._resolved_call(f"plugins.{name}", given)
+            for name, given in section(config, "plugins").items()
         }
         return resolved | {"trainer": data_of(self.values["trainer"]), "plugins": plugins}
+
+    def _resolved_call(self, key: str, given: Any) -> Config:
+        if key in self.values:
+            return data_of(self.values[key])
+        arguments = data_of(self.values[f"{key}.init_args"])
+        return {"class_path": str(given["class_path"])} | (
+            {"init_args": arguments} if arguments else {}
+        )
 
     def build_trainer(self, *own_plugins: object, without: Collection[str] = ()) -> tb.Trainer:
         tb.seed_everything(self.resolved["seed"])
         listed = self.resolved["plugins"]
         disabled = [name for name, options in listed.items() if options is False]
-        plugins = [self.build(f"plugins.{n}") for n in listed if n not in (*disabled, *without)]
+        keys = [f"plugins.{name}" for name in listed if name not in (*disabled, *without)]
+        plugins = [self.build(key if key in self.calls else f"{key}.init_args") for key in keys]
         options = built(self.values["trainer"])
         return tb.Trainer([*plugins, *own_plugins], disable=disabled, **options)
 

@@ -6,6 +6,7 @@ Each export is opened again, and refused unless it gives every tensor of the run
 # ruff: noqa: PLC0415 (the libraries are extras)
 
 import json
+import tempfile
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus_huggingface import _origin
 from trainbus_huggingface._description import ADAPTER_CONFIG, PEFT_PREFIX, unpack_files, upgraded
+from trainbus_huggingface._merging import merged
 from trainbus_huggingface._origin import BY_HAND
 
 Weights = Mapping[str, Tensor]
@@ -24,7 +26,14 @@ Description = Mapping[str, Any]
 Complete = Callable[[nn.Module], Weights] | None
 
 
-def write(output: Path, weights: Weights, states: Mapping[str, Any], complete: Complete) -> None:
+def write(
+    output: Path,
+    weights: Weights,
+    states: Mapping[str, Any],
+    complete: Complete,
+    *,
+    merge: bool = False,
+) -> None:
     """Write the model, or its adapter. `complete` adds frozen weights from a base model."""
     state = states.get("huggingface")
     if not state:
@@ -34,16 +43,24 @@ def write(output: Path, weights: Weights, states: Mapping[str, Any], complete: C
     model = upgraded(state["model"])
     if "refusal" in model:
         raise tb.ConfigurationError(f"The model cannot be exported: {model['refusal']}. {BY_HAND}")
+    if merge and "adapter" in model and not model["origin"]:
+        raise tb.ConfigurationError(
+            "The adapter's base is quantized, or did not come from `from_pretrained`, so there is "
+            "nothing to merge it with. Export it without merging."
+        )
     output.mkdir()
-    with _origin.quietly():
-        if "adapter" in model:
-            _write_adapter(output, _as_loaded(weights, model), model, complete)
-        else:
+    with _origin.quietly(), tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        if "adapter" not in model:
             _write_model(output, weights, model, complete)
-    if "adapter" in model and model["new_end"]:
+        elif merge:
+            opened = _write_adapter(Path(scratch), _as_loaded(weights, model), model, complete)
+            _save(plain := merged(opened), output, plain.state_dict())
+        else:
+            _write_adapter(output, _as_loaded(weights, model), model, complete)
+    if "adapter" in model and model["new_end"] and not merge:
         warnings.warn(
             "The run has taught a new end token, but peft opens an adapter with its base's "
-            "settings for generation. Merge the adapter, or set the opened model's "
+            "settings for generation. Export with --merge, or set the opened model's "
             "`generation_config` to `GenerationConfig.from_pretrained(folder)`.",
             stacklevel=2,
         )
@@ -57,7 +74,8 @@ def _as_loaded(weights: Weights, model: Description) -> dict[str, Tensor]:
     return {k: v.to(model["types"][k]) if k in model["types"] else v for k, v in weights.items()}
 
 
-def _write_adapter(output: Path, weights: Weights, model: Description, complete: Complete) -> None:
+def _write_adapter(output: Path, weights: Weights, model: Description, complete: Complete) -> Any:
+    """Return the adapter as peft opens it, if its base can be loaded."""
     from safetensors.torch import save_file
 
     marks = model["marks"]
@@ -71,28 +89,28 @@ def _write_adapter(output: Path, weights: Weights, model: Description, complete:
     save_file(tensors, output / "adapter_model.safetensors", metadata={"format": "pt"})
     unpack_files(model["files"], output)
     if not model["origin"]:
-        return
+        return None
     config = _origin.parsed((output / ADAPTER_CONFIG).read_text("utf-8"))
     config["base_model_name_or_path"] = _origin.place_of(model)
     (output / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), "utf-8")
     opened = _opened_adapter(output, model)
+    like_run = opened.get_base_model() if model["prefix"] == PEFT_PREFIX else opened
     if complete is not None:
-        complete(opened)  # It refuses if what the checkpoint leaves out has other values there.
-    _check(opened, weights, [*model["adapter"].values(), *others])
+        complete(like_run)  # It refuses if what the checkpoint leaves out has other values there.
+    _check(like_run, weights, [*model["adapter"].values(), *others])
+    return opened
 
 
 def _opened_adapter(folder: Path, model: Description) -> Any:
-    """Return the adapter on its base, as a module in which tensors have the run's names."""
     from peft import PeftModel
 
     base = _origin.load(model)[0]
     try:
-        opened = PeftModel.from_pretrained(base, folder, model["name"], torch_device="cpu")
+        return PeftModel.from_pretrained(base, folder, model["name"], torch_device="cpu")
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise tb.ConfigurationError(
             f"peft cannot open the adapter on its base model ({error!s:.300}). {BY_HAND}"
         ) from error
-    return base if model["prefix"] == PEFT_PREFIX else opened
 
 
 def _write_model(output: Path, weights: Weights, model: Description, complete: Complete) -> None:
@@ -115,10 +133,14 @@ def _write_model(output: Path, weights: Weights, model: Description, complete: C
             f"The weights do not fit the {kind.__name__} that the configuration describes "
             f"({error!s:.300}). {BY_HAND}"
         ) from error
-    if built.can_generate():
-        built.generation_config = type(built.generation_config)()
-    built.save_pretrained(output)
-    _check(kind.from_pretrained(output), weights, weights)
+    _save(built, output, weights)
+
+
+def _save(model: Any, output: Path, weights: Weights) -> None:
+    if model.can_generate():
+        model.generation_config = type(model.generation_config)()
+    model.save_pretrained(output)
+    _check(type(model).from_pretrained(output), weights, weights)
 
 
 def _check(opened: nn.Module, weights: Weights, names: Collection[str]) -> None:

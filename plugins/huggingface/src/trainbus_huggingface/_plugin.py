@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -15,15 +16,17 @@ from trainbus import options
 from trainbus.inspection import is_sharded, parameters_of, plugins_with, uncompiled
 from trainbus.shortcuts import note_host_copies
 from trainbus_huggingface import _adapters, _float32, _head, _packing, _recipe
+from trainbus_huggingface._chats import Collate
 from trainbus_huggingface._models import base_of, usual_arguments
-from trainbus_huggingface._saving import Saving
+from trainbus_huggingface._pretrained import tokenizer_beside
+from trainbus_huggingface._saving import Saving, add_end_token
 from trainbus_huggingface._tasks import Batch, Task, has_own_loss, task_of
 
 Wrapper = Generator[None, Any, Any]
 
 _STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
 _PREFIXES = {"validate": "val", "test": "test"}
-_RECIPE = ("lr", "weight_decay", "warmup", "schedule")
+_RECIPE = ("lr", "weight_decay", "warmup", "schedule", "decay")
 
 
 def _are_metrics(given: Any) -> bool:
@@ -66,6 +69,9 @@ class _Run:
     """Each finished batch's summed loss and its weight."""
     rows: int = 1
     """For a loss that is a sum, these are the rows of the running update, on all ranks."""
+    tokens: int = 0
+    """The running update's tokens on this rank, without the padding."""
+    since: float = attrs.Factory(time.perf_counter)
     packing: _packing.Check = attrs.Factory(_packing.Check)
 
 
@@ -77,6 +83,7 @@ class HuggingFace:
 
     Args:
         tokenizer: A tokenizer or a processor, for checkpoints to keep and exports to include.
+            By default it is that of `Chats` or of `pretrained`.
         metrics: torchmetrics objects by name. Each gets the logits and labels that count, and is
             logged as `val_NAME` or `test_NAME`.
         loss_weight: A function that returns how many terms a batch's loss is the mean of. It is
@@ -85,6 +92,8 @@ class HuggingFace:
         weight_decay: AdamW's decay, which spares biases and norms.
         warmup: For how many updates the rate rises from 0. Below 1 it is a share of all updates.
         schedule: What the rate does then: a "linear" or "cosine" fall to 0, or stay "constant".
+            With "wsd" it stays, and then falls linearly.
+        decay: Under "wsd", for how many of the last updates it falls. Below 1 it is a share.
         activation_checkpointing: Whether the model's blocks run again in the backward pass, in
             place of keeping their activations. It is also known as gradient checkpointing.
         float32_weights: Whether AdamW trains a half-precision model's weights in float32, so that
@@ -109,6 +118,7 @@ class HuggingFace:
     schedule: str = attrs.field(
         default="linear", kw_only=True, validator=options.choice(*_recipe.SCHEDULES)
     )
+    decay: float = attrs.field(default=0.2, kw_only=True, validator=_WARMUP)
     activation_checkpointing: bool = attrs.field(
         default=False, kw_only=True, validator=options.flag()
     )
@@ -122,6 +132,7 @@ class HuggingFace:
     _means: dict[str, Any] = attrs.field(init=False, factory=dict, repr=False)
     _saving: Saving = attrs.field(init=False, factory=Saving, repr=False)
     _allocation: _adapters.Allocation | None = attrs.field(init=False, default=None, repr=False)
+    _found: Any = attrs.field(init=False, default=None, repr=False)
     _has_warned: bool = attrs.field(init=False, default=False, repr=False)
 
     def fork(self) -> "HuggingFace":
@@ -149,13 +160,32 @@ class HuggingFace:
             )
         if stage == "fit" and not trainer.is_fork:
             self._check_recipe_is_used(trainer, optimizers)
-            self._saving.begin(model, self.tokenizer)
+            self._saving.begin(model)
             self._allocation = _adapters.Allocation.of(uncompiled(model))
         if task is not None and task.shifted and base.loss_type is None:
             base.loss_type = "ForCausalLM"  # transformers would choose it too, with a warning.
+        if self._run is None or self._run.model() is not uncompiled(model):
+            self._found = None
         self._run = _Run(
             weakref.ref(uncompiled(model)), task, knows_loss, usual_arguments(model), own
         )
+
+    @property
+    def tokenizer_in_use(self) -> Any:
+        """The option's tokenizer, or else that of `Chats`, or else that of `pretrained`."""
+        return self._found if self.tokenizer is None else self.tokenizer
+
+    @tb.hookimpl(tryfirst=True)
+    def prepare_loader(self, trainer: tb.Trainer, model: nn.Module, loader: Any) -> None:
+        if isinstance(chats := getattr(loader, "collate_fn", None), Collate):
+            chats.check_fits(model)
+            self._found = chats.tokenizer
+            add_end_token(model, chats.end_token)
+        elif self.tokenizer_in_use is None:
+            self._found = tokenizer_beside(model)
+        if not trainer.is_fork:
+            texts = getattr(self.tokenizer_in_use, "tokenizer", self.tokenizer_in_use)
+            add_end_token(model, getattr(texts, "eos_token_id", None))  # A processor holds one.
 
     def prepare_model(self, trainer: tb.Trainer, model: nn.Module) -> None:
         base = base_of(model)
@@ -180,7 +210,9 @@ class HuggingFace:
     def configure_optimizers(self, trainer: tb.Trainer, model: nn.Module) -> object:
         self._widen(trainer, model)
         optimizer = _recipe.adamw(model, self.lr, self.weight_decay)
-        scheduler = _recipe.scheduler(optimizer, self.schedule, self.warmup, trainer.total_steps)
+        scheduler = _recipe.scheduler(
+            optimizer, self.schedule, self.warmup, self.decay, trainer.total_steps
+        )
         return {"optimizer": optimizer, "lr_scheduler": scheduler, "interval": "step"}
 
     def fit_start(self, trainer: tb.Trainer) -> None:
@@ -199,6 +231,7 @@ class HuggingFace:
             if run.task is not None and run.task.summed:
                 run.rows = trainer.reduce(sum(len(batch["labels"]) for batch in batches), "sum")
             run.packing.look(trainer, batches, self._forward)
+            run.tokens = sum(map(_tokens_in, batches))
         return runs
 
     @tb.hookimpl(wrapper=True)
@@ -270,11 +303,20 @@ class HuggingFace:
     def window_end(self, trainer: tb.Trainer) -> None:
         if "fit" not in self._run.own_steps:
             return
-        own = [tuple(map(sum, zip(*self._run.window, strict=True)))] if self._run.window else []
-        self._run.window.clear()
+        run = self._run
+        own = [(*map(sum, zip(*run.window, strict=True)), run.tokens)] if run.window else []
+        run.window.clear()
         if ranks := [sums for rank in trainer.all_gather(own) for sums in rank]:
-            total, weight = map(sum, zip(*ranks, strict=True))
+            total, weight, tokens = map(sum, zip(*ranks, strict=True))
             trainer.log("loss", total / weight, prog_bar=True)
+            if tokens:
+                trainer.log("tokens_per_second", tokens / (time.perf_counter() - run.since))
+
+    def step_end(self) -> None:
+        """A validation comes before this, and is not timed."""
+        self._run.since = time.perf_counter()
+
+    epoch_start = step_end
 
     def eval_batch_end(self, trainer: tb.Trainer, batch: Batch, output: Mapping[str, Any]) -> None:
         from trainbus_huggingface import _scores  # noqa: PLC0415 (torchmetrics is slow to import)
@@ -304,11 +346,11 @@ class HuggingFace:
         if self._run is None or (model := self._run.model()) is None:
             return {}
         allocation = self._allocation and self._allocation.state_dict()
-        return self._saving.state_of(model, self.tokenizer) | {"allocation": allocation}
+        return self._saving.state_of(model, self.tokenizer_in_use) | {"allocation": allocation}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state and self._run is not None and (model := self._run.model()) is not None:
-            self._saving.load(model, self.tokenizer, state)
+            self._saving.load(model, self.tokenizer_in_use, state)
         if self._allocation is not None and state.get("allocation"):
             self._allocation.load_state_dict(state["allocation"])
 
@@ -362,11 +404,23 @@ class HuggingFace:
     def _check_recipe_is_used(self, trainer: tb.Trainer, optimizers: object) -> None:
         fields = attrs.fields_dict(HuggingFace)
         given = [name for name in _RECIPE if getattr(self, name) != fields[name].default]
+        if "decay" in given and self.schedule != "wsd":
+            raise tb.ConfigurationError('HuggingFace(decay=...) needs schedule="wsd".')
         if given and not (optimizers is None and self._provides(trainer, "configure_optimizers")):
             raise tb.ConfigurationError(
                 f"HuggingFace({given[0]}=...) would do nothing, since you build the optimizer "
                 "yourself. Remove the option, or your optimizer."
             )
+
+
+def _tokens_in(batch: Any) -> int:
+    """A mask that is on a device already is not read."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, Tensor):
+        return 0
+    mask = batch.get("attention_mask")
+    known = isinstance(mask, Tensor) and mask.is_cpu and mask.shape == ids.shape
+    return int(mask.count_nonzero()) if known else ids.numel()
 
 
 def _summed(output: Mapping[str, Any]) -> tuple[Tensor, Any]:

@@ -8,7 +8,12 @@ from torch import nn
 
 import trainbus as tb
 
-SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
+SCHEDULES = {
+    "linear": "linear",
+    "cosine": "cosine",
+    "constant": "constant_with_warmup",
+    "wsd": "warmup_stable_decay",
+}
 
 
 def adamw(model: nn.Module, lr: float, weight_decay: float) -> torch.optim.AdamW:
@@ -33,7 +38,7 @@ def adamw(model: nn.Module, lr: float, weight_decay: float) -> torch.optim.AdamW
 
 
 def scheduler(
-    optimizer: torch.optim.Optimizer, schedule: str, warmup: float, total: int | None
+    optimizer: torch.optim.Optimizer, schedule: str, warmup: float, decay: float, total: int | None
 ) -> object:
     from transformers import get_scheduler  # noqa: PLC0415 (it is an extra)
 
@@ -43,5 +48,8 @@ def scheduler(
             "The schedule needs the number of updates, and the training data has no length. Give "
             'the trainer max_steps, or use schedule="constant" with `warmup` in updates.'
         )
-    steps = math.ceil(warmup * (total or 0)) if is_share else int(warmup)
-    return get_scheduler(SCHEDULES[schedule], optimizer, steps, total)
+    rise, fall = (math.ceil(n * (total or 0)) if n < 1 else int(n) for n in (warmup, decay))
+    own = {}
+    if schedule == "wsd":
+        own = {"num_decay_steps": max(0, min(fall, (total or 0) - rise)), "decay_type": "linear"}
+    return get_scheduler(SCHEDULES[schedule], optimizer, rise, total, own)

@@ -9,15 +9,16 @@ import trainbus as tb
 from trainbus_huggingface import _adapters, _description, _origin
 from trainbus_huggingface._models import active_adapters, base_of
 
-_BASE = "_trainbus_base"
+_BASE, _NEW_END = "_trainbus_base", "_trainbus_new_end"
 
 
 class Saving:
     def __init__(self) -> None:
         self._tokenizer_files: dict[str, Tensor] = {}
+        self._packed: Any = None
         self._kept: list[str] | None = None
 
-    def begin(self, model: nn.Module, tokenizer: Any) -> None:
+    def begin(self, model: nn.Module) -> None:
         """Take note of the model before a fit changes it."""
         base, self._kept = base_of(model), None
         if _BASE not in vars(base):  # It stays with the model, for another trainer's fit.
@@ -25,13 +26,11 @@ class Saving:
             unknown = origin is None and active_adapters(model)
             marks = _origin.marks_at_start(model) if unknown else None
             vars(base)[_BASE] = {"origin": origin, "marks": marks}
-        texts = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
-        if base.can_generate() and _add_end_token(base.generation_config, texts):
-            vars(base)[_BASE]["new_end"] = True
 
     def state_of(self, model: nn.Module, tokenizer: Any) -> dict[str, Any]:
-        if tokenizer is not None and not self._tokenizer_files:
+        if tokenizer is not None and tokenizer is not self._packed:
             self._tokenizer_files = _description.pack_files(tokenizer.save_pretrained)
+            self._packed = tokenizer
         return {"model": _described(model), "tokenizer": self._tokenizer_files}
 
     def load(self, model: nn.Module, tokenizer: Any, state: Mapping[str, Any]) -> None:
@@ -53,7 +52,8 @@ class Saving:
 
 
 def _described(model: nn.Module) -> dict[str, Any]:
-    return _description.describe(model) | vars(base_of(model)).get(_BASE, {})  # type: ignore[no-any-return]
+    own = vars(base_of(model))
+    return {**_description.describe(model), **own.get(_BASE, {}), "new_end": _NEW_END in own}
 
 
 def _loaded_marks(described: Mapping[str, Any]) -> _origin.Marks:
@@ -63,10 +63,12 @@ def _loaded_marks(described: Mapping[str, Any]) -> _origin.Marks:
         return {}  # With no base to compare with, nothing may be left out.
 
 
-def _add_end_token(settings: Any, tokenizer: Any) -> bool:
-    """Have generation stop at the tokenizer's end token too, which the data may teach."""
-    end, known = getattr(tokenizer, "eos_token_id", None), settings.eos_token_id
+def add_end_token(model: nn.Module, end: int | None) -> None:
+    """Have generation stop at this token too, which the data may teach."""
+    if end is None or not (base := base_of(model)).can_generate():
+        return
+    known = base.generation_config.eos_token_id
     known = [known] if isinstance(known, int) else list(known or ())
-    if is_new := end is not None and end not in known:
-        settings.eos_token_id = [end, *known]
-    return is_new
+    if end not in known:
+        base.generation_config.eos_token_id = [end, *known]
+        vars(base)[_NEW_END] = True

@@ -1,0 +1,226 @@
+"""`Chats`: from a file of conversations to loaders."""
+
+# ruff: noqa: PLC0415 (the libraries are extras)
+
+import copy
+import hashlib
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+import trainbus as tb
+from trainbus import options
+from trainbus_huggingface import _labelling, _sources
+from trainbus_huggingface._models import base_of
+from trainbus_huggingface._pretrained import tokenizer_named
+from trainbus_huggingface._tasks import IGNORED, task_of
+
+_NO_LIMIT = 10**7  # A tokenizer with no limit gives a huge number.
+_SOURCE = options.Rule(
+    lambda given: (
+        isinstance(given, (os.PathLike, Iterable)) and not isinstance(given, (Mapping, Iterator))
+    ),
+    "a file, a list of files or of rows, or one split of a data set",
+)
+_VAL = options.Rule(
+    lambda given: _SOURCE.accepts(given) or options.number(above=0, below=1).accepts(given),
+    f"a share between 0 and 1, or {_SOURCE.wanted}",
+    optional=True,
+)
+_TOKENIZER = options.Rule(
+    lambda given: isinstance(given, (str, os.PathLike)) or getattr(given, "is_fast", False),
+    "a model's name, a folder, or a tokenizer that is built on the `tokenizers` library",
+)
+
+
+@attrs.frozen(eq=False)
+class Collate:
+    """Pads on the right. The `huggingface` plugin reads here how the rows were made."""
+
+    tokenizer: Any = attrs.field(repr=False)
+    end_token: int | None
+    encoder_decoder: bool
+
+    def check_fits(self, model: nn.Module) -> None:
+        """A model that sees the whole row would learn to copy its answer."""
+        base, task = base_of(model), task_of(model)
+        if base.config.is_encoder_decoder != self.encoder_decoder:
+            fix = f"Pass Chats(encoder_decoder={not self.encoder_decoder})"
+        elif task is not None and not (task.shifted or self.encoder_decoder):
+            fix = "Use a causal model or an encoder-decoder"
+        elif len(self.tokenizer) > base.config.get_text_config().vocab_size:
+            fix = "The tokenizer has more tokens. Use the model's, or resize its embeddings"
+        else:
+            return
+        raise tb.ConfigurationError(f"These Chats do not fit a {type(base).__name__}. {fix}.")
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+        ids, labels = ([torch.tensor(row[key]) for row in rows] for key in ("input_ids", "labels"))
+        pad = self.tokenizer.pad_token_id or 0
+        return {
+            "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad),
+            "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True),
+            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED),
+        }
+
+
+class Chats:
+    """Loaders of conversations or texts, in which only the answers have labels.
+
+    A row has `messages`, or a `prompt` and a `completion`, or a `text`. The loaders are the
+    attributes `train` and `val`, and `too_long` counts the rows that were left out.
+
+    Args:
+        train: A file or a list of files, a list of rows, or a data set of the `datasets` library.
+        tokenizer: A model's name, a folder, or a tokenizer.
+        val: The same as `train`, or the share of `train` to hold out, such as 0.1.
+        batch_size: The rows of a batch.
+        max_length: The most tokens of a row. A longer chat is left out, with a warning, and a
+            longer text is cut into several rows. By default it is the tokenizer's limit.
+        template: A chat template, or a `.jinja` file, to use in place of the tokenizer's.
+        encoder_decoder: Whether the prompt goes to an encoder, as for T5.
+        shuffle: Whether each epoch has another order.
+    """
+
+    def __init__(
+        self,
+        train: Any,
+        tokenizer: Any,
+        val: Any = None,
+        *,
+        batch_size: int = 8,
+        max_length: int | None = None,
+        template: str | None = None,
+        encoder_decoder: bool = False,
+        shuffle: bool = True,
+    ) -> None:
+        _SOURCE.check(train, "train", of="Chats")
+        _VAL.check(val, "val", of="Chats")
+        options.count(least=1).check(batch_size, "batch_size", of="Chats")
+        options.count(least=2, optional=True).check(max_length, "max_length", of="Chats")
+        options.flag().check(encoder_decoder, "encoder_decoder", of="Chats")
+        options.flag().check(shuffle, "shuffle", of="Chats")
+        self.tokenizer = _tokenizer(tokenizer, template)
+        self.too_long = 0
+        self._longest = max_length or min(self.tokenizer.model_max_length, _NO_LIMIT)
+        self._labeller = _labelling.Labeller(self.tokenizer, encoder_decoder=encoder_decoder)
+        self._encoder_decoder = encoder_decoder
+
+        rows, held_out = self._table(train, "train"), None
+        if _SOURCE.accepts(val):
+            held_out = self._table(val, "val")
+        elif val is not None:
+            rows, held_out = _split(rows, val)
+        end = self._labeller.end_token if _column(rows, "is_chat").any() else None
+        collate, names = Collate(self.tokenizer, end, encoder_decoder), ["input_ids", "labels"]
+
+        def loader(table: Any, *, shuffle: bool) -> DataLoader[Any]:
+            return DataLoader(table.select_columns(names), batch_size, shuffle, collate_fn=collate)
+
+        self.train = loader(rows, shuffle=shuffle)
+        self.val = None if held_out is None else loader(held_out, shuffle=False)
+
+    def _table(self, source: Any, name: str) -> Any:
+        """Return the rows' tokens. `datasets` keeps them on disk, for other ranks and starts."""
+        import datasets
+
+        fingerprint, count = self._digest(), 0
+        for row in _sources.rows_in(source, name):
+            count += 1
+            fingerprint.update(ascii(row).encode())
+        if not count:
+            raise tb.ConfigurationError(f"Chats finds no row in `{name}`.")
+        tokens = datasets.List(datasets.Value("int32"))
+        kinds = {"row": "int32", "is_chat": "bool", "too_long": "bool", "place": "string"}
+        features = {key: datasets.Value(kind) for key, kind in kinds.items()}
+        try:
+            table = datasets.Dataset.from_generator(
+                lambda: self._records(source, name),
+                datasets.Features({"input_ids": tokens, "labels": tokens, **features}),
+                fingerprint=fingerprint.hexdigest()[:32],
+            )
+        except datasets.exceptions.DatasetGenerationError as error:
+            raise (error.__cause__ or error) from None
+        long = _column(table, "too_long")
+        if not long.any():
+            return table
+        self.too_long += int(long.sum())
+        report = (
+            f"{long.sum():,} of the {count:,} rows of `{name}`, which have more than "
+            f"{self._longest:,} tokens. The first is {table[int(long.argmax())]['place']}. Raise "
+            "`max_length`, if the model allows it, or shorten them."
+        )
+        if long.all():
+            raise tb.ConfigurationError(f"Chats would leave out {report}")
+        warnings.warn(f"Chats leaves out {report}", stacklevel=3)
+        return table.select(np.flatnonzero(~long), keep_in_memory=True)
+
+    def _digest(self) -> Any:
+        """Begin a hash of all that decides the tokens, this package's own code included."""
+        import transformers
+
+        own = self.tokenizer
+        own("")  # A call clears what earlier ones have set for truncation and padding.
+        parts = [own.backend_tokenizer.to_str(), own.chat_template, own.special_tokens_map]
+        parts += [self._longest, self._encoder_decoder, transformers.__version__]
+        parts += [getattr(own, key, None) for key in ("tgt_lang", "split_special_tokens")]
+        parts += [Path(file).read_bytes() for file in (__file__, _labelling.__file__)]
+        return hashlib.sha256(ascii(parts).encode())
+
+    def _records(self, source: Any, name: str) -> Iterator[dict[str, Any]]:
+        for at, (place, row) in enumerate(_sources.rows_in(source, name)):
+            try:
+                ids, labels = self._labeller(row)
+            except (TypeError, ValueError) as error:
+                raise _sources.bad_row(place, error) from None
+            is_chat = any(isinstance(row.get(key), list) for key in ("messages", "completion"))
+            record = {"row": at, "is_chat": is_chat, "too_long": False, "place": ""}
+            if max(len(ids), len(labels)) <= self._longest:
+                yield record | {"input_ids": ids, "labels": labels}
+            elif is_chat or row.get("completion") is not None:
+                yield record | {"input_ids": [], "labels": [], "too_long": True, "place": place}
+            else:  # Nothing predicts a piece's first token, so the piece before has it too.
+                for start in range(0, len(ids) - 1, self._longest - 1):
+                    piece = ids[start : start + self._longest]
+                    yield record | {"input_ids": piece, "labels": piece}
+
+
+def _tokenizer(given: Any, template: str | None) -> Any:
+    _TOKENIZER.check(given, "tokenizer", of="Chats")
+    options.text(optional=True).check(template, "template", of="Chats")
+    tokenizer = tokenizer_named(given) if isinstance(given, (str, os.PathLike)) else given
+    _TOKENIZER.check(tokenizer, "tokenizer", of="Chats")
+    if template is None:
+        return tokenizer
+    if "{" not in template and not Path(template).is_file():
+        raise tb.ConfigurationError(f"Chats finds no file {template!r:.200} for its `template`.")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = template if "{" in template else Path(template).read_text("utf-8-sig")
+    return tokenizer
+
+
+def _column(table: Any, name: str) -> Any:
+    return table.select_columns(name).with_format("arrow")[:][name].to_numpy()
+
+
+def _split(table: Any, share: float) -> tuple[Any, Any]:
+    """A text's pieces stay together. numpy's `RandomState` draws the same in every release."""
+    numbers = _column(table, "row")
+    rows = np.unique(numbers)
+    if len(rows) < 2:
+        raise tb.ConfigurationError("Chats cannot hold out a share of one row. Remove `val`.")
+    count = min(max(1, round(share * len(rows))), len(rows) - 1)
+    held = np.isin(numbers, np.random.RandomState(0).permutation(rows)[:count])
+    first, second = (
+        table.select(np.flatnonzero(own), keep_in_memory=True) for own in (~held, held)
+    )
+    return first, second

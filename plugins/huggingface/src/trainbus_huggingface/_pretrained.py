@@ -1,0 +1,104 @@
+"""`pretrained`, and finding the tokenizer that belongs to a model."""
+
+# ruff: noqa: PLC0415 (the libraries are extras)
+
+import contextlib
+import dataclasses
+import os
+from typing import Any, Literal
+
+from torch import nn
+
+import trainbus as tb
+from trainbus import options
+from trainbus_huggingface._models import base_of
+from trainbus_huggingface._tasks import task_of
+
+_NAME = "_trainbus_tokenizer"
+_MAPPING = options.Rule(lambda given: isinstance(given, dict), "a dict", optional=True)
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def pretrained(
+    name: str | os.PathLike[str],
+    *,
+    lora: dict[str, Any] | None = None,
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    settings: dict[str, Any] | None = None,
+) -> nn.Module:
+    """Load a transformers model as the class that it was saved from. Exports get its tokenizer.
+
+    Args:
+        name: The model's name on the hub, or a folder.
+        lora: The arguments of peft's `LoraConfig`, such as `{"r": 8}`, to train only an adapter.
+            By default it adapts every linear layer but the head.
+        dtype: The type of the weights. "auto" is the file's.
+        settings: More arguments for `from_pretrained`, such as `revision`.
+    """
+    import transformers as hf
+
+    options.path().check(name, "name", of="pretrained")
+    options.choice(*_DTYPES).check(dtype, "dtype", of="pretrained")
+    _MAPPING.check(lora, "lora", of="pretrained")
+    settings = _MAPPING.check(settings, "settings", of="pretrained") or {}
+    place = os.path.expanduser(name)  # noqa: PTH111 (a name on the hub is no path)
+    where = {key: settings[key] for key in ("revision", "subfolder") if key in settings}
+    try:
+        config = hf.AutoConfig.from_pretrained(place, trust_remote_code=False, **where)
+        kind = getattr(hf, (config.architectures or [""])[0], None)
+        if kind is None or (kind.__name__.endswith("Model") and not kind.can_generate()):
+            kind = (
+                hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+            )
+        model = kind.from_pretrained(place, dtype=dtype, **settings)
+    except (OSError, TypeError, ValueError) as error:
+        raise tb.ConfigurationError(
+            f"`pretrained` cannot load {place!r}. Give a model's name on the hub, or a folder with "
+            f"its config.json and its weights. transformers says: {error!s:.400}"
+        ) from error
+    vars(model)[_NAME] = place, where
+    return (model if lora is None else _with_lora(model, lora)).train()  # type: ignore[no-any-return]
+
+
+def _with_lora(model: Any, given: dict[str, Any]) -> Any:
+    import peft
+
+    known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    for key in given.keys() - known:
+        raise tb.ConfigurationError(
+            f"`lora` has no option {key!r}. It takes those of peft's LoraConfig, such as r, "
+            "lora_alpha, lora_dropout and target_modules."
+        )
+    usual: dict[str, Any] = {
+        "target_modules": "all-linear",
+        "fan_in_fan_out": any(type(module).__name__ == "Conv1D" for module in model.modules()),
+    }
+    if (task := task_of(model)) is not None and task.language and model.can_generate():
+        usual["task_type"] = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    try:
+        return peft.get_peft_model(model, peft.LoraConfig(**usual | given))
+    except (TypeError, ValueError) as error:
+        raise tb.ConfigurationError(f"peft refuses `lora`: {error!s:.400}") from error
+
+
+def tokenizer_named(name: str | os.PathLike[str], **where: Any) -> Any:
+    import transformers as hf
+
+    try:
+        found = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+    except (OSError, TypeError, ValueError) as error:
+        raise tb.ConfigurationError(
+            f"There is no tokenizer in {str(name)!r}. transformers says: {error!s:.400}"
+        ) from error
+    # For a folder with only a model, transformers makes one of its special tokens alone.
+    if len(found) <= len(found.added_tokens_decoder):
+        raise tb.ConfigurationError(f"There is no tokenizer in {str(name)!r}.")
+    return found
+
+
+def tokenizer_beside(model: nn.Module) -> Any:
+    """Return the tokenizer that is where `pretrained` found the model, if there is one."""
+    if (place := vars(base_of(model)).get(_NAME)) is not None:
+        with contextlib.suppress(tb.ConfigurationError):
+            return tokenizer_named(place[0], **place[1])
+    return None
