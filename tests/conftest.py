@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ settings.register_profile("soak", max_examples=10_000, print_blob=True, **_COMMO
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)
+_DATA_SETS = tempfile.TemporaryDirectory(prefix="trainbus-tests-")
 os.environ.update(
+    HF_DATASETS_CACHE=_DATA_SETS.name,
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
     WANDB_ERROR_REPORTING="false",

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import trainbus as tb
+from plugins.batching.tries import gap
+from plugins.huggingface import talk
 from support import ROOT, Killed, run_python
 from trainbus_checkpoint import Checkpoint
 
@@ -221,3 +223,29 @@ def test_dqn_is_killed_and_resumes_to_the_plain_loops_weights(tmp_path):
         optimizer.step()
         agent.step_end()
     torch.testing.assert_close(last_state(tmp_path)["model"], agent.state_dict(), rtol=0, atol=0)
+
+
+def test_dpo_gives_the_weights_of_trl(tmp_path, capsys):
+    datasets, trl = map(pytest.importorskip, ("datasets", "trl"))
+    example, base = load("dpo"), str(talk.save_model(tmp_path / "base"))
+    pairs, model = example.sums(12), example.pretrained(base)
+    options = {"per_device_train_batch_size": 4, "learning_rate": 1e-3, "beta": example.BETA}
+    peer = trl.DPOTrainer(
+        example.pretrained(base),
+        example.pretrained(base),
+        trl.DPOConfig(tmp_path, **talk.TRL, **options),
+        train_dataset=datasets.Dataset.from_list(pairs),
+        processing_class=talk.tokenizer(),
+    )
+    peer.train()
+    example.train(base, model, pairs, 1e-3)
+    assert gap(model, peer.model, example.pretrained(base)) < 1e-4
+    example.main(["--model", base, "--pairs", "16"])
+    assert numbers(capsys.readouterr().out, "reward margin")[0] > 0
+
+
+def test_grpo_shortens_the_answers(tmp_path, capsys):
+    base = talk.save_model(tmp_path / "base", initializer_range=0.3)
+    load("grpo").main(["--model", str(base), "--steps", "40", "--lr", "0.02"])
+    first, last = numbers(capsys.readouterr().out, "tokens in an answer")
+    assert last < 0.8 * first

@@ -45,7 +45,7 @@ def gap_between(
     # An engine that shards the parameters computes gradients only in its own backward pass.
     whole = not any(is_sharded(p) or hasattr(p, "ds_id") for p in model.parameters())
     parameters = gradients.named(model, list(model.parameters()) if training and whole else [])
-    found = []
+    statistics, found = model.state_dict().keys() if training and whole else (), []
     with watching_precision(model, device) as tolerance:
         for run in (plain, fast):
             with _without_trace(model, device, training), torch.set_grad_enabled(bool(parameters)):
@@ -55,18 +55,23 @@ def gap_between(
                 sampled = (
                     gradients.sampled(total, parameters, alone=True) if total.requires_grad else {}
                 )
-            found.append((values.detach().cpu(), sampled))
-    (expected, wanted), (values, sampled) = found
+                kept = {k: v.cpu().clone() for k, v in model.named_buffers() if k in statistics}
+            found.append((values.detach().cpu(), sampled, kept))
+    (expected, wanted, before), (values, sampled, kept) = found
     gap = float((values - expected).norm() / expected.norm().clamp(min=1e-30))
     if not gap <= 2 * tolerance():
         return f"values that are off by {gap:.2%}"
+    for name, value in before.items():
+        if value.shape != kept[name].shape or not value.allclose(kept[name], tolerance()):
+            return f"other values in the buffer {name!r}"
     return gradients.difference([wanted], [sampled], tolerance()) if wanted else ""
 
 
 @contextlib.contextmanager
 def _without_trace(model: nn.Module, device: torch.device, training: bool) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
+    owners = (module for module, _ in modes if training)
+    buffers = [(m, k, v, v.clone()) for m in owners for k, v in m.named_buffers(recurse=False)]
     with (
         RandomStreams(device, {}, {}).preserved(),
         Steady(),  # type: ignore[no-untyped-call]
@@ -79,5 +84,6 @@ def _without_trace(model: nn.Module, device: torch.device, training: bool) -> It
         finally:
             for module, mode in modes:
                 module.training = mode
-            for buffer, values in buffers:
+            for module, name, buffer, values in buffers:
                 buffer.data = values
+                setattr(module, name, buffer)

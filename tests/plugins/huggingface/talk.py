@@ -10,6 +10,11 @@ CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+TRL = {
+    "report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False,
+    "save_strategy": "no", "dataloader_pin_memory": False, "max_grad_norm": 0, "disable_tqdm": True,
+    "train_sampling_strategy": "sequential", "num_train_epochs": 1,
+}  # fmt: skip
 
 
 def tokenizer(template=CHATML, more=(), **special):
@@ -37,7 +42,7 @@ def save_model(folder, kind="llama", dtype=torch.float32, words=None, **options)
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
         config = hf.AutoConfig.for_model(
-            kind, vocab_size=264, bos_token_id=None, **sizes, **ends, **options
+            kind, vocab_size=264, bos_token_id=None, **sizes | options, **ends
         )
         model = hf.AutoModelForCausalLM.from_config(config)
     model.to(dtype).save_pretrained(folder)

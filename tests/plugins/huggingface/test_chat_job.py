@@ -38,11 +38,6 @@ MARKED = (
     "{{ m.content }}<|end|>\n{% endgeneration %}{% else %}{{ m.content }}<|end|>\n{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-TRL = {
-    "report_to": "none", "use_cpu": True, "bf16": False, "gradient_checkpointing": False,
-    "save_strategy": "no", "dataloader_pin_memory": False, "max_grad_norm": 0, "disable_tqdm": True,
-    "train_sampling_strategy": "sequential", "num_train_epochs": 1,
-}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +52,7 @@ def test_the_labels_and_the_weights_are_those_of_trl(kind, base, tmp_path):
     options |= {"learning_rate": 1e-3, "assistant_only_loss": kind == "messages"}
     peer = trl.SFTTrainer(
         pretrained(base),
-        trl.SFTConfig(tmp_path, **TRL, **options),
+        trl.SFTConfig(tmp_path, **talk.TRL, **options),
         train_dataset=datasets.Dataset.from_list(KINDS[kind]),
         processing_class=talk.tokenizer(MARKED),
     )
@@ -256,7 +251,8 @@ def test_the_job_runs_from_a_config_with_a_plugin_of_the_user_s(base, tmp_path):
     more = "  samples: {rows: 2, metrics: [exact_match]}\n  mine: {class_path: mine.Say}\n"
     (tmp_path / "job.yaml").write_text(JOB.format(name=base) + more)
     (tmp_path / "mine.py").write_text(
-        "class Say:\n def __init__(self, word: str): self.word = word\n def fit_end(self): print(self.word)"
+        "class Say:\n def __init__(self, word: str): self.word = word\n"
+        " def fit_end(self): print(self.word)"
     )
     options = ["--plugins.huggingface.lr=2e-2", "--trainer.max_epochs=3", "--plugins.mine.word=007"]
     assert "007" in run_python("-m", "trainbus", "fit", "job.yaml", *options, cwd=tmp_path).stdout

@@ -61,10 +61,11 @@ def words_for(template):
 
 @pytest.mark.parametrize(
     "name",
-    ["smollm2", "qwen2_5", "llama3", "llama3_2", "gemma", "gemma3", "phi3_5", "phi4", "deepseekv3_v2",
-     "mistral_7b_v0_3", "tinyllama", "cohere", "lfm2", "olmo3_instruct", "qwen3", "gptoss"],
+    ["smollm2", "qwen2_5", "llama3", "llama3_2", "gemma", "gemma3", "phi3_5", "phi4",
+     "deepseekv3_v2", "mistral_7b_v0_3", "tinyllama", "cohere", "lfm2", "olmo3_instruct", "qwen3",
+     "gptoss"],
 )  # fmt: skip
-def test_real_templates_give_each_answer_with_its_end_and_nothing_of_the_user_s(name):
+def test_real_templates_give_each_answer_with_its_end_and_no_question(name):
     words = words_for((TEMPLATES / f"{name}.jinja").read_text("utf-8"))
     messages = chat("Question one", "Answer one", "Question two", "Answer two")
     (row,) = rows_of([{"messages": messages}], words)

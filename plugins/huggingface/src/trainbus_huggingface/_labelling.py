@@ -118,12 +118,12 @@ class Labeller:
             # Once the chat goes on, a template may drop an answer's reasoning, or end it otherwise.
             if end and 0 <= (found := whole.find(end, len(prompt))) < len(own):
                 return len(prompt), len(whole) - len(whole[found + len(end) :].lstrip("\n"))
-        same = len(os.path.commonprefix([prompt, whole]))
+        same = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071 (they are no paths)
         fix = (
             "Write the answer as the prompt expects" if is_last else "Give each answer its own row"
         )
         raise ValueError(
-            f"the chat template cannot be split at message {at + 1}. The prompt for that answer has "
+            f"the chat template cannot be split at message {at + 1}. That answer's prompt has "
             f"{prompt[same : same + 40]!r} where the chat has {whole[same : same + 40]!r}. {fix}, "
             "or give Chats a `template` with {% generation %} marks"
         )
