@@ -18,7 +18,7 @@ PAGE = ROOT / "docs/reference.md"
 HELPERS = (
     "testing", "inspection", "options", "nested", "settings", "storage", "files", "locks",
     "loaders",
-    "weights", "engine",
+    "weights", "shortcuts", "engine",
 )  # fmt: skip
 TOP = """\
 # Reference

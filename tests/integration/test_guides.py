@@ -53,10 +53,10 @@ def assert_printed(shown, printed):
             assert outline(line) in outline(printed), f"{line!r} is not in:\n{printed}"
 
 
-def follow(guide, capfd, languages=("python",)):
+def follow(guide, capfd, languages=("python",), start=""):
     """Run a guide's code and `trainbus` commands, and compare each output with the block above."""
     text, names, printed = read(guide), {"__name__": "guide"}, ""
-    for block in BLOCK.finditer(text):
+    for block in BLOCK.finditer(text, text.index(start)):
         language, code = block.groups()
         if language == "text":
             assert_printed(code, printed)
@@ -163,7 +163,7 @@ def test_the_hugging_face_guide_fine_tunes_and_exports_distilgpt2(capfd):
 
     runpy.run_module("this")
     Path("text.txt").write_text(capfd.readouterr().out)
-    names = follow("huggingface", capfd, languages=("python", "py"))
+    names = follow("huggingface", capfd, languages=("python", "py"), start="## From a script")
     adapter = AutoPeftModelForCausalLM.from_pretrained("my-adapter")
     for opened, trained in ((names["exported"], names["model"]), (adapter, names["adapted"])):
         torch.testing.assert_close(opened.state_dict(), trained.state_dict(), rtol=0, atol=0)

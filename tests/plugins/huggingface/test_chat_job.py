@@ -17,7 +17,7 @@ from torchmetrics.text import CHRFScore, WordErrorRate
 import trainbus as tb
 from plugins.batching.tries import gap
 from plugins.huggingface import talk, tiny
-from support import run_python
+from support import ROOT, run_python
 from trainbus_accumulate import Accumulate
 from trainbus_batching import SharePrefixes
 from trainbus_checkpoint import Checkpoint, export
@@ -223,15 +223,8 @@ def test_two_ranks_give_one_process_s_samples(strategy, base, pair, tmp_path):
     assert second == first
 
 
-JOB = """
-model: {{class_path: trainbus_huggingface.pretrained, init_args: {{name: {name}, lora: {{r: 8}}}}}}
-data: {{class_path: trainbus_huggingface.Chats, init_args: {{train: chats.jsonl, val: 0.1, tokenizer: {name}, batch_size: 8}}}}
-trainer: {{max_epochs: 1}}
-plugins:
-  huggingface: {{lr: 2e-4}}
-  share-prefixes:
-  checkpoint: {{directory: runs/a, frozen: false, resume: true}}
-"""  # noqa: E501
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+JOB = (ROOT / "docs/guides/huggingface.md").read_text().split("```yaml\n")[1].partition("```")[0]
 
 
 def answer_of(folder, question):
@@ -249,7 +242,7 @@ def test_the_job_runs_from_a_config_with_a_plugin_of_the_user_s(base, tmp_path):
         tmp_path / "chats.jsonl", [{"messages": talk.chat(f"{n}?", "Ahoy")} for n in range(200)]
     )
     more = "  samples: {rows: 2, metrics: [exact_match]}\n  mine: {class_path: mine.Say}\n"
-    (tmp_path / "job.yaml").write_text(JOB.format(name=base) + more)
+    (tmp_path / "job.yaml").write_text(JOB.replace(NAME, str(base)) + more)
     (tmp_path / "mine.py").write_text(
         "class Say:\n def __init__(self, word: str): self.word = word\n"
         " def fit_end(self): print(self.word)"
@@ -295,7 +288,7 @@ def test_smollm2_is_killed_resumes_merges_and_answers_as_it_was_taught(tmp_path)
         for thing in things
     ]
     talk.write(tmp_path / "chats.jsonl", rows * 8)
-    (tmp_path / "job.yaml").write_text(JOB.format(name="HuggingFaceTB/SmolLM2-135M-Instruct"))
+    (tmp_path / "job.yaml").write_text(JOB)
     fit = ["-m", "trainbus", "fit", "job.yaml", "--plugins.checkpoint.every_steps=5"]
     fit += ["--plugins.huggingface.lr=1e-3"]
     with subprocess.Popen([sys.executable, *fit], cwd=tmp_path) as first:

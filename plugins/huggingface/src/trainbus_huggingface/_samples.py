@@ -83,8 +83,7 @@ class Samples:
         """A trial run generates nothing."""
 
     def setup(self, trainer: tb.Trainer, model: nn.Module) -> None:
-        if not (isinstance(trainer.plugins.get("huggingface"), HuggingFace)):
-            raise tb.ConfigurationError("'samples' needs the 'huggingface' plugin. Add it.")
+        _steps(trainer)
         if not (base := base_of(model)).can_generate() or base.main_input_name != "input_ids":
             raise tb.ConfigurationError(
                 f"'samples' needs a model that generates text from text, and not a "
@@ -194,8 +193,15 @@ class Samples:
         return None if first is None else locate(first.directory, "directory") / "samples"
 
 
+def _steps(trainer: tb.Trainer) -> HuggingFace:
+    for plugin in trainer.plugins.values():
+        if isinstance(plugin, HuggingFace):
+            return plugin
+    raise tb.ConfigurationError("'samples' needs the 'huggingface' plugin. Add it.")
+
+
 def _tokenizer(trainer: tb.Trainer) -> Any:
-    if (found := trainer.plugins["huggingface"].tokenizer_in_use) is None:
+    if (found := _steps(trainer).tokenizer_in_use) is None:
         raise tb.ConfigurationError("'samples' needs a tokenizer. Pass HuggingFace(tokenizer).")
     return getattr(found, "tokenizer", found)  # A processor holds one.
 
