@@ -50,6 +50,11 @@ def reference() -> str:
 
 
 def _entry(module: str, name: str, item: Any) -> Iterator[str]:
+    if inspect.ismodule(item):
+        for key, own in vars(item).items():
+            if key[0] != "_" and getattr(own, "__module__", None) == item.__name__:
+                yield from _entry(module, f"{name}.{key}", own)
+        return
     yield f"### {name}\n"
     if not item.__module__.startswith("trainbus"):
         yield f"This is {item.__module__.partition('.')[0]}'s `{type(item).__name__}`.\n"

@@ -21,6 +21,7 @@ class HiddenError(RuntimeError):
 
 
 def named(model: nn.Module, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Return those of the parameters that train, by their names in the model."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     return {
         names.get(p, f"parameter {at}"): p for at, p in enumerate(parameters) if p.requires_grad
