@@ -70,8 +70,9 @@ def gap_between(
 @contextlib.contextmanager
 def _without_trace(model: nn.Module, device: torch.device, training: bool) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    owners = (module for module, _ in modes if training)
-    buffers = [(m, k, v, v.clone()) for m in owners for k, v in m.named_buffers(recurse=False)]
+    buffers = [(m, k, v, v.clone()) for m, _ in modes for k, v in m.named_buffers(recurse=False)]
+    # A number beside a buffer may describe it, as the length of a rotary embedding does.
+    numbers = [(m, {k: v for k, v in vars(m).items() if type(v) is int}) for m, *_ in buffers]
     with (
         RandomStreams(device, {}, {}).preserved(),
         Steady(),  # type: ignore[no-untyped-call]
@@ -84,6 +85,8 @@ def _without_trace(model: nn.Module, device: torch.device, training: bool) -> It
         finally:
             for module, mode in modes:
                 module.training = mode
+            for module, own in numbers:
+                vars(module).update(own)
             for module, name, buffer, values in buffers:
                 buffer.data = values
                 setattr(module, name, buffer)

@@ -1,5 +1,6 @@
 """SharePrefixes against the plain loop."""
 
+import copy
 import functools
 import weakref
 
@@ -260,6 +261,44 @@ def test_a_loss_on_the_padding_is_right_or_refused():
             [SharePrefixes()],
             lambda model, batch: tries.scores(model, batch).mean(),
         )
+
+
+def test_a_step_that_needs_plain_rows_is_refused_before_its_first_update():
+    def distilling(model, batch):
+        with torch.no_grad():
+            last = model(**batch).logits[:, -1]  # For a short row, that is the padding's.
+        return model(**batch).loss * last.std()
+
+    noisy = model_of()
+    noisy.get_input_embeddings().register_forward_hook(
+        lambda _, __, x: x + torch.randn_like(x) / x.shape[1] ** 0.5
+    )
+    for model, step in (built(), distilling), (noisy, tries.tokens):
+        with pytest.raises(tb.ConfigurationError, match=r"changes this step|cannot run"):
+            fit(model, batches_of(rows_of(4), 4), [SharePrefixes()], step)
+
+
+def test_rows_so_wide_that_their_frequencies_change_run_as_they_are():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    start = model_of(rope_parameters=rope, max_position_embeddings=24)
+    padding = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+    narrow, other = batches_of(rows_of(8), 4)
+    batches = [narrow, {key: F.pad(x, (0, 20), value=padding[key]) for key, x in other.items()}]
+    found, _ = fit(start, batches, [HuggingFace(), SharePrefixes()], None)
+    assert gap(found, plain(start, batches, 1), start) < 1e-4
+
+
+def test_a_sanity_check_runs_beside_it_and_a_copy_has_no_hooks():
+    batches, copies = batches_of(rows_of(8), 4), []
+
+    class Copy:
+        def step_end(self, model):
+            copies.append(copy.deepcopy(model))
+
+    plugins = [HuggingFace(), SharePrefixes(), "sanity-check", Copy()]
+    found, _ = fit(built(), batches, plugins, None, batches)
+    assert gap(found, plain(built(), batches, 1), built()) < 1e-4
+    assert not [m for m in copies[0].modules() if m._forward_pre_hooks]  # noqa: SLF001
 
 
 def test_an_evaluation_that_reads_the_padding_gets_it():

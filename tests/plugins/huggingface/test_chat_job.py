@@ -193,6 +193,23 @@ def test_samples_are_what_the_model_generates_and_are_scored(kind, tmp_path):
     assert found["val_chrf"] > 0
 
 
+def test_a_long_prompt_cuts_no_other_answer_and_no_file_is_replaced(tmp_path):
+    base = talk.save_model(tmp_path / "base", max_position_embeddings=32)
+    data = Chats([{"prompt": p, "completion": "ok"} for p in ("h", "x" * 29)], base)
+    for size in 1, 8:
+        samples = Samples(batch_size=size, max_new_tokens=20, directory=tmp_path / "out")
+        tb.Trainer([HuggingFace(), samples]).validate(pretrained(base), data.train)
+    first, second = (path.read_text("utf-8") for path in (tmp_path / "out").iterdir())
+    assert first == second
+    assert first.startswith('{"prompt": "h", "reference": "ok", ')
+    trainer = tb.Trainer(
+        [HuggingFace(), Samples(settings={"do_sample": True, "temperature": 0})], max_steps=1
+    )
+    with pytest.raises(tb.ConfigurationError, match="refuses the `settings`"):
+        trainer.fit(pretrained(base), data.train, data.train)
+    assert trainer.progress.step == 0
+
+
 def test_samples_leave_no_trace_in_training(tmp_path):
     base, found = talk.save_model(tmp_path, attention_dropout=0.2), []
     for more in [], [Samples(settings={"do_sample": True}, max_new_tokens=4)]:

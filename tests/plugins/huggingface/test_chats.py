@@ -21,6 +21,7 @@ PAIRS = [
     {"prompt": p, "completion": c}
     for p, c in [("é?", "007"), ('a,\n"b"', "NA"), ("d", "2024-01-05")]
 ]
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 
 
 def rows_of(source, words=WORDS, **options):
@@ -95,9 +96,8 @@ def test_they_give_the_labels_of_trl_s_templates_with_marks(name):
 
 def test_a_tool_s_call_is_an_answer_and_its_result_is_not():
     words = words_for((TEMPLATES / "qwen2_5.jinja").read_text("utf-8"))
-    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     messages = [
-        *chat("Sum?"), {"role": "assistant", "content": None, "tool_calls": [call]},
+        *chat("Sum?"), {"role": "assistant", "content": None, "tool_calls": [CALL]},
         {"role": "tool", "content": "RESULT"}, {"role": "assistant", "content": "Done"},
     ]  # fmt: skip
     (row,) = rows_of([{"messages": messages, "tools": [{"name": "TOOL"}]}], words)
@@ -106,6 +106,30 @@ def test_a_tool_s_call_is_an_answer_and_its_result_is_not():
         '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>\n',
         "Done<|im_end|>\n",
     ]
+
+
+def test_a_call_s_arguments_are_the_same_from_a_table_and_as_json():
+    def row(arguments):
+        call = {"function": {"name": "add", "arguments": arguments}}
+        return {"messages": [*chat("Sum?"), {"role": "assistant", "tool_calls": [call]}]}
+
+    words = words_for((TEMPLATES / "qwen2_5.jinja").read_text("utf-8"))
+    expected = rows_of([row({"a": 1}), row({"b": "c"})], words)
+    assert rows_of(datasets.Dataset.from_list([row({"a": 1}), row({"b": "c"})]), words) == expected
+    assert rows_of([row('{"a": 1}'), row('{"b": "c"}')], words) == expected
+    with pytest.raises(tb.ConfigurationError, match="leaves out message 1, whose role is 'dev"):
+        rows_of([{"messages": [{"role": "developer", "content": "Arr"}, *chat("a", "b")]}], words)
+
+
+def test_another_tokenizer_or_rows_past_the_model_s_positions_are_refused(tmp_path):
+    model = pretrained(talk.save_model(tmp_path, max_position_embeddings=8))
+    trainer = tb.Trainer([HuggingFace()], max_steps=1)
+    with pytest.raises(tb.ConfigurationError, match="tokenizer is not the model's"):
+        trainer.fit(model, Chats([{"text": "a"}], tiny.tokenizer()).train)
+    with pytest.raises(tb.ConfigurationError, match=r"9 tokens. Pass Chats\(max_length=8"):
+        trainer.fit(model, Chats([{"text": "a" * 8}], WORDS).train)
+    with pytest.raises(tb.ConfigurationError, match="no layer 'vproj'"):
+        pretrained(tmp_path, lora={"target_modules": ["q_proj", "vproj"]})
 
 
 def test_marks_that_leave_the_end_token_out_get_it():
@@ -153,6 +177,14 @@ def test_a_template_that_cannot_be_split_is_refused(template, reason):
         (json.dumps({"messages": chat("a")}), "no answer"),
         (json.dumps({"messages": chat("a", "")}), "message 2 .* no text"),
         (json.dumps({"messages": chat("a<|end|>", "b")}), "would end its turn"),
+        ('{"text": "a", "text": "b"}', "a key twice"),
+        ('{"system": "Be brief", "prompt": "a", "completion": "b"}', "`system` would be lost"),
+        ('{"prompt": "Why?", "text": "b"}', "`prompt` would be lost"),
+        (json.dumps({"messages": [{"role": "user", "content": "a", "weight": "0"}]}), "0 or 1"),
+        (
+            json.dumps({"messages": [*chat("a"), {"role": "assistant", "tool_calls": [CALL]}]}),
+            "leaves out the call of a tool in message 2",
+        ),
         ('{"text": ' + "[" * 5000, "levels deep"),
     ],
     ids=lambda value: value[:30],
@@ -175,6 +207,10 @@ SAVED = {
     "utf16.JSONL": lambda path: path.write_text("\n\n".join(_LINES), "utf-16"),
     "lines.json": lambda path: path.write_text("\r".join(_LINES), "utf-8"),
     "array.json": lambda path: path.write_text("\n" + json.dumps(PAIRS, indent=2), "utf-8-sig"),
+    "notepad.jsonl.txt": lambda path: path.write_text("\n".join(_LINES), "utf-8"),
+    "spaced.csv": lambda path: path.write_text(
+        'prompt, completion,\né?, "007"\n"a,\n""b""", NA\nd, 2024-01-05', "utf-8"
+    ),
     "excel.csv": lambda path: _table(path, ",", "utf-8-sig"),
     "excel.tsv": lambda path: _table(path, "\t", "utf-16"),
     "[a].parquet": lambda path: datasets.Dataset.from_list(PAIRS).to_parquet(path.open("wb")),
@@ -197,6 +233,9 @@ def test_a_file_as_people_save_it_gives_the_same_rows(name, tmp_path):
         ("a.txt", "a\né".encode("cp1252"), "line 2 .* Save the file as UTF-8"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"},\n]', "line [23] .* not valid JSON"),
         ("a.jsonl", b"\n", "no row"),
+        ("a.csv", b"prompt,completion,\na,b,c", "line 2 .* 3 cells under 2"),
+        ("a.csv", b"text\na\ntext\nb", "line 3 .* repeats the headings"),
+        ("a.txt", "ab".encode("utf-16")[:-1], "cut short"),
         ("a.jsonl", b"a" * 2000, "line 1 .* under 16 Mi"),
         ("a.parquet", b"no", "a.parquet"),
         ("a.xlsx", b"", "names end in .jsonl"),

@@ -125,3 +125,36 @@ def test_log_probs_of_no_labels_are_zeros_and_other_models_are_refused():
     assert torch.equal(found, torch.zeros(batch["labels"].shape))
     with pytest.raises(tb.ConfigurationError, match="needs a language model"):
         log_probs(tiny.build("sequence"), tiny.batches("sequence", 2)[0])
+
+
+def _z_loss(_model, _inputs, output):
+    if output.get("loss") is not None:
+        output["loss"] = output["loss"] + 1e-4 * output["logits"].logsumexp(-1).square().mean()
+
+
+@pytest.mark.parametrize("change", ["gradient hook", "forward hook", "items"])
+def test_what_a_user_adds_to_the_loss_or_the_gradient_counts_once(change, chunks):
+    found = []
+    for only in True, False:
+        model, batches = tries.model_of(), BATCHES
+        if change == "gradient hook":
+            model.lm_head.weight.register_hook(lambda gradient: gradient / 10)
+        elif change == "forward hook":
+            model.register_forward_hook(_z_loss)
+        else:
+            batches = [batch | {"num_items_in_batch": 7} for batch in batches]
+        trainer = tb.Trainer([HuggingFace(labelled_only=only)], max_epochs=1)
+        trainer.fit(model, batches, optimizers=tries.sgd(model))
+        found.append(model)
+    assert tries.gap(*found, tries.model_of()) < 1e-4
+
+
+def test_log_probs_give_a_subclass_its_mask():
+    class Own(type(tries.model_of())):
+        def forward(self, input_ids, **others):
+            return super().forward(input_ids, **others)
+
+    model, batch = tries.model_of(), tries.collate(tries.rows_of(4), left=True)
+    expected = plain_log_probs(model, batch)
+    model.__class__ = Own
+    torch.testing.assert_close(log_probs(model, batch), expected)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+import trainbus as tb
 from plugins.huggingface import sweep, zoo
 
 LISTED = json.loads(sweep.LISTED.read_text())
@@ -26,3 +27,9 @@ def test_a_class_is_right_or_refused_as_listed(name, monkeypatch):
 
 def test_no_class_is_listed_as_wrong():
     assert [name for name, found in LISTED.items() if "WRONG" in sweep.kinds(found).values()] == []
+
+
+def test_a_model_that_rescales_its_weights_for_evaluation_is_refused():
+    model = zoo.build("RwkvForCausalLM", "CAUSAL_LM", rescale_every=1)
+    with pytest.raises(tb.ConfigurationError, match="rescale_every=0"):
+        tb.Trainer(["huggingface"], max_steps=1).fit(model, [zoo.batch_for(model, "CAUSAL_LM")])

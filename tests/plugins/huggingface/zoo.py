@@ -55,6 +55,8 @@ _UNSET = {
     "attn_layer_indices": [1], "default_language": "en_XX",
 }  # fmt: skip
 _BY_TYPE = {
+    "rwkv": {"attention_hidden_size": 32},
+    "nystromformer": {"conv_kernel_size": 3},  # One longer than the rows crashes torch.
     "mamba2": {"num_heads": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -145,6 +147,8 @@ def batch_for(model, table):
     tokens = ids.masked_fill(~mask | (torch.rand(6, 12, generator=draw) < 0.3), -100)
     tokens[:, 1] = ids[:, 1]
     batch = {"input_ids": ids.masked_fill(~mask, pad or 0), "attention_mask": mask.long()}
+    if config.model_type == "paligemma":  # Without these it is causal only where it is padded.
+        batch["token_type_ids"] = (torch.arange(12) > 0).long().repeat(6, 1)
     classes = torch.arange(6) % 3
     takes = inspect.signature(model.forward).parameters
     if table == "IMAGE_CLASSIFICATION" or ("pixel_values" in takes and "input_ids" not in takes):

@@ -6,6 +6,7 @@ see what they always do.
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ from trainbus_batching._trie import Memory, Trie, rows_of
 
 _WORTH_PACKING = 0.97
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+_OUTPUTS = ("output_hidden_states", "output_attentions")
 _CHECKED_AT_ONCE = 512  # A longer window is checked only when a row reaches it.
 _PASSES_WATCHED = 2
 
@@ -33,36 +35,39 @@ def causal_models_in(model: nn.Module) -> list[Any]:
 
 
 class Backbone:
-    """The layers of one model. They share prefixes while `active`."""
+    """The layers of one model. They share prefixes inside `sharing`."""
 
-    def __init__(self, model: Any, *, learns: bool, together: bool) -> None:
+    def __init__(self, model: Any, outermost: nn.Module, *, learns: bool, together: bool) -> None:
         """`together` says that all ranks must make each call of the model."""
-        self.model, self.active = model, False
+        self.model, self._callers = model, {outermost, model}  # peft bypasses its base's hooks.
         self.module = getattr(model.base_model, "decoder", model.base_model)
         self.config = model.config.get_text_config()
-        self.drops_padding, self.kept_padding = True, False
-        """Without the first, a call with padding runs as it is, and sets the second."""
+        self.widest = _widest_with_fixed_frequencies(self.config)
+        self.kept_padding = False
+        """Whether a call has run as it is, because it might not drop its padding."""
         self.tokens = [0, 0]
         """How many tokens the rows had, with their padding, and how many were computed."""
         self.made_all_logits = False
         """Whether the head's latest call had every position of the rows."""
-        self._learns, self._together, self._checking = learns, together, False
+        self._learns, self._together, self._checking, self._plain = learns, together, False, False
         self._checked_length, self._takes_left_padding = 0, True
-        self._needs_padding, self._watched = False, 0
+        self._needs_padding, self._drops_padding, self._watched = False, True, 0
         self._shape: tuple[int, ...] = ()
         self._labels = {"labels"} & inspect.signature(self.module.forward).parameters.keys()
         self._masks = contextlib.ExitStack()
 
     def __deepcopy__(self, memo: object) -> "Backbone":
-        return self  # A copy of the model has the hooks too, and `_pack` leaves it alone.
+        return self  # A copy that a step makes has the hooks too, which leave it alone.
 
     @contextlib.contextmanager
-    def installed(self, outermost: nn.Module) -> Iterator[None]:
+    def sharing(self, *, drops_padding: bool = True) -> Iterator[None]:
+        self._drops_padding = drops_padding
+        self.kept_padding = self.made_all_logits = self._needs_padding = False
         with contextlib.ExitStack() as stack:
             keep, module = stack.enter_context, self.module
             keep(module.register_forward_pre_hook(self._pack, with_kwargs=True))
             keep(module.register_forward_hook(self._unpack, with_kwargs=True, always_call=True))
-            for caller in {outermost, self.model}:  # peft bypasses its base's hooks.
+            for caller in self._callers:
                 keep(caller.register_forward_pre_hook(self._see_labels, with_kwargs=True))
             if (head := self.model.get_output_embeddings()) is not None:
                 keep(head.register_forward_pre_hook(self._see_head))
@@ -83,13 +88,13 @@ class Backbone:
         return Memory(gathered / activations, logits / activations, everywhere)
 
     def check(self, length: int = _CHECKED_AT_ONCE) -> None:
-        """Refuse a model that the trie would change. The rows outgrow its windows to `length`."""
+        """Inside `sharing`, refuse a model that the trie would change, up to rows of `length`."""
         windows = [w for name in _WINDOWS if isinstance(w := getattr(self.config, name, 0), int)]
         longest = max((w for w in windows if w < length), default=0)
         if gap := self._gap(max(longest + 6, 12), left=False):
             raise tb.ConfigurationError(
                 f"SharePrefixes cannot run {type(self.model).__name__} exactly: a few rows give "
-                f"{gap}. That is so for ALiBi, for recurrent and convolution layers, and for a "
+                f"{gap}. The usual causes are ALiBi, recurrent or convolution layers, and a "
                 "balancing loss between experts. Use Regroup in its place."
             )
         if not self._checked_length:
@@ -106,17 +111,16 @@ class Backbone:
         device = next(self.module.parameters()).device
         ids, kept = ids[rows].to(device), kept[rows].to(device)
 
-        def run(active: bool) -> Tensor:
-            self.active = active
-            labels = dict.fromkeys(self._labels, ids)
-            output = self.module(
-                input_ids=ids, attention_mask=kept.long(), use_cache=False, **labels
-            )
-            if len(output) > 1:
+        inputs = {"input_ids": ids, "attention_mask": kept.long(), "use_cache": False}
+        inputs |= dict.fromkeys(self._labels, ids) | dict.fromkeys(self._outputs(), False)
+
+        def run(shared: bool) -> Tensor:
+            self._plain = not shared
+            if len(output := self.module(**inputs)) > 1:
                 raise ValueError(f"it returns {list(output)[1]} too")
             return output[0][kept]  # type: ignore[no-any-return]
 
-        was, self._checking = self.active, True
+        self._checking = True
         try:
             return gap_between(
                 self.module, lambda: run(False), lambda: run(True), training=self._learns
@@ -124,32 +128,27 @@ class Backbone:
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             return f"an error ({error!s:.100})"
         finally:
-            self.active, self._checking = was, False
+            self._plain = self._checking = False
 
-    def _see_labels(self, _module: nn.Module, _given: object, named: Mapping[str, Any]) -> None:
+    def _outputs(self) -> list[str]:
+        return [name for name in _OUTPUTS if getattr(self.config, name, False)]
+
+    def _see_labels(self, _module: nn.Module, given: Any, named: Mapping[str, Any]) -> None:
         """A label that is predicted from the padding needs the padding's own state."""
+        named = _by_name(self.model, given, named)
         labels, mask = named.get("labels"), named.get("attention_mask")
         self._needs_padding = False
-        if (
-            self.active
-            and isinstance(labels, Tensor)
-            and getattr(mask, "shape", ()) == labels.shape
-        ):
-            assert isinstance(mask, Tensor)
+        if isinstance(labels, Tensor) and isinstance(mask, Tensor) and mask.shape == labels.shape:
             counted = on_host(labels)[:, 1:] != -100
             self._needs_padding = bool((counted & (on_host(mask)[:, :-1] == 0)).any())
 
     def _see_head(self, _module: nn.Module, given: tuple[Tensor, ...]) -> None:
-        if self.active:
-            self.made_all_logits = given[0].shape[:2] == self._shape
+        self.made_all_logits = given[0].shape[:2] == self._shape
 
     def _pack(self, module: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if not (self.active and module is self.module):
+        if self._plain or module is not self.module:
             return None
-        if given:
-            named = (
-                dict(zip(inspect.signature(module.forward).parameters, given, strict=False)) | named
-            )
+        named = _by_name(module, given, named)
         if (paths := self._paths(named)) is None:
             return None
         name = self.config._attn_implementation  # noqa: SLF001
@@ -175,11 +174,14 @@ class Backbone:
         if not (isinstance(ids, Tensor) and ids.ndim == 2) or (mask is None and len(ids) == 1):
             return None
         self._shape = ids.shape
+        others += [name for name in self._outputs() if named.get(name) is None]
+        if named.get("return_dict") is False or (ids.shape[1] > self.widest and not self._checking):
+            return None
         if others or self._needs_padding or getattr(mask, "shape", ids.shape) != ids.shape:
             return None
         kept = np.ones(ids.shape, bool) if mask is None else on_host(mask).numpy() != 0
         places = np.arange(ids.shape[1]) if positions is None else on_host(positions).numpy()
-        if not (self.drops_padding or self._checking or kept.all()):
+        if not (self._drops_padding or self._checking or kept.all()):
             self.kept_padding = True
             return None
         if not self._are_simple(kept, places, left_is_known=positions is not None):
@@ -237,6 +239,22 @@ class Backbone:
                 "position predicts the row's first token, so set that token's label to -100."
             )
         self._watched += 1
+
+
+def _by_name(module: nn.Module, given: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(module.forward).parameters if given else ()
+    return {**dict(zip(names, given, strict=False)), **named}
+
+
+def _widest_with_fixed_frequencies(config: Any) -> float:
+    """Beyond it, some rotary embeddings depend on the batch's width, padding included."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [
+        own.get("original_max_position_embeddings") or config.max_position_embeddings
+        for own in (rope, *rope.values())
+        if isinstance(own, dict) and own.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return float(min(limits, default=math.inf))
 
 
 class _NoCache:

@@ -91,6 +91,21 @@ class Check:
             due = due and not (self._tries or self._covers(axes))
         return self._covers(axes)
 
+    def uncut(self, trainer: tb.Trainer, batch: Any) -> str | None:
+        """Describe how one batch's update differs from its plain one. It is None if unknown."""
+        try:
+            with self._plainly():
+                plain = self._trial(trainer, [batch], count_rows(batch))
+        except Exception:  # The real pass will say what is wrong, unless only memory is short.
+            return None
+        try:
+            found = self._trial(trainer, [batch], count_rows(batch))
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            return f"an error ({error!s:.150})"
+        if (gap := _gap(plain, found)) == "" and (names := plain.differing_values(found)):
+            return f"another value of {names[0]!r}"
+        return gap
+
     def _covers(self, axes: frozenset[int]) -> bool:
         return self._checked is not None and axes <= self._checked
 

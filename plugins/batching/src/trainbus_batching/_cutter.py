@@ -69,8 +69,10 @@ class Cutter(abc.ABC):
         self.around = AROUND.check(around, "around", of=type(self).__name__)
         self._inside: Around | None = None
         self._stays_whole = False
+        self._all: list[Cutter] = []
         self._planner: Planner | None = None
         self._check: Check | None = None
+        self._whole: Check | None = None
         self._embeddings: list[torch.nn.Embedding] = []
         self._own_steps: dict[str, Callable[..., Any]] = {}
         self._evaluations: dict[str, Evaluation] = {}
@@ -141,6 +143,9 @@ class Cutter(abc.ABC):
         """Return a planner to use in place of another plugin's, whose most rows `most` gives."""
         return planner
 
+    def check_whole(self, trainer: tb.Trainer, batches: Sequence[Any]) -> None:  # noqa: B027
+        """Refuse a step that this plugin changes even where nothing is cut."""
+
     def plainly(self) -> AbstractContextManager[None]:
         """Return a context in which this plugin leaves the model's calls as they are."""
         return contextlib.nullcontext()
@@ -155,7 +160,8 @@ class Cutter(abc.ABC):
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         if _leader(trainer) is self:
-            helper = next((each for each in cutters(trainer) if each.gives_way), self)
+            self._all = cutters(trainer)
+            helper = next((each for each in self._all if each.gives_way), self)
             planner = self._new_planner(trainer, training=True)
             self._planner = helper.replanned(trainer, planner, self._most_rows)
             self._embeddings = large_embeddings(trainer)
@@ -170,7 +176,7 @@ class Cutter(abc.ABC):
     def teardown(self) -> None:
         self._inside, self._stays_whole = None, False
         self._planner, self._check, self._embeddings = None, None, []
-        self._own_steps, self._evaluations = {}, {}
+        self._own_steps, self._evaluations, self._all = {}, {}, []
 
     @tb.provides(default=True)
     def _provide_cut(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
@@ -180,6 +186,8 @@ class Cutter(abc.ABC):
     def _cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
         assert self._planner is not None
         assert trainer.window is not None
+        for cutter in self._all:
+            cutter.check_whole(trainer, batches)
         if self._stays_whole:
             return None
         unchanged = arrive_unchanged(trainer) and not trainer.listeners("transform_batch")
@@ -189,7 +197,10 @@ class Cutter(abc.ABC):
                 cuts = [attrs.evolve(one, pieces=None) for one in cuts]
         except Exception as error:
             if self.gives_way:
-                self._leave_whole(trainer, f"{error!s:.200}".partition(". ")[0])
+                cause = f"{error!s:.200}".partition(". ")[0].rstrip(".")
+                self._leave_whole(
+                    trainer, f"It still shares within each. To cut them fails: {cause}"
+                )
                 return None
             if not isinstance(error, CutError):
                 raise
@@ -237,7 +248,7 @@ class Cutter(abc.ABC):
 
     @tb.hookimpl(wrapper=True)
     def training_step(self, trainer: tb.Trainer) -> Wrapper:
-        if self._check is not None and self._check.running:
+        if any(check is not None and check.running for check in (self._check, self._whole)):
             # The rounding of autocast would hide faults from the check.
             with torch.autocast(trainer.device.type, enabled=False):
                 return (yield)

@@ -14,10 +14,11 @@ from trainbus import nested, options
 from trainbus.inspection import plugins_with
 from trainbus.shortcuts import note_host_copies, on_host
 from trainbus_batching._backbone import Backbone, causal_models_in
-from trainbus_batching._check import in_lockstep
-from trainbus_batching._cutter import Cut, Cutter, Planner, Wrapper, arrive_unchanged
+from trainbus_batching._check import Check, in_lockstep
+from trainbus_batching._cutter import Cut, Cutter, Planner, Wrapper, arrive_unchanged, cutters
 from trainbus_batching._evaluation import Step
 from trainbus_batching._fields import CutError
+from trainbus_batching._micro_batch import MicroBatch
 from trainbus_batching._padding import Padding
 from trainbus_batching._paths import attending_along_paths
 from trainbus_batching._plan import estimate_pass_cost, mixable, trimmed, uneven_batch
@@ -26,7 +27,7 @@ from trainbus_batching._trial import Trial, is_close, run_trial
 from trainbus_batching._trie import Memory, Trie, cheapest_passes, rows_of
 
 _WORTH_CUTTING = 0.97
-_MOST_ROWS = 4096
+_MOST_ROWS, _MOST_TRIES = 4096, 4
 _MODELS = options.Rule(
     lambda given: all(
         isinstance(each, nn.Module)
@@ -62,7 +63,7 @@ class SharePrefixes(Cutter):
         """Whether any training pass has made logits for all its positions."""
         self._backbones: list[Backbone] = []
         self._installed = contextlib.ExitStack()
-        self._paused, self._loader_idx = False, 0
+        self._paused, self._loader_idx, self._seen, self._tries = False, 0, -1, 0
 
     @property
     def recorded_options(self) -> dict[str, object]:
@@ -97,10 +98,38 @@ class SharePrefixes(Cutter):
                 )
             for each in (f for f in found if all(f is not b.model for b in self._backbones)):
                 learns = trainer.stage == "train" and outermost is model
-                backbone = Backbone(each, learns=learns, together=in_lockstep(trainer))
-                self._installed.enter_context(backbone.installed(outermost))
+                backbone = Backbone(each, outermost, learns=learns, together=in_lockstep(trainer))
                 self._backbones.append(backbone)
-                backbone.check()
+                with backbone.sharing():
+                    backbone.check()
+
+    def fit_start(self, trainer: tb.Trainer) -> None:
+        super().fit_start(trainer)
+        # A batch that MicroBatch cuts may not fit whole. Its check compares with plain calls too.
+        limited = any(isinstance(each, MicroBatch) for each in cutters(trainer))
+        if not (limited or in_lockstep(trainer)):
+            step = self._own_steps["training_step"]
+            self._whole = Check(trainer, "SharePrefixes", step, self.plainly)
+            self._seen, self._tries = -1, 0
+
+    def check_whole(self, trainer: tb.Trainer, batches: Sequence[Any]) -> None:
+        """The step may read the padding, or have hooks in the layers that expect plain rows."""
+        if self._whole is None or self._saved() == self._seen:
+            return  # Nothing was shared since a batch that could not tell.
+        before = self._saved()
+        if gap := self._whole.uncut(trainer, batches[0]):
+            raise tb.ConfigurationError(
+                f"SharePrefixes changes this step: a batch gives {gap}. Either the loss depends on "
+                "the padding, or a hook or an adapter in the layers needs the rows as they are. "
+                "Leave the padding out of the loss, or use Regroup in its place."
+            )
+        self._tries += gap is None
+        if (gap is not None and self._saved() > before) or self._tries == _MOST_TRIES:
+            self._whole = None
+        self._seen = self._saved()
+
+    def _saved(self) -> int:
+        return sum(backbone.tokens[0] - backbone.tokens[1] for backbone in self._backbones)
 
     def wrap_step(self, trainer: tb.Trainer, step: Step, name: str) -> Step | None:
         if name == "training_step":
@@ -126,14 +155,10 @@ class SharePrefixes(Cutter):
         self._loader_idx = loader_idx
 
     def _run(self, step: Step, drops_padding: bool, *arguments: Any) -> Any:
-        try:
-            for backbone in self._backbones:
-                backbone.active, backbone.drops_padding = not self._paused, drops_padding
-                backbone.kept_padding = backbone.made_all_logits = False
+        with contextlib.ExitStack() as stack:
+            for backbone in () if self._paused else self._backbones:
+                stack.enter_context(backbone.sharing(drops_padding=drops_padding))
             return step(*arguments)
-        finally:
-            for backbone in self._backbones:
-                backbone.active = False
 
     def _ignores(self, trainer: tb.Trainer, name: str, step: Step, arguments: Any) -> bool:
         """Return whether an evaluation step gives the same without its rows' padding."""
@@ -183,7 +208,7 @@ class SharePrefixes(Cutter):
     def teardown(self) -> None:
         super().teardown()
         self._installed.close()
-        self._backbones = []
+        self._backbones, self._whole = [], None
 
     @contextlib.contextmanager
     def plainly(self) -> Iterator[None]:
@@ -203,6 +228,8 @@ class SharePrefixes(Cutter):
             except CutError:
                 return planner(batches, hosts)
             if not all(_has_ids(rows) for rows in window):
+                return planner(batches, hosts)
+            if any(rows.widths[0] > own.widest for rows in window):
                 return planner(batches, hosts)
             groups = mixable(window, uneven_batch(trainer))
             cuts = [Cut(positions, [window[at] for at in positions], None) for positions in groups]

@@ -21,7 +21,7 @@ import trainbus as tb
 from trainbus import options
 from trainbus_huggingface import _labelling, _sources
 from trainbus_huggingface._models import base_of
-from trainbus_huggingface._pretrained import tokenizer_named
+from trainbus_huggingface._pretrained import tokenizer_beside, tokenizer_named
 from trainbus_huggingface._tasks import IGNORED, task_of
 
 _NO_LIMIT = 10**7  # A tokenizer with no limit gives a huge number.
@@ -40,6 +40,9 @@ _TOKENIZER = options.Rule(
     lambda given: isinstance(given, (str, os.PathLike)) or getattr(given, "is_fast", False),
     "a model's name, a folder, or a tokenizer that is built on the `tokenizers` library",
 )
+_TEMPLATE = options.Rule(
+    lambda given: isinstance(given, (str, os.PathLike)), "a template or its file", optional=True
+)
 
 
 @attrs.frozen(eq=False)
@@ -49,16 +52,22 @@ class Collate:
     tokenizer: Any = attrs.field(repr=False)
     end_token: int | None
     encoder_decoder: bool
+    longest: int
 
     def check_fits(self, model: nn.Module) -> None:
         """A model that sees the whole row would learn to copy its answer."""
-        base, task = base_of(model), task_of(model)
+        base, task, own = base_of(model), task_of(model), tokenizer_beside(model)
+        limit = getattr(base.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
         if base.config.is_encoder_decoder != self.encoder_decoder:
             fix = f"Pass Chats(encoder_decoder={not self.encoder_decoder})"
         elif task is not None and not (task.shifted or self.encoder_decoder):
             fix = "Use a causal model or an encoder-decoder"
         elif len(self.tokenizer) > base.config.get_text_config().vocab_size:
             fix = "The tokenizer has more tokens. Use the model's, or resize its embeddings"
+        elif own is not None and not own.get_vocab().items() <= self.tokenizer.get_vocab().items():
+            fix = f"Their tokenizer is not the model's. Give them {own.name_or_path}"
+        elif self.longest > limit > 0:
+            fix = f"A row has {self.longest:,} tokens. Pass Chats(max_length={limit})"
         else:
             return
         raise tb.ConfigurationError(f"These Chats do not fit a {type(base).__name__}. {fix}.")
@@ -99,7 +108,7 @@ class Chats:
         *,
         batch_size: int = 8,
         max_length: int | None = None,
-        template: str | None = None,
+        template: str | os.PathLike[str] | None = None,
         encoder_decoder: bool = False,
         shuffle: bool = True,
     ) -> None:
@@ -121,10 +130,12 @@ class Chats:
         elif val is not None:
             rows, held_out = _split(rows, val)
         end = self._labeller.end_token if _column(rows, "is_chat").any() else None
-        collate, names = Collate(self.tokenizer, end, encoder_decoder), ["input_ids", "labels"]
 
         def loader(table: Any, *, shuffle: bool) -> DataLoader[Any]:
-            return DataLoader(table.select_columns(names), batch_size, shuffle, collate_fn=collate)
+            longest = int(_column(table, "length").max())
+            collate = Collate(self.tokenizer, end, encoder_decoder, longest)
+            tokens = table.select_columns(["input_ids", "labels"])
+            return DataLoader(tokens, batch_size, shuffle, collate_fn=collate)
 
         self.train = loader(rows, shuffle=shuffle)
         self.val = None if held_out is None else loader(held_out, shuffle=False)
@@ -140,7 +151,7 @@ class Chats:
         if not count:
             raise tb.ConfigurationError(f"Chats finds no row in `{name}`.")
         tokens = datasets.List(datasets.Value("int32"))
-        kinds = {"row": "int32", "is_chat": "bool", "too_long": "bool", "place": "string"}
+        kinds = {"row": "int32", "is_chat": "bool", "length": "int32", "place": "string"}
         features = {key: datasets.Value(kind) for key, kind in kinds.items()}
         try:
             table = datasets.Dataset.from_generator(
@@ -150,7 +161,7 @@ class Chats:
             )
         except datasets.exceptions.DatasetGenerationError as error:
             raise (error.__cause__ or error) from None
-        long = _column(table, "too_long")
+        long = _column(table, "length") > self._longest
         if not long.any():
             return table
         self.too_long += int(long.sum())
@@ -180,31 +191,38 @@ class Chats:
         for at, (place, row) in enumerate(_sources.rows_in(source, name)):
             try:
                 ids, labels = self._labeller(row)
-            except (TypeError, ValueError) as error:
+            except (AttributeError, TypeError, ValueError) as error:
                 raise _sources.bad_row(place, error) from None
             is_chat = any(isinstance(row.get(key), list) for key in ("messages", "completion"))
-            record = {"row": at, "is_chat": is_chat, "too_long": False, "place": ""}
-            if max(len(ids), len(labels)) <= self._longest:
+            record: dict[str, Any] = {
+                "row": at,
+                "is_chat": is_chat,
+                "length": max(len(ids), len(labels)),
+                "place": "",
+            }
+            if record["length"] <= self._longest:
                 yield record | {"input_ids": ids, "labels": labels}
             elif is_chat or row.get("completion") is not None:
-                yield record | {"input_ids": [], "labels": [], "too_long": True, "place": place}
+                yield record | {"input_ids": [], "labels": [], "place": place}
             else:  # Nothing predicts a piece's first token, so the piece before has it too.
                 for start in range(0, len(ids) - 1, self._longest - 1):
                     piece = ids[start : start + self._longest]
-                    yield record | {"input_ids": piece, "labels": piece}
+                    yield record | {"input_ids": piece, "labels": piece, "length": len(piece)}
 
 
-def _tokenizer(given: Any, template: str | None) -> Any:
+def _tokenizer(given: Any, template: str | os.PathLike[str] | None) -> Any:
     _TOKENIZER.check(given, "tokenizer", of="Chats")
-    options.text(optional=True).check(template, "template", of="Chats")
+    _TEMPLATE.check(template, "template", of="Chats")
     tokenizer = tokenizer_named(given) if isinstance(given, (str, os.PathLike)) else given
     _TOKENIZER.check(tokenizer, "tokenizer", of="Chats")
     if template is None:
         return tokenizer
-    if "{" not in template and not Path(template).is_file():
-        raise tb.ConfigurationError(f"Chats finds no file {template!r:.200} for its `template`.")
+    if "{" not in str(template):
+        if not (file := Path(template).expanduser()).is_file():
+            raise tb.ConfigurationError(f"Chats finds no file {file} for its `template`.")
+        template = file.read_text("utf-8-sig")
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.chat_template = template if "{" in template else Path(template).read_text("utf-8-sig")
+    tokenizer.chat_template = template
     return tokenizer
 
 

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from trainbus.inspection import uncompiled
 from trainbus.shortcuts import gap_between, on_host
 from trainbus.weights import graph_nodes
-from trainbus_huggingface._models import adapter_config, base_of
+from trainbus_huggingface._models import adapter_config, arguments_of, base_of
 from trainbus_huggingface._tasks import IGNORED, Batch, Task, has_own_loss, task_of
 
 _LOGITS_IN_A_CHUNK = {"cpu": 2**24, "other": 2**27}
@@ -55,9 +55,9 @@ class Labelled:
             )
             leaves = (getattr(node, "variable", states) for node in graph_nodes(loss))
             weights = [leaf for leaf in leaves if leaf is not states]
-            own, *others = torch.autograd.grad(
-                loss if scale is None else loss * scale, [states, *weights]
-            )
+            with _without_hooks(weights):
+                scaled = loss if scale is None else loss * scale
+                own, *others = torch.autograd.grad(scaled, [states, *weights])
             of_states.append(own)
             for weight in weights:  # No more than one sum and one term of a gradient are held.
                 term = others.pop(0)
@@ -81,7 +81,11 @@ class Labelled:
         def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
             return _entropies(self.tail(states, None), targets)
 
+        # By the backward pass, the step may have switched an adapter of the head.
+        base, backbone = base_of(self.model), _backbone_of(self.model)
+        heads = (m for child in base.children() if child is not backbone for m in child.modules())
         again = torch.is_grad_enabled() and len(self.states) > self._chunk()
+        again = again and not any(hasattr(module, "enable_adapters") for module in heads)
         run = functools.partial(checkpoint, of_chunk, use_reentrant=False) if again else of_chunk
         return torch.cat([run(*chunk) for chunk in self._chunks(self.states)])
 
@@ -138,7 +142,9 @@ def labelled(model: nn.Module, inputs: Batch, *, always: bool = False) -> Labell
 
     Without `always`, that is also so if it would be no slower and no larger.
     """
-    if torch.compiler.is_compiling() or not (task := _task_if_exact(model)):
+    if torch.compiler.is_compiling() or not _is_usual(model, inputs):
+        return None
+    if not (task := _task_if_exact(model)):
         return None
     found = _labelled(model, task, inputs, always=always)
     if found is not None and found.output is None:  # Its configuration has changed.
@@ -192,6 +198,13 @@ def _labelled(model: nn.Module, task: Task, inputs: Batch, *, always: bool) -> L
     return Labelled(model, task, kind, states, wanted, places)
 
 
+def _is_usual(model: nn.Module, inputs: Batch) -> bool:
+    """Return whether the loss is the library's, and all else in the batch is for the layers."""
+    patched = any("forward" in vars(each) for each in (uncompiled(model), base_of(model)))
+    taken = arguments_of(_backbone_of(model))
+    return not (patched or has_own_loss(model) or inputs.keys() - taken - {"labels", "return_dict"})
+
+
 def _task_if_exact(model: nn.Module) -> Task | None:
     verdicts = _EXACT.setdefault(uncompiled(model), {})
     training = torch.is_grad_enabled() and model.training
@@ -210,7 +223,6 @@ def _is_exact(model: nn.Module, task: Task, training: bool) -> bool:
     fetched = any(hasattr(m, "unshard") for m in base.modules() if m not in inner or m is backbone)
     if (
         not task.language
-        or has_own_loss(model)
         or backbone is base
         or base.config.is_encoder_decoder
         or (adapter is not None and adapter.is_prompt_learning)
@@ -230,6 +242,9 @@ def _is_exact(model: nn.Module, task: Task, training: bool) -> bool:
     def plain() -> Tensor:
         logits, _ = task.aligned(output := model(**inputs), inputs)
         entropies = F.cross_entropy(logits.float().mT, targets, reduction="none").flatten()
+        mean = entropies.sum() / (targets != IGNORED).sum()
+        if on_host((output["loss"] - mean).abs() > 1e-5 * mean):
+            raise ValueError("Its loss has another term, which may cover all positions.")
         return torch.cat([output["loss"].view(1) * 4, entropies])
 
     def fast() -> Tensor:
@@ -256,16 +271,29 @@ def widened(logits: Tensor) -> Tensor:
 
 
 def _backbone_of(model: nn.Module) -> Any:
-    body = base_of(model).base_model
+    base = base_of(model)
+    body = getattr(base, "model", base) if base.base_model is base else base.base_model
     return getattr(body, "decoder", body)
 
 
 @contextlib.contextmanager
-def _replaced(module: nn.Module, forward: Any) -> Iterator[None]:
-    own, earlier = vars(module), vars(module).get("forward")
-    own["forward"] = forward
+def _replaced(module: nn.Module, call: Any) -> Iterator[None]:
+    """Unlike another `forward`, this keeps the module's hooks from running again."""
+    earlier, module._compiled_call_impl = module._compiled_call_impl, call  # noqa: SLF001
     try:
         yield
     finally:
-        del own["forward"]
-        own.update({} if earlier is None else {"forward": earlier})
+        module._compiled_call_impl = earlier  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def _without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
+    """A weight's hooks get its whole gradient later, in the real backward pass."""
+    found = [(own, dict(own)) for w in weights if (own := w._backward_hooks)]  # noqa: SLF001
+    try:
+        for own, _ in found:
+            own.clear()
+        yield
+    finally:
+        for own, hooks in found:
+            own.update(hooks)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainbus import nested
+from trainbus.files import parse_json
 from trainbus_huggingface._tasks import IGNORED
 
 Tokens = NDArray[np.int32]
@@ -16,6 +18,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_WORD = re.compile(r"[A-Za-z0-9]+|\w")
+_CONTENT = ("system", "instruction", "input", "context", "prompt", "completion")
 _ANSWER = "Zq7answer"
 
 
@@ -28,9 +32,11 @@ class Labeller:
     def __call__(self, row: Any) -> tuple[Tokens, Tokens]:
         if not isinstance(row, Mapping):
             raise ValueError(f"it is a {type(row).__name__}, and not an object with keys")
-        # A table gives every row the keys that any row has.
-        given = {key: value for key, value in row.items() if value is not None}
+        given = {k: _listed(v) for k, v in row.items() if v is not None}
+        _check_other_keys(given)
         prompt, completion = given.get("prompt"), given.get("completion")
+        if self._encoder_decoder and not isinstance(prompt, str):
+            raise ValueError("an encoder-decoder needs a `prompt` and a `completion` as strings")
         if self._encoder_decoder:
             ids = self._tokenizer(_text(given, "prompt"), verbose=False)["input_ids"]
             labels = self._tokenizer(text_target=_text(given, "completion"), verbose=False)
@@ -80,12 +86,26 @@ class Labeller:
         self, messages: Messages, first: int, row: Mapping[str, Any]
     ) -> tuple[Tokens, Tokens]:
         """Label the assistant's turns from the message `first` on."""
+        if not isinstance(row.get("chat_template_kwargs", {}), Mapping):
+            raise ValueError("its `chat_template_kwargs` must be an object")
         options = {"tools": row.get("tools") or None, **row.get("chat_template_kwargs", {})}
         answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         turns = [at for at in answers if at >= max(first, 1) and messages[at].get("weight", 1)]
         if not turns:
             raise ValueError("it has no answer of the assistant's to learn")
         whole = self._rendered(messages, options)
+        for number, message in enumerate(messages, 1):
+            calls = [
+                call.get("function", call).get("name") for call in message.get("tool_calls", ())
+            ]
+            # A template may leave out reasoning, and may escape what is not a letter.
+            words = _WORD.findall(message["content"].rpartition("</think>")[2][-60:])
+            if not all(str(word) in whole for word in (*words, *calls)):
+                what = "the call of a tool in " if calls else ""
+                raise ValueError(
+                    f"the chat template leaves out {what}message {number}, whose role is "
+                    f"{message['role']!r}. Change the row, or give Chats another `template`"
+                )
         for end in filter(None, {self._marks.get(self.end_token), self._earlier_end}):
             if any(end in message["content"] for message in messages):
                 raise ValueError(f"a message has the text {end!r}, which would end its turn")
@@ -174,6 +194,29 @@ class Labeller:
         return np.array(found["input_ids"], np.int32), np.array(found["offset_mapping"])
 
 
+def _check_other_keys(row: Mapping[str, Any]) -> None:
+    """Refuse content beside the keys that are read, unless they have it too."""
+    kinds = ["messages"], ["prompt", "completion"], ["text"]
+    used = next((keys for keys in kinds if keys[-1] in row), [])
+    for key in (key for key in _CONTENT if used and key not in used and row.get(key)):
+        texts = (str(text) for text in nested.leaves([row.get(name) for name in used]))
+        if not any(str(row[key]).strip() in text for text in texts):
+            raise ValueError(f"its `{key}` would be lost. Put it into `{used[0]}`, or remove it")
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _with_arguments(call: Any) -> Any:
+    """Templates want an object where OpenAI's format has its JSON."""
+    function = call.get("function", call)
+    if not isinstance(function.get("arguments"), str):
+        return call
+    parsed = {**function, "arguments": parse_json(function["arguments"])}
+    return {**call, "function": parsed} if "function" in call else parsed
+
+
 def _messages(row: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
     given, messages = row.get(key), []
     if not (isinstance(given, list) and all(isinstance(each, Mapping) for each in given)):
@@ -187,7 +230,10 @@ def _messages(row: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
             )
         if isinstance(content, list) and all(_is_text_part(part) for part in content):
             content = message["content"] = "".join(part["text"] for part in content)
-        if role == "assistant" and message.get("tool_calls"):
+        if message.get("weight", 1) not in (0, 1):
+            raise ValueError(f'the "weight" of message {number} of `{key}` must be 0 or 1')
+        if calls := _listed(message.pop("tool_calls", None)):
+            message["tool_calls"] = list(map(_with_arguments, calls))
             message.setdefault("content", "")
         elif not isinstance(content, str) or (role == "assistant" and not content.strip()):
             raise ValueError(f'message {number} of `{key}` has no text as its "content"')
@@ -206,6 +252,8 @@ def _text(row: Mapping[str, Any], key: str) -> str:
 
 
 def _checked(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it has a NUL character. Save the file as UTF-8")
     try:
         text.encode()
     except UnicodeEncodeError:

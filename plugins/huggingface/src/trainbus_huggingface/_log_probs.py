@@ -1,6 +1,5 @@
 """`log_probs`, for steps whose loss is made from the labels' probabilities."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,18 +8,8 @@ from torch.nn import functional as F
 
 import trainbus as tb
 from trainbus_huggingface._head import labelled, widened
-from trainbus_huggingface._models import base_of, usual_arguments
+from trainbus_huggingface._models import arguments_of, base_of, usual_arguments
 from trainbus_huggingface._tasks import task_of
-
-# A model takes these without naming them.
-_PASSED_ON = (
-    "shift_labels",
-    "seq_idx",
-    "cu_seq_lens_q",
-    "cu_seq_lens_k",
-    "max_length_q",
-    "max_length_k",
-)
 
 
 def log_probs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
@@ -31,8 +20,8 @@ def log_probs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     Args:
         model: A transformers or peft language model.
         batch: The model's arguments and "labels", in which -100 means no label. A causal model's
-            labels are not shifted, so the first of each row has no probability. Other keys are
-            left out.
+            labels are not shifted, so the first of each row has no probability. The result follows
+            "shift_labels", if there are any. Keys that the model does not take are left out.
     """
     task = task_of(model)
     if task is None or not task.language or "labels" not in batch:
@@ -40,7 +29,7 @@ def log_probs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
             '`log_probs` needs a language model and a batch with "labels", but got a '
             f"{type(base_of(model)).__name__} and the keys {list(batch)}."
         )
-    taken = {*inspect.signature(type(base_of(model)).forward).parameters, *_PASSED_ON}
+    taken = arguments_of(base_of(model))
     inputs = usual_arguments(model) | {key: batch[key] for key in batch if key in taken}
     targets = task.targets(inputs)
     if (found := labelled(model, inputs, always=True)) is not None:

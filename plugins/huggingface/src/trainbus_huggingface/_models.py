@@ -1,6 +1,7 @@
 """Finding the transformers model inside what `fit` was given."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from typing import Any
@@ -9,6 +10,10 @@ from torch import nn
 
 import trainbus as tb
 from trainbus.inspection import uncompiled
+
+_PASSED_ON = (
+    "shift_labels", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k",
+)  # fmt: skip
 
 
 def is_peft(model: nn.Module) -> bool:
@@ -50,6 +55,17 @@ def usual_arguments(model: nn.Module) -> dict[str, Any]:
     """Return what goes to the model beside a batch. A cache of keys serves only generation."""
     caches = "use_cache" in inspect.signature(type(base_of(model)).forward).parameters
     return {"return_dict": True} | ({"use_cache": False} if caches else {})
+
+
+def arguments_of(module: nn.Module) -> frozenset[str]:
+    """Return what a module's `forward` takes, or hands on to its parent or its attention."""
+    return _arguments_of(type(module).__mro__)
+
+
+@functools.cache
+def _arguments_of(kinds: tuple[type, ...]) -> frozenset[str]:
+    forwards = (vars(each)["forward"] for each in kinds if "forward" in vars(each))
+    return frozenset(_PASSED_ON).union(*(inspect.signature(own).parameters for own in forwards))
 
 
 def library_class(base: nn.Module) -> Any:

@@ -143,6 +143,15 @@ class HuggingFace:
 
     def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str, optimizers: object) -> None:
         base, task = base_of(model), task_of(model)
+        if (
+            0
+            < getattr(base.config, "rescale_every", 0)
+            < getattr(base.config, "num_hidden_layers", 0)
+        ):
+            raise tb.ConfigurationError(
+                f"{type(base).__name__} divides its weights in eval mode, so a checkpoint after a "
+                "validation would hold another model. Load it with rescale_every=0."
+            )
         own = {each for each, hook in _STEPS.items() if self._provides(trainer, hook)}
         knows_loss = task is not None and not has_own_loss(model)
         if not knows_loss and self.loss_weight is None and stage in own:

@@ -1,6 +1,6 @@
 """`pretrained`, and finding the tokenizer that belongs to a model."""
 
-# ruff: noqa: PLC0415 (the libraries are extras)
+# ruff: noqa: PLC0415, PTH111 (the libraries are extras, and a name on the hub is no path)
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ def pretrained(
     options.choice(*_DTYPES).check(dtype, "dtype", of="pretrained")
     _MAPPING.check(lora, "lora", of="pretrained")
     settings = _MAPPING.check(settings, "settings", of="pretrained") or {}
-    place = os.path.expanduser(name)  # noqa: PTH111 (a name on the hub is no path)
+    place = os.path.expanduser(name)
     where = {key: settings[key] for key in ("revision", "subfolder") if key in settings}
     try:
         config = hf.AutoConfig.from_pretrained(place, trust_remote_code=False, **where)
@@ -54,7 +54,8 @@ def pretrained(
     except (OSError, TypeError, ValueError) as error:
         raise tb.ConfigurationError(
             f"`pretrained` cannot load {place!r}. Give a model's name on the hub, or a folder with "
-            f"its config.json and its weights. transformers says: {error!s:.400}"
+            f"its config.json and its weights; for an adapter, export it with --merge. "
+            f"transformers says: {error!s:.400}"
         ) from error
     vars(model)[_NAME] = place, where
     return (model if lora is None else _with_lora(model, lora)).train()  # type: ignore[no-any-return]
@@ -69,6 +70,10 @@ def _with_lora(model: Any, given: dict[str, Any]) -> Any:
             f"`lora` has no option {key!r}. It takes those of peft's LoraConfig, such as r, "
             "lora_alpha, lora_dropout and target_modules."
         )
+    targets, names = given.get("target_modules"), [f".{name}" for name, _ in model.named_modules()]
+    for target in targets if isinstance(targets, (list, tuple, set)) else ():
+        if not any(name.endswith(f".{target}") for name in names):
+            raise tb.ConfigurationError(f"The model has no layer {target!r} for `target_modules`.")
     usual: dict[str, Any] = {
         "target_modules": "all-linear",
         "fan_in_fan_out": any(type(module).__name__ == "Conv1D" for module in model.modules()),
@@ -85,7 +90,9 @@ def tokenizer_named(name: str | os.PathLike[str], **where: Any) -> Any:
     import transformers as hf
 
     try:
-        found = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+        found = hf.AutoTokenizer.from_pretrained(
+            os.path.expanduser(name), trust_remote_code=False, **where
+        )
     except (OSError, TypeError, ValueError) as error:
         raise tb.ConfigurationError(
             f"There is no tokenizer in {str(name)!r}. transformers says: {error!s:.400}"

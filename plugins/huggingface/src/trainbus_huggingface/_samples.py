@@ -5,6 +5,7 @@ import heapq
 import itertools
 import json
 import re
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 import trainbus as tb
 from trainbus import files, options
 from trainbus.inspection import is_sharded, printable
-from trainbus.storage import Location, locate
+from trainbus.storage import Location, locate, unused_name
 from trainbus_huggingface._models import base_of
 from trainbus_huggingface._plugin import HuggingFace
 from trainbus_huggingface._tasks import IGNORED
@@ -76,6 +77,7 @@ class Samples:
         default=None, kw_only=True, validator=options.path(optional=True, urls=True)
     )
 
+    _in_fit: bool = attrs.field(init=False, default=False, repr=False)
     _on_host: Any = attrs.field(init=False, default=None, repr=False)
     _chosen: dict[str | None, list[Row]] = attrs.field(init=False, factory=dict, repr=False)
 
@@ -90,11 +92,26 @@ class Samples:
                 f"{type(base).__name__}. Remove the plugin."
             )
         known = type(base.generation_config)().to_dict()
+        if "max_new_tokens" in (self.settings or {}):
+            raise tb.ConfigurationError("Give 'samples' `max_new_tokens` outside its `settings`.")
         for key in (self.settings or {}).keys() - known:
             raise tb.ConfigurationError(f"transformers has no setting {key!r} for generation.")
+        self._in_fit = False
 
-    def fit_start(self, trainer: tb.Trainer) -> None:
+    def fit_start(self, trainer: tb.Trainer, model: nn.Module) -> None:
+        self._in_fit = True
         _tokenizer(trainer)
+        if trainer.batches("validate") == 0:
+            warnings.warn(
+                "'samples' generates nothing in a fit with no validation data.", stacklevel=2
+            )
+        if not self.settings:
+            return
+        try:
+            with trainer.remember():  # Bad settings must not wait for the first validation.
+                self._generate(trainer, model, [[1]], 1)
+        except ValueError as error:
+            raise tb.ConfigurationError(f"`generate` refuses the `settings`: {error}") from error
 
     def evaluation_start(self) -> None:
         self._chosen = {}
@@ -105,7 +122,7 @@ class Samples:
     def eval_batch_start(self, trainer: tb.Trainer, model: nn.Module, loader_name: Any) -> None:
         """Keep the rows with the least checksums, which no order and no rank's share changes."""
         if trainer.stage in _PREFIXES:
-            found = _rows_in(self._on_host, base_of(model).config.is_encoder_decoder)
+            found = _rows_in(self._on_host, base_of(model).config)
             earlier = self._chosen.get(loader_name, [])
             self._chosen[loader_name] = heapq.nsmallest(self.rows, [*earlier, *found])
 
@@ -119,14 +136,23 @@ class Samples:
                 self._answer(trainer, model, prefix, rows)
 
     def _answer(self, trainer: tb.Trainer, model: nn.Module, prefix: str, rows: list[Row]) -> None:
-        tokenizer, size = _tokenizer(trainer), self.batch_size
+        tokenizer, config = _tokenizer(trainer), base_of(model).config
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**30
+
+        def room(row: Row) -> int:
+            used = 1 if config.is_encoder_decoder else len(row[1])
+            return max(1, min(self.max_new_tokens, limit - used))
+
         rows.sort(key=lambda row: len(row[1]))
+        alike = [(new, [row[1] for row in own]) for new, own in itertools.groupby(rows, room)]
+        size = self.batch_size
+        work = [(own[at : at + size], new) for new, own in alike for at in range(0, len(own), size)]
         # Every rank must make each call of a sharded model.
         together = any(is_sharded(p) or hasattr(p, "ds_id") for p in model.parameters())
         made = {
-            at: self._generate(trainer, model, [row[1] for row in rows[at : at + size]])
-            for at in range(0, len(rows), size)
-            if together or at // size % trainer.world_size == trainer.rank
+            at: self._generate(trainer, model, *batch)
+            for at, batch in enumerate(work)
+            if together or at % trainer.world_size == trainer.rank
         }
         made = {at: part for rank in trainer.all_gather(made) for at, part in rank.items()}
         answers, references = (
@@ -148,18 +174,19 @@ class Samples:
         named = hasattr(self.metrics, "items")
         return dict(self.metrics.items()) if named else {key: _NAMED[key] for key in self.metrics}
 
-    def _generate(self, trainer: tb.Trainer, model: Any, prompts: list[list[int]]) -> list[Any]:
+    def _generate(
+        self, trainer: tb.Trainer, model: Any, prompts: list[list[int]], new: int
+    ) -> list[Any]:
         base, rows = base_of(model), list(map(torch.tensor, prompts))
         causal, pad = not base.config.is_encoder_decoder, _tokenizer(trainer).pad_token_id or 0
         side = "left" if causal else "right"
         ids = pad_sequence(rows, True, pad, side)
         mask = pad_sequence(list(map(torch.ones_like, rows)), True, 0, side)
         start = ids.shape[1] if causal else 1
-        limit = getattr(base.config.get_text_config(), "max_position_embeddings", None) or 2**30
         settings = {
-            "max_new_tokens": max(1, min(self.max_new_tokens, limit - start)),
             "max_length": None, "do_sample": False, "use_cache": True, "pad_token_id": pad,
             **(self.settings or {}), "num_return_sequences": 1, "return_dict_in_generate": False,
+            "max_new_tokens": new, "tokenizer": _tokenizer(trainer),
         }  # fmt: skip
         with trainer.preserve_random():  # Sampled answers are the same on any number of ranks.
             torch.manual_seed(0)
@@ -174,8 +201,12 @@ class Samples:
         step, folder = trainer.progress.step, self._folder(trainer)
         texts = ["\n".join(f"{key}: {text}" for key, text in each.items()) for each in samples]
         if folder is not None:
-            file = re.sub(r"[^\w-]", "_", name) + f"-step-{step:08}.jsonl"
-            with files.replacing(folder / file) as opened:
+            stem = re.sub(r"[^\w-]", "_", name) + f"-step-{step:08}" * self._in_fit
+            file = folder / f"{stem}.jsonl"
+            # Outside a fit, no step tells one model's samples from another's.
+            with files.replacing(
+                unused_name(file) if file.exists() and not self._in_fit else file
+            ) as opened:
                 opened.writelines(
                     f"{json.dumps(s, ensure_ascii=False)}\n".encode() for s in samples
                 )
@@ -206,7 +237,7 @@ def _tokenizer(trainer: tb.Trainer) -> Any:
     return getattr(found, "tokenizer", found)  # A processor holds one.
 
 
-def _rows_in(batch: Any, encoder_decoder: bool) -> Iterator[Row]:
+def _rows_in(batch: Any, config: Any) -> Iterator[Row]:
     """A causal row's answer is its last run of labels. If that is all of it, it is half of it."""
     names = set(batch) if isinstance(batch, Mapping) else set()
     if not names >= {"input_ids", "labels"} or any("pixel" in name for name in names):
@@ -216,13 +247,14 @@ def _rows_in(batch: Any, encoder_decoder: bool) -> Iterator[Row]:
     ids: Tensor = batch["input_ids"].cpu()
     masks = batch.get("attention_mask", torch.ones_like(ids)).cpu().bool()
     for row, mask, labels in zip(ids, masks, batch["labels"].cpu(), strict=True):
-        if encoder_decoder:
+        if config.is_encoder_decoder:
             prompt, answer = row[mask].tolist(), labels[labels != IGNORED].tolist()
         else:
             tokens, counted = row[mask].tolist(), (labels[mask] != IGNORED).tolist()
             stop = len(counted) - counted[::-1].index(True) if any(counted) else 0
             start = max((at + 1 for at in range(stop) if not counted[at]), default=0)
-            start = start if start > 1 else stop // 2
+            if tokens[:start] in ([], [getattr(config, "bos_token_id", None)]):
+                start = stop // 2
             prompt, answer = tokens[:start], tokens[start:stop]
         if prompt and answer:
             yield zlib.crc32(str((prompt, answer)).encode()), prompt, answer

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -21,11 +22,30 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", *_SEPARATORS, ".txt", ".parquet")
 def rows_in(source: Any, name: str) -> Rows:
     """`source` is a path, a list of paths, or an iterable of rows that the user calls `name`."""
     if isinstance(source, (str, os.PathLike)):
-        yield from _in_file(Path(source).expanduser())
+        rows = _in_file(Path(source).expanduser())
+        try:
+            yield next(rows)
+            yield from rows
+        except StopIteration:
+            raise bad_row(str(source), "it has no row") from None
+        except UnicodeError as error:
+            raise bad_row(str(source), f"it is cut short or damaged ({error})") from None
         return
+    if hasattr(source, "iloc"):
+        raise bad_row(f"`{name}`", 'it is a DataFrame. Give `frame.to_dict("records")`')
+    is_table = "Json(" not in str(getattr(source, "features", "Json("))
     for at, row in enumerate(source):
-        is_path = isinstance(source, (list, tuple)) and isinstance(row, (str, os.PathLike))
-        yield from rows_in(row, name) if is_path else [(f"row {at} of `{name}`", row)]
+        if isinstance(source, (list, tuple)) and isinstance(row, (str, os.PathLike)):
+            yield from rows_in(row, name)
+        else:
+            yield f"row {at} of `{name}`", _without_nulls(row) if is_table else row
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object, such as a call's arguments, the keys that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def bad_row(place: str, reason: object) -> tb.ConfigurationError:
@@ -33,11 +53,12 @@ def bad_row(place: str, reason: object) -> tb.ConfigurationError:
 
 
 def _in_file(path: Path) -> Rows:
-    suffix = path.suffix.lower()
-    if not path.is_file():
+    suffix = Path(path.name.lower().removesuffix(".txt")).suffix  # Notepad may have added that.
+    suffix = suffix if suffix in _SUFFIXES else path.suffix.lower()
+    if not os.path.isfile(path):  # noqa: PTH113 (it also takes a name that is too long)
         raise tb.ConfigurationError(
-            f"Chats finds no file {path!s:.200} from {Path.cwd()}. For a data set on the hub, give "
-            "it what `datasets.load_dataset` returns for one split."
+            f"Chats finds no file {path!s:.200} from {Path.cwd()}. Give a text as "
+            '{"text": ...}, and a data set on the hub as `load_dataset(name, split=...)`.'
         )
     if suffix not in _SUFFIXES:
         raise bad_row(str(path), f"it reads files whose names end in {', '.join(_SUFFIXES)}")
@@ -46,7 +67,7 @@ def _in_file(path: Path) -> Rows:
 
         try:
             parts = parquet.ParquetFile(path, buffer_size=2**20).iter_batches(1024)
-            rows = (row for part in parts for row in part.to_pylist())
+            rows = (_without_nulls(row) for part in parts for row in part.to_pylist())
             yield from ((f"row {at} of {path}", row) for at, row in enumerate(rows))
         except (OSError, ValueError) as error:
             raise bad_row(str(path), error) from error
@@ -87,29 +108,43 @@ def _in_json(text: IO[str], path: Path) -> Rows:
 
 def _parsed(text: str, path: Path, line: int) -> Any:
     try:
-        return parse_json(text)
+        return parse_json(text, object_pairs_hook=_object)
     except ValueError as error:
         reason = str(error)
         if isinstance(error, json.JSONDecodeError):
             line, reason = line + error.lineno - 1, f"{error.msg}, at column {error.colno}"
         raise bad_row(
             f"line {line} of {path}",
-            f"it is not valid JSON ({reason}). Write one whole object on each line, or one array",
+            f"it is not valid JSON ({reason}). Write one object on each line, or one array of them",
         ) from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"an object has a key twice, in {[key for key, _ in pairs]!r:.100}")
+    return found
 
 
 def _in_table(lines: Iterator[str], path: Path, separator: str) -> Rows:
     """Each cell stays text, also "007" and "NA"."""
-    reader, start, names = csv.reader(lines, delimiter=separator, strict=True), 1, None
+    first, start, names = next(lines, ""), 1, None
+    reader = csv.reader(
+        itertools.chain([first], lines), delimiter=separator, strict=True,
+        skipinitialspace=f"{separator} " in first,
+    )  # fmt: skip
     earlier = csv.field_size_limit(_LONGEST_LINE)
     try:
         for cells in reader:
             place, start = f"line {start} of {path}", reader.line_num + 1
             if not any(map(str.strip, cells)):
                 continue
+            headings = [cell.strip().lower() for cell in cells]
+            while not headings[-1]:
+                headings.pop()
             if names is None:
-                names = [cell.strip().lower() for cell in cells]
-                _check_names(names, place, separator)
+                _check_names(names := headings, place, separator)
+            elif headings == names:
+                raise bad_row(place, "it repeats the headings")
             elif any(cells[len(names) :]) or len(cells) < len(names):
                 raise bad_row(place, f"it has {len(cells)} cells under {len(names)} headings")
             else:
