@@ -61,7 +61,7 @@ def current():
             item, path = getattr(module, name), f"{package}.{name}"
             is_class = inspect.isclass(item)
             foreign = item is tb.hookimpl or (is_class and issubclass(item, Exception))
-            surface[path] = [] if foreign else parameters(item)
+            surface[path] = [] if foreign or inspect.ismodule(item) else parameters(item)
             if is_class:
                 surface.update(members(path, item, set() if item is tb.Trainer else hooks))
     trainer = tb.Trainer(autoload=False)

@@ -75,7 +75,13 @@ def fit(folder, prepare=None, plugins=(), train_at=None, val_at=None, **limits):
     if prepare:
         prepare(trainer)
     val = DataLoader(Failing(val_at), 4, shuffle=True, generator=torch.Generator().manual_seed(3))
-    metrics = trainer.fit(model, DataLoader(Failing(train_at), 4, shuffle=True), val)
+    rows = Failing(None)
+
+    @trainer.on("fit_start")
+    def plant():  # Before this, ranks load a few rows to compare their data.
+        rows.check = Failing(train_at).check
+
+    metrics = trainer.fit(model, DataLoader(rows, 4, shuffle=True), val)
     return [local_shard(p).tolist() for p in model.parameters()], model.seen, metrics
 
 

@@ -49,7 +49,8 @@ STRATEGIES = dict.fromkeys(
 )
 NOT_LISTED = {"lightning", "lockstep"}  # a trainer, and a part of other plugins
 NOT_LISTED |= {"resume"}  # It is in every pair.
-NOT_LISTED |= {"huggingface"}  # It needs a transformers model, and has pairs in its own tests.
+# These need a transformers model, and have pairs in their own tests.
+NOT_LISTED |= {"huggingface", "samples", "share-prefixes"}
 REFUSED = {
     frozenset({"sanity-check", "deepspeed"}),
     *map(frozenset, itertools.combinations(STRATEGIES, 2)),

@@ -23,6 +23,8 @@ FACTORIES = {
     "fsdp": lambda kind: kind(),
     "fused-optimizer": lambda kind: kind(),
     "huggingface": "it needs a transformers model; its own tests use `check_resume`",
+    "samples": "it needs a transformers model; its own tests show that it leaves no trace",
+    "share-prefixes": "it needs a transformers model; its own tests resume it",
     "sanity-check": lambda kind: kind(),
     "lightning": "it is a trainer, and not listed in one",
     "lockstep": "it is a part of other plugins",

@@ -17,7 +17,7 @@ PACKAGES = (
     "accumulate", "batching", "checkpoint", "deepspeed", "distributed", "huggingface", "lrfind",
     "metrics", "optim", "optuna", "precision", "report", "speed",
 )  # fmt: skip
-NOT_PLUGINS = {"Mix", "Results", "Sweep"}
+NOT_PLUGINS = {"Chats", "Mix", "Results", "Sweep"}
 REQUIRED = {"count": len, "directory": "runs", "factor": 2, "mode": "bf16", "monitor": "loss"}
 REQUIRED["trial"] = None
 """A good value for each option that has no default."""

@@ -316,6 +316,7 @@ class Strategy:
 
     def window_end(self, trainer: tb.Trainer, model: nn.Module, applied: bool) -> None:  # noqa: ARG002
         """A step may keep what it has gathered, as MoCo's queue does, and some rank ran none."""
+        self._meet_if_uneven(trainer, "the end of the window")  # `batch_end` may gather too.
         if self._exchanges is not None and (source := self._exchanges.went_without) is not None:
             _replicas.share_buffers(trainer, model, source)
 
