@@ -1,4 +1,4 @@
-"""Four public libraries, unmodified, each under Lightning's trainer and under ours.
+"""Five public libraries, unmodified, each under Lightning's trainer and under ours.
 
 Every job is an ordinary script that fits, resumes and predicts. Only its command line differs.
 """
@@ -21,7 +21,9 @@ OFFLINE = {
 }
 
 
-@pytest.mark.parametrize("library", ["darts", "pytorch_forecasting", "neuralforecast", "lightly"])
+@pytest.mark.parametrize(
+    "library", ["darts", "pytorch_forecasting", "neuralforecast", "lightly", "pina"]
+)
 def test_a_fit_a_resume_and_a_prediction_are_bit_identical(library, tmp_path):
     results = []
     for command in ([], ["-m", "trainbus_lightning"]):

@@ -23,7 +23,8 @@ def wave(length, phase=0.0):
 
 
 def trainer(used):
-    _results["trainers"].add(type(used).__module__.partition(".")[0])
+    packages = (kind.__module__.partition(".")[0] for kind in type(used).__mro__)
+    _results["trainers"].add(next(package for package in packages if "lightning" in package))
 
 
 def weights(name, module):

@@ -62,6 +62,7 @@ def test_model_checkpoint_keeps_the_same_files(options, flags):
     assert_close(ours.result[2], theirs.result[2])
     for name in ours.result[0]:
         mine, wanted = (torch.load(run.folder / name) for run in (ours, theirs))
+        assert bool(mine.pop("trainbus_random", None)) == bool(mine["global_step"] % 6)
         assert mine.keys() == wanted.keys()
         for key in mine.keys() - {"loops", "callbacks", "state_dict", "optimizer_states"}:
             assert mine[key] == wanted[key]
@@ -145,6 +146,9 @@ def test_a_trainer_cannot_tell_whose_checkpoint_it_resumes(options, limit):
         return saver.best_model_path
 
     paths = [run.result for run in both(write)]
+    ours = torch.load(paths[1])
+    ours.pop("trainbus_random", None)  # Only with this would the epoch go on as it would have.
+    torch.save(ours, paths[1])
 
     def resume(run, path):
         run.trainer(**limit).fit(run.model(kind), loader(), loader(4), ckpt_path=path)
@@ -201,6 +205,33 @@ def test_a_failed_write_leaves_the_old_file(monkeypatch):
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
 
 
+@pytest.mark.parametrize("step", [2, 9])
+@pytest.mark.parametrize("own", [False, True], ids=["global stream", "own generator"])
+def test_a_shuffled_epoch_goes_on_from_our_file_as_it_would_have(step, own):
+    def fit(kind=trainbus_lightning.Trainer, **options):
+        torch.manual_seed(0)
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+        data = loader(shuffle=True, generator=torch.Generator().manual_seed(1) if own else None)
+        flags = QUIET | {"max_epochs": 3, "enable_checkpointing": True}
+        kind(callbacks=[saver], **flags).fit(model := Plain(), data, **options)
+        return model
+
+    whole = fit()
+    assert_same_weights(fit(ckpt_path=f"saved/step={step}.ckpt"), whole)
+    assert fit(pl.Trainer, ckpt_path=f"saved/step={step}.ckpt").global_step == 18
+
+
+def test_weights_that_are_not_finite_replace_no_checkpoint():
+    def training_step(self, batch):
+        return self.loss(batch) * (float("nan") if self.current_epoch == 2 else 1)
+
+    fit = trainer(max_epochs=4, enable_checkpointing=True)
+    with pytest.raises(FloatingPointError, match=r"is not finite, so .* is not written"):
+        fit.fit(variant(training_step=training_step)(), loader())
+    (kept,) = Path().rglob("*.ckpt")
+    assert kept.name == "epoch=1-step=12.ckpt"
+
+
 def test_checkpoints_that_cannot_be_used():
     (fit := trainer(max_epochs=3)).fit(Plain(), loader(4))
     fit.save_checkpoint("weights.ckpt", weights_only=True)
@@ -219,8 +250,10 @@ def test_checkpoints_that_cannot_be_used():
     fit.ckpt_path = "absent.ckpt"
     with pytest.raises(FileNotFoundError):
         fit.test(Plain(), loader())
-    with pytest.warns(UserWarning, match="found no checkpoint"):
+    with pytest.raises(tb.ConfigurationError, match="would be untrained"):
         trainer().test(Plain(), loader(), ckpt_path="last")
+    with pytest.warns(UserWarning, match="found no checkpoint"):
+        trainer(max_steps=1).fit(Plain(), loader(), ckpt_path="last")
 
 
 def test_a_monitor_that_is_never_logged_is_an_error():

@@ -1,8 +1,10 @@
 """Checkpoints in Lightning's format."""
 
 import copy
+import math
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import trainbus as tb
@@ -15,7 +17,7 @@ from trainbus_lightning._session import Session
 Checkpoint = dict[str, Any]
 
 _SCALER = "MixedPrecision"
-_PLUGINS = "trainbus_plugins"
+_PLUGINS, _DRAWS = "trainbus_plugins", "trainbus_random"
 
 
 def loops(session: Session) -> dict[str, Any]:
@@ -43,6 +45,10 @@ def dump(session: Session, weights_only: bool | None = None) -> Checkpoint:
         checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in session.optimizers.configs]
         if (mixed := session.precision.plugin) is not None and (scaler := mixed.state_dict()):
             checkpoint[_SCALER] = scaler
+        # Several ranks take their order from the epoch's number.
+        source = session.sources["train"]
+        if source.draws[1:] and not counters.is_last_batch and session.engine.world_size == 1:
+            checkpoint[_DRAWS] = [*source.draws, source.streams().capture()]
     if plugins := {name: p.state_dict() for name, p in stateful_plugins(session).items()}:
         checkpoint[_PLUGINS] = plugins
     for owner in (module, datamodule):
@@ -79,6 +85,8 @@ def stateful_plugins(session: Session) -> dict[str, Any]:
 
 def save(session: Session, path: Any, weights_only: bool, storage_options: Any) -> None:
     checkpoint, first = dump(session, weights_only), session.trainer.is_global_zero
+    if session.state.status == "running":
+        _refuse_diverged(session, checkpoint["state_dict"], path)
     beside = session.deepspeed is not None and not weights_only
     if beside:
         checkpoint[_deepspeed.KEY] = _deepspeed.save_state(session, path)
@@ -88,6 +96,19 @@ def save(session: Session, path: Any, weights_only: bool, storage_options: Any) 
     if beside and first:
         _deepspeed.remove_state(path, keep=checkpoint[_deepspeed.KEY]["tag"])
     session.strategy.barrier()
+
+
+def _refuse_diverged(session: Session, weights: Mapping[str, Any], path: Any) -> None:
+    """A ModelCheckpoint would remove its last good file. A weight of -inf may be a mask."""
+    names = [name for name, _ in session.module.named_parameters() if name in weights]
+    lost = [
+        n for n in names if weights[n].is_floating_point() and not (weights[n] < math.inf).all()
+    ]
+    if lost := session.strategy.broadcast(lost[:1]):
+        raise FloatingPointError(
+            f"The weight {lost[0]!r} is not finite, so {path} is not written. Resume from an "
+            "earlier checkpoint, with a lower rate or with clipping."
+        )
 
 
 def locate(session: Session, wanted: Any) -> Any:
@@ -107,6 +128,11 @@ def locate(session: Session, wanted: Any) -> Any:
         system = session.library.fabric("utilities.cloud_io.get_filesystem")
         if found := [path for path in paths if system(path).exists(path)]:
             return max(found, key=lambda path: system(path).modified(path))
+        if not session.fitting:
+            raise refusal(
+                'ckpt_path="last" found no checkpoint, so the model would be untrained. Give a '
+                "path, or train with ModelCheckpoint(save_last=True)."
+            )
         warnings.warn(
             'ckpt_path="last" found no checkpoint, so none is loaded. ModelCheckpoint writes one '
             "with save_last=True.",
@@ -236,6 +262,7 @@ def restore_training(session: Session, checkpoint: Checkpoint) -> None:
     if session.precision.plugin is not None and _SCALER in checkpoint:
         session.precision.plugin.load_state_dict(checkpoint[_SCALER])
     session.counters = counters
+    session.draws = checkpoint.get(_DRAWS, []) if session.engine.world_size == 1 else []
 
 
 def _check_count(checkpoint: Checkpoint, key: str, targets: list[Any]) -> None:

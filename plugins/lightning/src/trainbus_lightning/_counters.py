@@ -47,6 +47,8 @@ class BatchCounts:
     current: int = 0
     phase: int = COMPLETED
     is_last_batch: bool = False
+    logged: dict[int, int] = attrs.Factory(dict)
+    """For each loader, this is the step under which the loggers get its next batch."""
 
     def state(self) -> dict[str, Any]:
         counts = _progress(_tracker(self.total, self.phase), _tracker(self.current, self.phase))

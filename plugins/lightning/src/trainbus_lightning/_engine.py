@@ -1,7 +1,7 @@
 """The trainbus trainer of one run, with the plugins that the flags and the module call for."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,7 @@ from trainbus_lightning._deepspeed import DeepSpeedFit
 from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._evaluation import Evaluation
 from trainbus_lightning._library import plugin_named
-from trainbus_lightning._log import HeldLogs
+from trainbus_lightning._log import Collector, HeldLogs
 from trainbus_lightning._metric_store import MetricStore
 from trainbus_lightning._session import Predictions, Session
 from trainbus_lightning._training import Training
@@ -43,7 +43,7 @@ class EngineTracker:
         session, undo = self._session, contextlib.ExitStack()
         self._undo.append(undo)
         undo.callback(setattr, session, "engine", session.engine)
-        session.engine = trainer
+        session.engine, session.cuts = trainer, trainer.provider("cut_window") is not None
         self._parameters = set(map(id, model.parameters()))
         if stage == "fit" and trainer.is_fork:
             if not session.sweeping:
@@ -59,9 +59,6 @@ class EngineTracker:
             )
         if not trainer.is_fork:
             _checkpoints.restore_plugins(self._session)
-
-    def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._session.metrics.add_epoch_values(rows, self._session.engine)
 
     @tb.hookimpl(optionalhook=True)
     def extra_hyperparameters(self) -> dict[str, Any]:
@@ -141,7 +138,7 @@ def build(session: Session, module: Any) -> tb.Trainer:
             raise refusal(f"{flag} adds the plugin {name!r}, and so does `plugins=`.")
     plugins: list[object] = []
     if module is not None:
-        plugins += [EngineTracker(session), Evaluation(session)]
+        plugins += [EngineTracker(session), Collector(session), Evaluation(session)]
         plugins += _training_plugins(session) if session.fitting else []
         plugins += [_profiling.Profiling(session.trainer)] * _profiling.is_on(session.trainer)
         plugins += [_transfer.Transfer(session)] if _transfer.is_needed(session) else []

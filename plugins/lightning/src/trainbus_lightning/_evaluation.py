@@ -1,6 +1,5 @@
 """The plugin that passes validation, testing and prediction through Lightning's hooks."""
 
-import collections
 import contextlib
 import math
 import time
@@ -14,7 +13,7 @@ import trainbus as tb
 from trainbus_lightning._counters import COMPLETED, PROCESSED, READY, STARTED, BatchCounts
 from trainbus_lightning._library import overrides
 from trainbus_lightning._loading import LoaderView, load
-from trainbus_lightning._log import dropped_logs, loader_name, write_to_loggers
+from trainbus_lightning._log import loader_name, sync_step_values, write_to_loggers
 from trainbus_lightning._metric_store import Scope
 from trainbus_lightning._module_checks import STAGES, check_loader_argument, wants_batch_idx
 from trainbus_lightning._samplers import Recorder
@@ -45,8 +44,8 @@ class Evaluation:
         self._stage = STAGES["val"]
         self._takes_batch_idx = self._inference_mode = False
         self._modes: dict[nn.Module, bool] = {}
-        self._output: Any = None
-        self._logged_batches: collections.Counter[int] = collections.Counter()
+        self._batch: Any = None
+        self._outputs: list[Any] = []
         self._counts = BatchCounts()
         self._batches: Count = 0
 
@@ -76,7 +75,7 @@ class Evaluation:
             if hasattr(model, "on_validation_model_zero_grad"):
                 session.calls.module("on_validation_model_zero_grad")
             if load(session, self._source):
-                self._logged_batches.clear()
+                self._counts.logged.clear()
         self._source.open(session.counters.epoch, self._source.nonempty()[0])
         self._modes = modes_of(model)
         try:
@@ -86,7 +85,7 @@ class Evaluation:
                 session.calls.module(hook)
         finally:
             self._source.close()
-            session.ranks_in_step, self._output, metrics.batch = True, None, None
+            session.ranks_in_step, self._outputs, self._batch, metrics.batch = True, [], None, None
             metrics.enter(scope)
             state.stage = stage
 
@@ -110,7 +109,8 @@ class Evaluation:
         else:
             if len(self._source.loaders) > 1:
                 metrics.switch_loader(session.loader_idx)
-            metrics.scope.in_batches, metrics.batch, metrics.batch_size = True, batch, None
+            metrics.begin_batch(batch)
+        self._batch, self._outputs = batch, []
         session.calls.emit(f"on_{self._stage}_batch_start", batch, batch_idx, *self._loader_idx())
         counts.phase = STARTED
 
@@ -118,18 +118,23 @@ class Evaluation:
     def validation_step(self, batch: Any, batch_idx: int) -> object:
         indices = (batch_idx,) if self._takes_batch_idx else ()
         arguments = (batch, *indices, *self._loader_idx())
-        if self._session.engine.updates.replaying:  # This rank only keeps the others company.
-            with dropped_logs(self._session.module):
-                return self._session.calls.step(f"{self._stage}_step", *arguments)
+        self._session.metrics.begin_step(batch, cut=self._session.cuts and batch is not self._batch)
         with torch.inference_mode() if self._inference_mode else contextlib.nullcontext():
-            self._output = self._session.calls.step(f"{self._stage}_step", *arguments)
+            output = self._session.calls.step(f"{self._stage}_step", *arguments)
+        if batch is self._batch:
+            self._outputs = [output]
         # trainbus would keep a second copy of all predictions, and send it to every rank.
-        return self._output if self._stage != "predict" or self._session.plugins else None
+        return output if self._stage != "predict" or self._session.plugins else None
 
     test_step = predict_step = validation_step
 
-    def eval_batch_end(self, batch: Any, batch_idx: int) -> None:
-        session, output, self._output = self._session, self._output, None
+    def eval_batch_end(self, batch: Any, batch_idx: int, output: Any) -> None:
+        session = self._session
+        session.metrics.cut = False
+        if self._outputs or output.keys() <= {"output"}:  # Otherwise its passes have been joined.
+            output = self._outputs.pop() if self._outputs else output.get("output")
+        if session.cuts and session.metrics.scope is not None:
+            sync_step_values(session)
         index, predictions = session.loader_idx, session.predictions
         self._counts.phase = PROCESSED
         session.calls.emit(
@@ -142,8 +147,8 @@ class Evaluation:
                 predictions.by_loader[index].append(move(output, "cpu"))
         elif not session.trainer.sanity_checking:
             session.counters.validated |= session.fitting
-            write_to_loggers(session, step=self._logged_batches[index])
-            self._logged_batches[index] += 1
+            write_to_loggers(session, step=(step := self._counts.logged.get(index, 0)))
+            self._counts.logged[index] = step + 1
             # A trainbus plugin may have swapped other weights in for the validation.
             if session.requeue.armed and session.ranks_in_step and not session.plugins:
                 session.save_if_requeued()

@@ -12,6 +12,7 @@ from trainbus.options import choice
 from trainbus_lightning import _strategy_options
 from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._library import is_exactly, plugin_named
+from trainbus_lightning._slurm import in_batch_job
 
 
 @attrs.frozen
@@ -31,6 +32,11 @@ class Hardware:
         return len(self.device_ids) * self.num_nodes
 
     @property
+    def devices(self) -> list[torch.device]:
+        kind = self.device.type
+        return [torch.device(kind if kind == "cpu" else f"{kind}:{at}") for at in self.device_ids]
+
+    @property
     def shards(self) -> bool:
         return self.plugin in ("fsdp", "deepspeed")
 
@@ -44,7 +50,7 @@ class Hardware:
         if self.plugin == "deepspeed" and clip:
             options["config"] = {"gradient_clipping": clip} | options["config"]
         # A launcher that has started the ranks knows their number better.
-        by_slurm = int(os.environ.get("SLURM_NTASKS", "1")) > 1
+        by_slurm = in_batch_job() and int(os.environ["SLURM_NTASKS"]) > 1
         by_slurm = by_slurm and not is_exactly(self.environment, "LightningEnvironment")
         processes = None if self.num_nodes > 1 or by_slurm else len(self.device_ids)
         return [plugin_named(self.plugin)(processes, shard=False, **options)]

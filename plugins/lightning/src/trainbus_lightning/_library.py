@@ -129,10 +129,8 @@ def overrides(owner: object, hook: str) -> bool:
     method = getattr(owner, hook, None)
     if not callable(method):
         return False
-    definer = next((kind for kind in type(owner).__mro__ if hook in vars(kind)), None)
-    if definer is None or definer.__module__ not in _BASE_MODULES:
-        return True
     # It may be set on the instance, and `torch.compile` sets a wrapper of the base's own there.
     while hasattr(method, "_torchdynamo_orig_callable"):
         method = method._torchdynamo_orig_callable  # noqa: SLF001
-    return getattr(method, "__func__", method) is not vars(definer)[hook]
+    bases = (vars(kind) for kind in type(owner).__mro__ if kind.__module__ in _BASE_MODULES)
+    return not any(getattr(method, "__func__", method) is base.get(hook) for base in bases)

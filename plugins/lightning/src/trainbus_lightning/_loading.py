@@ -5,7 +5,7 @@ import datetime
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -184,9 +184,9 @@ class LoaderView:
         self._session.loader_idx = self._index
         return self._batches(self._count())
 
-    def _batches(self, count: Count) -> Iterator[Any]:
+    def _batches(self, count: Count, draws: Sequence[Any] = ()) -> Iterator[Any]:
         session, source = self._session, self._source
-        batches = source.batches(session.counters.epoch, self._index, count)
+        batches = source.batches(session.counters.epoch, self._index, count, draws)
         if _profiling.is_on(session.trainer):
             return _profiling.timed_batches(session.trainer, source.prefix, batches)
         return batches
@@ -202,8 +202,11 @@ class TrainingView(LoaderView):
         session, count = self._session, self._count()
         done = session.counters.first_batch_idx
         skip = 0 if session.loaders_restored else done
-        batches = self._batches(count - done + skip)
+        draws, session.draws = session.draws if skip else [], []
+        batches = self._batches(count - done + skip, draws)
         collections.deque(itertools.islice(batches, skip), maxlen=0)
+        if draws:
+            self._source.streams().restore(draws[-1])
         session.epoch_length, session.loaders_restored = count, False
         if session.epoch_aborted:  # The loop refuses an epoch without a batch, so it gets None.
             yield None

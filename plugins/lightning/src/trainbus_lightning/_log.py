@@ -2,19 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
+import trainbus as tb
+from trainbus_lightning._counters import COMPLETED
 from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._hook_caller import RUNNING_HOOK
 from trainbus_lightning._library import overrides
 from trainbus_lightning._metric_store import Label, Series
 from trainbus_lightning._session import Session
 
+_AFTER_BATCHES = ("window_end", "step_end")
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
 
 
@@ -74,47 +77,44 @@ class Results:
             )
         if series.epoch is not None:
             prefix = "" if metrics.loader is None else f"{loader_name(metrics.loader)}/"
-            metrics.scope.labels[prefix + _epoch_name(series)] = series.epoch
+            metrics.scope.labels[prefix + series.name_for("_epoch")] = series.epoch
         metrics.last_checked, series.metric = series, wanted.metric
         if series.metric is None:
             self.add(series, _number(value), options["batch_size"])
         else:
             self.add_metric(series)
 
-    def add(self, series: Series, value: float | Tensor, batch_size: int | None) -> None:
+    def add(self, series: Series, value: Any, batch_size: int | None, side: str = "") -> None:
+        """Send a value on trainbus's route, where a plugin may delay, weigh or drop it."""
         session = self._session
-        metrics = session.metrics
-        if series.needs_batch_size and batch_size is None:
+        metrics, engine = session.metrics, session.engine
+        if batch_size is None and (series.needs_batch_size or metrics.cut):
             batch_size = metrics.batch_size or self._batch_size()
-        series.latest = value
-        if series.sync and session.ranks_in_step:
-            series.latest = float(session.engine.reduce(float(value), series.reduce_fx))
-        series.unreduced = metrics.batch is None
-        session.engine.hook.log_value(
-            series.name,
-            value,
-            series.step is not None,
-            series.epoch is not None,
-            series.reduce_fx,
-            batch_size,
-            series.prog_bar,
-            series.hook,
-        )
+        name = series.name_for(side) if side else series.name
+        metrics.sent[series.hook, name] = series
+        on_step = series.step is not None and side != "_epoch"
+        on_epoch = series.epoch is not None and side != "_step"
+        options = name, value, on_step, on_epoch, series.reduce_fx, batch_size, series.prog_bar
+        if session.repeats_closure and engine.updates.replaying:  # Lightning counts each repeat.
+            engine.hook.log_value(*options, series.hook)
+            return
+        state = engine.run_state
+        outer, state.current_hook = state.current_hook, series.hook
+        try:
+            engine.updates.logs.log(*options)
+        finally:
+            state.current_hook = outer
 
     def add_metric(self, series: Series) -> None:
-        emit, metric = self._session.engine.hook.log_value, series.metric
-        rest = "mean", None, series.prog_bar, series.hook
-        series.unreduced = self._session.metrics.batch is None
         if series.epoch is not None:
-            emit(_epoch_name(series), metric, False, True, *rest)
+            self.add(series, series.metric, None, "_epoch")
         # A metric that was only updated has no value for the step, and Lightning allows that.
-        if series.step is not None and (cached := metric._forward_cache) is not None:  # noqa: SLF001
+        if series.step is not None and (cached := series.metric._forward_cache) is not None:  # noqa: SLF001
             if not isinstance(cached, Tensor) or cached.numel() != 1:
                 raise refusal(
                     f"The metric {series.name!r} gives {cached!r:.80}. It must give one number."
                 )
-            series.latest = _number(cached)
-            emit(series.name + "_step" * bool(series.epoch), series.latest, True, False, *rest)
+            self.add(series, _number(cached), None, "_step")
 
     def _describe(self, hook: str, name: str, value: Any, options: dict[str, Any]) -> Series:
         on_step, on_epoch, given = options["on_step"], options["on_epoch"], options["reduce_fx"]
@@ -143,9 +143,9 @@ class Results:
             name,
             step if on_step else None,
             epoch if on_epoch else None,
-            reduce_fx,
+            reduce_fx if plain else "mean",
             bool(options["prog_bar"]),
-            sync=bool(on_step and options["sync_dist"] and not options["rank_zero_only"]),
+            sync=bool(plain and on_step and options["sync_dist"] and not options["rank_zero_only"]),
             metric=None if plain else value,
             needs_batch_size=plain and on_epoch and reduce_fx == "mean",
         )
@@ -163,13 +163,13 @@ class Results:
         return size
 
 
+def _is_in_step(engine: tb.Trainer, source: str) -> bool:
+    return engine.stage == "train" and (engine.window is not None or source in _AFTER_BATCHES)
+
+
 def _number(value: Tensor) -> float | Tensor:
     """Return a copy of the value, without waiting for an accelerator."""
     return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
-
-
-def _epoch_name(series: Series) -> str:
-    return series.name + "_epoch" * bool(series.step)
 
 
 def _options(series: Series) -> tuple[object, ...]:
@@ -265,6 +265,56 @@ class _CompiledLog(_CachedLog):
             super().__call__(name, value, *arguments, **options)
 
 
+class Collector:
+    """This plugin fills the store with all that is logged, by the module or by another plugin."""
+
+    name = "lightning-logs"
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def log_value(self, name: str, value: Any, on_step: Any, batch_size: Any, source: Any) -> None:
+        session = self._session
+        metrics = session.metrics
+        if (series := metrics.sent.get((source, name))) is None:
+            if on_step or (on_step is None and _is_in_step(session.engine, source)):
+                self._add_other(name, value, source)
+            return
+        series.unreduced = metrics.batch is None
+        if value is series.metric:
+            return
+        if metrics.cut:
+            value = metrics.with_other_passes(series, value, batch_size, session.engine.window)
+        series.latest = value
+        if series.sync and session.ranks_in_step and not session.cuts:
+            series.latest = float(session.engine.reduce(float(value), series.reduce_fx))
+
+    def _add_other(self, name: str, value: Any, source: str) -> None:
+        """Keep another plugin's value for the step. Its epoch values come in `metrics_ready`."""
+        session, value = self._session, getattr(value, "_forward_cache", value)
+        if hasattr(value, "items"):
+            for key, item in value.items():
+                self._add_other(f"{name}/{key}", item, source)
+        elif value is not None and (scope := session.metrics.scope) is not None:
+            is_late = scope.training and session.counters.batch_phase == COMPLETED
+            number = _number(torch.as_tensor(value))
+            label = Label(name, name, not is_late, loader=session.metrics.loader)
+            scope.series[source, name, None] = Series(source, name, label, None, latest=number)
+            if is_late and session.logged_step is not None:  # The step's own row is written.
+                write_to_loggers(session, {name: float(number)}, session.logged_step)
+
+    def metrics_ready(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._session.metrics.add_epoch_values(rows, self._session.engine)
+
+
+def sync_step_values(session: Session) -> None:
+    """Ranks may cut their windows into different numbers of passes, so this comes after those."""
+    assert session.metrics.scope is not None
+    for series in session.metrics.scope.series.values():
+        if series.sync and series.latest is not None and session.ranks_in_step:
+            series.latest = float(session.engine.reduce(float(series.latest), series.reduce_fx))
+
+
 class HeldLogs:
     """This plugin keeps `self.log` from breaking the graph of `compile`."""
 
@@ -274,18 +324,6 @@ class HeldLogs:
     def wrap_step(self, model: Any, step: Callable[..., Any], name: str) -> Any:
         log = vars(model).get("log")
         return functools.partial(log.holding, name, step) if isinstance(log, _CompiledLog) else None
-
-
-@contextlib.contextmanager
-def dropped_logs(module: Any) -> Iterator[None]:
-    state = vars(module)
-    earlier = {name: state[name] for name in ("log",) if name in state}
-    state["log"] = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        del state["log"]
-        state.update(earlier)
 
 
 @contextlib.contextmanager

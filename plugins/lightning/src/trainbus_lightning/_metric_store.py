@@ -31,14 +31,17 @@ class Series:
     name: str
     step: Label | None
     epoch: Label | None
-    reduce_fx: str
-    prog_bar: bool
-    sync: bool
+    reduce_fx: str = "mean"
+    prog_bar: bool = False
+    sync: bool = False
     metric: Any = None
     needs_batch_size: bool = False
     latest: float | Tensor | None = None
     unreduced: bool = False
     """If true, it was logged outside a batch, and the `metrics` plugin has yet to report it."""
+
+    def name_for(self, side: str) -> str:
+        return self.name + side if self.step and self.epoch else self.name
 
 
 @attrs.define(eq=False)
@@ -71,10 +74,58 @@ class MetricStore:
         """This is the running loader's index, if an evaluation has several."""
         self.checked_calls: dict[tuple[Any, ...], Series] = {}
         """This maps arguments of `log` that Lightning has checked to their series."""
+        self.sent: dict[tuple[str, str], Series] = {}
+        """This finds a series again by its hook and name, when its value has come round."""
         self.last_checked: Series | None = None
         self.batch: Any = None
         self.batch_size: int | None = None
+        self.cut = False
+        """Whether the step has a pass, and not the whole batch."""
+        self._passes: dict[Series, tuple[Any, float]] = {}
         self._device, self._dicts = device, MetricDicts()
+
+    def begin_batch(self, batch: Any) -> None:
+        assert self.scope is not None
+        self.scope.in_batches, self.batch, self.batch_size, self.cut = True, batch, None, False
+        self._passes.clear()
+
+    def begin_step(self, batch: Any, *, cut: bool) -> None:
+        if batch is not self.batch:
+            self.batch, self.batch_size = batch, None
+        self.cut = cut
+
+    def with_other_passes(self, series: Series, value: Any, size: float, window: Any) -> Any:
+        """Return the value of the window's last batch, from those of the passes with its rows."""
+        share = 1.0
+        if window is not None and window.passes:
+            shares = window.passes[window.evaluating].shares
+            share = shares.get(max(max(one.shares) for one in window.passes), 0) / sum(
+                shares.values()
+            )
+        so_far, weight = self._passes.get(series, (None, 0))
+        if not share * size:
+            return series.latest
+        if series.reduce_fx == "mean":
+            value = (value * share * size + (so_far * weight if weight else 0)) / (
+                weight + share * size
+            )
+        elif series.reduce_fx == "sum":
+            value = value * share + (so_far if weight else 0)
+        elif weight:
+            value = (min if series.reduce_fx == "min" else max)(value, so_far)
+        self._passes[series] = value, weight + share * size
+        return value
+
+    def state_dict(self) -> dict[str, Any]:
+        """A callback may ask for a value that was logged before a resume."""
+        labels = {} if self.scope is None else self.scope.labels
+        own = {key: attrs.astuple(label) for key, label in labels.items()}
+        return {"dicts": attrs.asdict(self.read()), "labels": own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._dicts = MetricDicts(**state["dicts"])
+        labels = {key: Label(*fields) for key, fields in state["labels"].items()}
+        self.scope = Scope(training=True, labels=labels)
 
     def enter(self, scope: Scope | None) -> None:
         """Make `scope` the one that is logged to, after saving the last scope's values."""

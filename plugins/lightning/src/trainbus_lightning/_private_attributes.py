@@ -118,6 +118,7 @@ _READ: Mapping[str, _Read] = {
     "_logger_connector.log_metrics": _method(log_from_callback),
     "_logger_connector.should_reset_tensors": lambda _: lambda _hook: False,
     "_accelerator_connector.is_distributed": lambda session: bool(session.hardware.plugin),
+    "_accelerator_connector._parallel_devices": _attribute("hardware.devices"),
     "_accelerator_connector.strategy": _attribute("strategy"),
     "_accelerator_connector.use_distributed_sampler": _attribute("use_distributed_sampler"),
     "_checkpoint_connector.dump_checkpoint": _method(_checkpoints.dump),
@@ -180,7 +181,7 @@ _WRITE: Mapping[str, _Write] = {
     "fit_loop.max_batches": _set_max_batches,
     f"{_EPOCH_LOOP}._batches_that_stepped": functools.partial(_set_counter, "windows"),
     f"{_AUTOMATIC_STEPS}.completed": _set_step,
-    f"{_MANUAL_STEPS}.completed": _set_step,
+    f"{_MANUAL_STEPS}.completed": lambda s, step: setattr(s.counters, "global_step", int(step)),
     "_logger_connector._current_fx": lambda _session, _hook: (
         None
     ),  # Only Lightning's `log` sets it.

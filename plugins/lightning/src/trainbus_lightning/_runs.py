@@ -76,6 +76,7 @@ def evaluate(session: Session, request: Request, *, keep: bool = False) -> bool:
         _log_hyperparameters(session)
         session.module.zero_grad()
         source, data, session.eval_results = session.sources[prefix], None, []
+        session.evaluated[request.fn].logged.clear()
         if getattr(session.trainer, f"limit_{prefix}_batches"):
             data = evaluation_data(session, source)
         writers = _callbacks.of_kind(session.trainer.callbacks, "BasePredictionWriter")
@@ -219,6 +220,8 @@ def _shard(session: Session) -> None:
 
 def _build_engine_and_join_ranks(session: Session) -> None:
     session.engine = engine = _engine.build(session, session.module)
+    if session.hardware.device.type == "cuda" and session.hardware.plugin is None:
+        torch.cuda.set_device(session.hardware.device)
     engine.hook.join_ranks()
     if engine.world_size > 1:
         if session.hardware.plugin is not None and engine.world_size != session.hardware.world_size:

@@ -109,6 +109,14 @@ class Session:
     epoch_aborted: bool = False
     batch_skipped: bool = False
     """If true, no hook of Lightning's is called for the running batch's update."""
+    cuts: bool = False
+    """If true, a plugin may run the batches in other passes."""
+    repeats_closure: bool = False
+    """This is true after a batch's backward pass, when only a closure can run its step again."""
+    logged_step: int | None = None
+    """The loggers got the latest batch's values under this step, if they got them."""
+    draws: list[dict[str, Any]] = attrs.Factory(list)
+    """A `.ckpt` file had these random states: of its epoch's pass, and of its saving."""
     loader_idx: int = 0
     ranks_in_step: bool = True
     """This is false during an evaluation's batches, if the ranks have different numbers of them."""

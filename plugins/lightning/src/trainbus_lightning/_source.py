@@ -3,11 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from trainbus.engine import RandomStreams
 from trainbus_lightning import _samplers
 from trainbus_lightning._library import overrides
 
@@ -37,6 +38,8 @@ class Source:
         self.loaded_in_epoch: int | None = None
         self.opened_from: torch.Tensor | None = None
         """This was torch's random state before the latest pass, if `open` began that pass."""
+        self.draws: list[dict[str, Any]] = []
+        """These were all random states before the latest training pass, and its first batch."""
         self._opened: tuple[int, int, Iterator[Any]] | None = None
 
     @functools.cached_property
@@ -63,16 +66,28 @@ class Source:
         """Begin a pass ahead of the loop, where Lightning does, because it draws random numbers."""
         _samplers.set_epoch(self.parts, epoch)
         self.opened_from = torch.get_rng_state()
+        self._note_draws(0, ())
         self._opened = epoch, index, iter(self.loaders[index])
 
     def close(self) -> None:
         self._opened = None
 
-    def batches(self, epoch: int, index: int, limit: Count) -> Iterator[Any]:
+    def batches(self, epoch: int, index: int, limit: Count, draws: Sequence[Any]) -> Iterator[Any]:
+        """With `draws`, it is the pass that had them."""
         opened_epoch, opened_index, iterator = self._opened or (epoch, None, None)
         self.close()
         # A resume can change the epoch after workers were sent the order of the earlier one.
         outdated = opened_epoch != epoch and any(map(_samplers.orders_ahead, self.parts))
-        if iterator is None or opened_index != index or outdated:
+        if iterator is None or opened_index != index or outdated or draws:
+            self._note_draws(0, draws)
             iterator, self.opened_from = iter(self.loaders[index]), None
+        self._note_draws(1, draws)
         return iterator if limit == math.inf else itertools.islice(iterator, int(limit))
+
+    def streams(self) -> RandomStreams:
+        return RandomStreams(torch.device("cpu"), {"loaders": self.parts}, {})
+
+    def _note_draws(self, at: int, given: Sequence[Any]) -> None:
+        if self.prefix == "train":
+            (streams := self.streams()).restore(given[at] if given else {})
+            self.draws[at:] = [streams.capture()]

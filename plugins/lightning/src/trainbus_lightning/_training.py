@@ -18,7 +18,7 @@ from trainbus_lightning._callbacks import of_kind
 from trainbus_lightning._counters import COMPLETED, PROCESSED, READY, STARTED, BatchCounts, Counters
 from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._loading import load_training
-from trainbus_lightning._log import write_to_loggers
+from trainbus_lightning._log import sync_step_values, write_to_loggers
 from trainbus_lightning._metric_store import Scope
 from trainbus_lightning._module_checks import wants_batch_idx
 from trainbus_lightning._optimizers import step_schedulers
@@ -72,11 +72,22 @@ class Training:
             "opened_from": session.sources["train"].opened_from,
             "callbacks": {c.state_key: c.state_dict() for c in session.trainer.callbacks},
             "datamodule": {} if datamodule is None else datamodule.state_dict(),
+            "metrics": session.metrics.state_dict(),
+            "evaluated": attrs.asdict(session.evaluated["fit"]),
+            "validated": self._validated,
+            "stopped_early": session.trainer.should_stop and _is_out_of_patience(session.trainer),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         session, datamodule = self._session, self._session.trainer.datamodule
         session.counters, self._opened_from = Counters(**state["counters"]), state["opened_from"]
+        if "metrics" in state:
+            session.metrics.load_state_dict(state["metrics"])
+            session.evaluated["fit"] = BatchCounts(**state["evaluated"])
+            self._validated, session.trainer.should_stop = (
+                state["validated"],
+                state["stopped_early"],
+            )
         for callback in session.trainer.callbacks:
             if saved := state["callbacks"].get(callback.state_key):
                 callback.load_state_dict(saved)
@@ -93,9 +104,9 @@ class Training:
             _optimizers.configure(session)
         self._configured = True
         # trainbus is given the schedulers so that its checkpoints hold them. It steps none.
-        configs = session.optimizers.configs
-        schedules = [{"scheduler": c.scheduler, "monitor": c.monitor or ""} for c in configs]
-        return session.optimizers.raw, schedules
+        raw = session.optimizers.raw  # A scheduler may be left from an optimizer that was replaced.
+        configs = [c for c in session.optimizers.configs if c.scheduler.optimizer in raw]
+        return raw, [{"scheduler": c.scheduler, "monitor": c.monitor or ""} for c in configs]
 
     def restore(self, trainer: tb.Trainer) -> None:
         set_modes(self._modes)  # trainbus calls `train()` on a model that is wholly in eval mode.
@@ -116,7 +127,7 @@ class Training:
             result = yield
         if self._carries_on:
             return result
-        session.metrics.enter(Scope(training=True))
+        session.metrics.enter(session.metrics.scope or Scope(training=True))
         session.validated_at = time.monotonic()
         session.calls.emit("on_train_start")
         if session.counters.is_ending and not trainer.progress.batch_idx:
@@ -153,7 +164,7 @@ class Training:
             counters.epoch_phase = READY
             session.calls.emit("on_train_epoch_start")
         counters.epoch_phase = STARTED
-        session.evaluated["fit"] = BatchCounts(current=session.evaluated["fit"].current)
+        session.evaluated["fit"].total = 0
         if session.automatic and not session.skips_backward:
             size = session.engine.hook.window_size(counters.epoch)
             session.trainer.accumulate_grad_batches = size
@@ -178,8 +189,7 @@ class Training:
         counters.batch_idx = batch_idx = batch_idx + counters.first_batch_idx
         counters.batches += 1
         counters.is_last_batch = batch_idx + 1 == session.epoch_length
-        assert metrics.scope is not None
-        metrics.scope.in_batches, metrics.batch, metrics.batch_size = True, batch, None
+        metrics.begin_batch(batch)
         session.batch_skipped, self._validated, counters.batch_phase = batch is None, False, READY
         if batch is not None:
             calls.emit("on_train_batch_start", batch, batch_idx, to="callbacks")
@@ -197,8 +207,10 @@ class Training:
         if batch is None:
             return None
         index = (batch_idx + session.counters.first_batch_idx,) if self._takes_batch_idx else ()
+        if session.cuts and (window := session.engine.window) is not None:
+            session.metrics.begin_step(batch, cut=bool(window.passes))
         result = session.calls.step("training_step", batch, *index)
-        if session.engine.updates.replaying:
+        if session.repeats_closure and session.engine.updates.replaying:
             self._replayed = result
         return result
 
@@ -207,7 +219,10 @@ class Training:
         if session.epoch_aborted:
             return
         counters, trainer, closing = session.counters, session.trainer, session.closes_window()
-        counters.batch_phase = PROCESSED
+        counters.batch_phase, session.repeats_closure = PROCESSED, False
+        if session.cuts:
+            session.metrics.begin_step(batch, cut=False)
+            sync_step_values(session)
         if (last := self._replayed) is not None:
             output = dict(last) if isinstance(last, Mapping) else {"loss": last}
             output["loss"], self._replayed = output["loss"].detach(), None
@@ -220,7 +235,9 @@ class Training:
         shown = None if batch is None else output
         session.calls.emit("on_train_batch_end", shown, batch, counters.batch_idx)
         counters.batch_phase, session.metrics.batch = COMPLETED, None
-        if closing and (trainer.fast_dev_run or session.logs_this_step()):
+        logs = closing and (trainer.fast_dev_run or session.logs_this_step())
+        session.logged_step = counters.windows if logs else None
+        if logs:
             write_to_loggers(session)
         self._validation_due = self._validation_due or self._asks_for_validation()
 
@@ -343,6 +360,13 @@ class Training:
         counters.epoch, counters.epoch_phase = counters.epoch + 1, COMPLETED
         counters.first_batch_idx = 0
         session.epoch_aborted = session.batch_skipped = session.restarting = False
+
+
+def _is_out_of_patience(trainer: Any) -> bool:
+    """Any other stop, such as one for a job's time, is meant for that start alone."""
+    reasons = (getattr(each, "stopping_reason", None) for each in trainer.early_stopping_callbacks)
+    waited = (each.wait_count >= each.patience for each in trainer.early_stopping_callbacks)
+    return any(waited) or any(reason is not None and reason.value for reason in reasons)
 
 
 def set_limits(engine: tb.Trainer, session: Session) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
+from trainbus_lightning._errors import refusal
 from trainbus_lightning._library import overrides
 from trainbus_lightning._session import Session
 
@@ -39,7 +40,7 @@ class Losses(_UpdatePlugin):
 
     def before_backward(self, loss: Tensor) -> None:
         session = self._session
-        factor = session.trainer.accumulate_grad_batches
+        factor, session.repeats_closure = session.trainer.accumulate_grad_batches, True
         session.calls.emit("on_before_backward", loss if factor == 1 else loss / factor)
 
 
@@ -74,7 +75,10 @@ class OptimizerStep(_UpdatePlugin):
     def optimizer_step(self, closure: Callable[[], Any]) -> None:
         session, counters = self._session, self._session.counters
 
+        calls = []
+
         def deferring_skip() -> Any:
+            calls.append(1)
             try:
                 return closure()
             except tb.SkipUpdate as request:
@@ -91,6 +95,11 @@ class OptimizerStep(_UpdatePlugin):
             )
         finally:
             session.in_own_step, session.skip_request = False, None
+        if not calls:
+            raise refusal(
+                "`optimizer_step` has not run its closure, which makes the training step and the "
+                "backward pass. Call `optimizer.step(closure=optimizer_closure)`, or the closure."
+            )
 
 
 class ZeroGrad(_UpdatePlugin):
