@@ -185,7 +185,7 @@ def test_the_command_runs_a_script_whose_ranks_and_other_processes_get_our_train
     env = {"PYTHONPATH": os.pathsep.join([TESTS["PYTHONPATH"], str(Path("site").absolute())])}
     done = run_python("-m", "trainbus_lightning", script, "--help", "--", "-m", env=env)
     who = ["child", *(f"rank {rank} step 3 ['--help', '--', '-m']" for rank in (0, 1))]
-    wanted = [f"{each} trainbus_lightning._trainer True" for each in who]
+    wanted = [f"{each} trainbus_lightning._facade._trainer True" for each in who]
     assert sorted(re.findall("<(.*?)>", done.stdout)) == wanted
     assert done.stderr.count("now runs on the trainbus loop") == 1
 

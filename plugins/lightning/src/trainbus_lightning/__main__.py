@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from trainbus_lightning._install import install
+from trainbus_lightning._install._replacing import install
 
 
 def main() -> None:

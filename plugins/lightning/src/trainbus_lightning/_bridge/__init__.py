@@ -1,0 +1,1 @@
+"""A run on trainbus's loop, and the plugins that call Lightning's hooks from it."""

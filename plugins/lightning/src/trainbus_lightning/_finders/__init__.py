@@ -1,0 +1,1 @@
+"""The searches for a learning rate and a batch size."""

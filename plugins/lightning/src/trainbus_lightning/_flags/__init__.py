@@ -1,0 +1,1 @@
+"""What the trainer's flags and the module ask for."""

@@ -1,0 +1,1 @@
+"""Putting our Trainer in the place of Lightning's."""
