@@ -9,7 +9,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import callbacks
 
@@ -84,6 +84,7 @@ def outcome(folder, module, flags, own, plugins, every, kill=None):
             )
             with contextlib.suppress(Killed):
                 trainer.fit(model := MODULES[module](), subjects.Points())
+            killer = pl.Callback()
         files = {
             os.fspath(path): torch.load(path)["state_dict"]
             for name in ("best", "steps")
@@ -105,6 +106,14 @@ def _raise():
 
 
 @settings(max_examples=settings().max_examples // 4)
+@example(
+    module="plain",
+    flags={"accumulate_grad_batches": 4, "limit_train_batches": 5},
+    own=["steps"],
+    plugins=[],
+    every=2,
+    kill=("on_train_epoch_start", 2),
+)
 @given(
     module=st.sampled_from(sorted(MODULES)),
     flags=FLAGS,

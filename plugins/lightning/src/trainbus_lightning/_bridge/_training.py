@@ -362,6 +362,7 @@ class Training:
         write_to_loggers(session)
         counters.windows += 1
         session.metrics.restart_scope()
+        session.sources["train"].close()  # A resume may have begun a pass with no batch left.
         counters.epoch, counters.epoch_phase = counters.epoch + 1, COMPLETED
         counters.first_batch_idx = 0
         session.run.epoch_aborted = session.run.batch_skipped = session.run.restarting = False
