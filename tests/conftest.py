@@ -48,9 +48,9 @@ def device(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A resume on three ranks takes seconds, and the default run has the same tests on two."""
+    """These take seconds on three ranks, and the default run has the same tests on two."""
     for item in items:
-        if "resume" in item.name and "3 ranks" in item.name:
+        if ("resume" in item.name or "counts_once" in item.name) and "3 ranks" in item.name:
             item.add_marker(pytest.mark.slow)
 
 

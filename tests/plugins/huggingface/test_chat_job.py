@@ -240,6 +240,7 @@ def test_two_ranks_give_one_process_s_samples(strategy, base, pair, tmp_path):
     assert second == first
 
 
+MERGE = "-m", "trainbus", "export", "runs/a", "out", "--format", "huggingface", "--merge"
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 JOB = (ROOT / "docs/guides/huggingface.md").read_text().split("```yaml\n")[1].partition("```")[0]
 
@@ -270,17 +271,7 @@ def test_the_job_runs_from_a_config_with_a_plugin_of_the_user_s(base, tmp_path):
     assert ["val_exact_match", "1"] in [
         line.split() for line in (scores.stdout + scores.stderr).splitlines()
     ]
-    run_python(
-        "-m",
-        "trainbus",
-        "export",
-        "runs/a",
-        "out",
-        "--format",
-        "huggingface",
-        "--merge",
-        cwd=tmp_path,
-    )
+    run_python(*MERGE, cwd=tmp_path)
     assert answer_of(tmp_path / "out", "7?") == "Ahoy<|end|>"
 
 
@@ -314,17 +305,7 @@ def test_smollm2_is_killed_resumes_merges_and_answers_as_it_was_taught(tmp_path)
         first.kill()
     assert first.returncode == -signal.SIGKILL
     assert "esum" in run_python(*fit, cwd=tmp_path, timeout=1000).stderr
-    run_python(
-        "-m",
-        "trainbus",
-        "export",
-        "runs/a",
-        "out",
-        "--format",
-        "huggingface",
-        "--merge",
-        cwd=tmp_path,
-    )
+    run_python(*MERGE, cwd=tmp_path)
     assert (
         answer_of(tmp_path / "out", "What is a violin?")
         == "Arr, ask the captain about the violin!<|im_end|>"
