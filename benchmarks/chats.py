@@ -40,6 +40,7 @@ def measure(engine: str, path: Path) -> tuple[float, float]:
     from trainbus_huggingface import Chats  # noqa: PLC0415
 
     datasets.disable_progress_bars()
+    hf.logging.set_verbosity_error()
     tokenizer, peer = hf.AutoTokenizer.from_pretrained(NAME), trl.SFTTrainer
     model: Any = hf.AutoModelForCausalLM.from_pretrained(NAME, num_hidden_layers=0)
     seen = [allocated()]

@@ -128,19 +128,21 @@ class Chats:
         if _SOURCE.accepts(val):
             held_out = self._table(val, "val")
         elif val is not None:
-            rows, held_out = _split(rows, val)
-        end = self._labeller.end_token if _column(rows, "is_chat").any() else None
+            rows, held_out = rows.split(val)
+        end = self._labeller.end_token if rows.column("is_chat").any() else None
 
-        def loader(table: Any, *, shuffle: bool) -> DataLoader[Any]:
-            longest = int(_column(table, "length").max())
-            collate = Collate(self.tokenizer, end, encoder_decoder, longest)
-            tokens = table.select_columns(["input_ids", "labels"])
-            return DataLoader(tokens, batch_size, shuffle, collate_fn=collate)
+        def loader(part: _Part, *, shuffle: bool) -> DataLoader[Any]:
+            collate = Collate(
+                self.tokenizer, end, encoder_decoder, int(part.column("length").max())
+            )
+            tokens = part.table.select_columns(["input_ids", "labels"])
+            chosen = tokens.select(part.places, keep_in_memory=True)
+            return DataLoader(chosen, batch_size, shuffle, collate_fn=collate)
 
         self.train = loader(rows, shuffle=shuffle)
         self.val = None if held_out is None else loader(held_out, shuffle=False)
 
-    def _table(self, source: Any, name: str) -> Any:
+    def _table(self, source: Any, name: str) -> "_Part":
         """Return the rows' tokens. `datasets` keeps them on disk, for other ranks and starts."""
         import datasets
 
@@ -161,9 +163,9 @@ class Chats:
             )
         except datasets.exceptions.DatasetGenerationError as error:
             raise (error.__cause__ or error) from None
-        long = _column(table, "length") > self._longest
-        if not long.any():
-            return table
+        whole = _Part(table, np.arange(len(table)))
+        if not (long := whole.column("length") > self._longest).any():
+            return whole
         self.too_long += int(long.sum())
         report = (
             f"{long.sum():,} of the {count:,} rows of `{name}`, which have more than "
@@ -173,7 +175,7 @@ class Chats:
         if long.all():
             raise tb.ConfigurationError(f"Chats would leave out {report}")
         warnings.warn(f"Chats leaves out {report}", stacklevel=3)
-        return table.select(np.flatnonzero(~long), keep_in_memory=True)
+        return _Part(table, np.flatnonzero(~long))
 
     def _digest(self) -> Any:
         """Begin a hash of all that decides the tokens, this package's own code included."""
@@ -226,19 +228,21 @@ def _tokenizer(given: Any, template: str | os.PathLike[str] | None) -> Any:
     return tokenizer
 
 
-def _column(table: Any, name: str) -> Any:
-    return table.select_columns(name).with_format("arrow")[:][name].to_numpy()
+@attrs.frozen(eq=False)
+class _Part:
+    """Some rows of a table. A column of a `select`ed table would take 600 bytes for each row."""
 
+    table: Any
+    places: Any
 
-def _split(table: Any, share: float) -> tuple[Any, Any]:
-    """A text's pieces stay together. numpy's `RandomState` draws the same in every release."""
-    numbers = _column(table, "row")
-    rows = np.unique(numbers)
-    if len(rows) < 2:
-        raise tb.ConfigurationError("Chats cannot hold out a share of one row. Remove `val`.")
-    count = min(max(1, round(share * len(rows))), len(rows) - 1)
-    held = np.isin(numbers, np.random.RandomState(0).permutation(rows)[:count])
-    first, second = (
-        table.select(np.flatnonzero(own), keep_in_memory=True) for own in (~held, held)
-    )
-    return first, second
+    def column(self, name: str) -> Any:
+        return self.table.data.column(name).to_numpy()[self.places]
+
+    def split(self, share: float) -> tuple["_Part", "_Part"]:
+        """A text's pieces stay together. numpy's `RandomState` draws the same in every release."""
+        rows = np.unique(numbers := self.column("row"))
+        if len(rows) < 2:
+            raise tb.ConfigurationError("Chats cannot hold out a share of one row. Remove `val`.")
+        count = min(max(1, round(share * len(rows))), len(rows) - 1)
+        held = np.isin(numbers, np.random.RandomState(0).permutation(rows)[:count])
+        return _Part(self.table, self.places[~held]), _Part(self.table, self.places[held])
