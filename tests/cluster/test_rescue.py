@@ -12,6 +12,7 @@ import torchmetrics
 from torch.utils.data import DataLoader
 
 import trainbus as tb
+from curves import read_curves
 from plugins.checkpoint.job import Augmented, Model
 from support import Scalar, batches
 from trainbus.inspection import local_shard
@@ -20,7 +21,6 @@ from trainbus_checkpoint import Checkpoint, TimeLimit
 from trainbus_distributed import DDP, FSDP
 from trainbus_optim import WeightAverage
 from trainbus_report import CSVLog, JSONLog, TensorBoard
-from trainbus_report._reading import read_curves
 
 ONES = [[1.0]] * 4
 LOGS = [CSVLog, JSONLog, TensorBoard]

@@ -13,6 +13,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import trainbus as tb
+from curves import read_curves
 from plugins.checkpoint.job import Model, build
 from s3_server import BUCKET, s3_server
 from support import Killed, Scalar, batches
@@ -22,7 +23,6 @@ from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import FSDP
 from trainbus_helpers import locks
 from trainbus_report import CSVLog, JSONLog, TensorBoard
-from trainbus_report._reading import read_curves
 from trainbus_tools.command import main
 
 ONES = [[1.0]] * 2

@@ -28,6 +28,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from curves import read_curves
 from plugins.checkpoint.job import Augmented, build
 from plugins.checkpoint.staged import Script, Stage
 from s3_server import BUCKET, s3_server
@@ -35,7 +36,6 @@ from trainbus.storage import locate
 from trainbus_checkpoint import Checkpoint
 from trainbus_distributed import DDP
 from trainbus_report import CSVLog
-from trainbus_report._reading import read_curves
 
 EPOCHS, PATIENCE = 10, 120
 FORK = multiprocessing.get_context("fork")

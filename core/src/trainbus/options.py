@@ -8,11 +8,12 @@ Each function returns a `Rule`. A rule is an attrs validator, and can also check
 With `optional=True` a rule also accepts None.
 """
 
+import difflib
 import math
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ __all__ = [
     "choice",
     "count",
     "flag",
+    "not_logged",
     "number",
     "path",
     "required_mode",
@@ -185,6 +187,17 @@ def required_mode(metric: str, higher_is_better: bool | None = None, *, of: str)
             'mode="max" or mode="min".'
         )
     return mode
+
+
+def not_logged(monitor: str | None, metrics: Collection[str], *, of: str) -> ConfigurationError:
+    """Return the error for a metric that `of` monitors, and that is not among `metrics`."""
+    close = difflib.get_close_matches(monitor or "", metrics, 1)
+    listed = f"{sorted(metrics)[:30] or 'none'}" + " and more" * (len(metrics) > 30)
+    return ConfigurationError(
+        f"{of} monitors {monitor!r}, which has not been logged. "
+        + "".join(f"Did you mean {name!r}? " for name in close)
+        + f"The metrics are: {listed}. Log it, or monitor one of those."
+    )
 
 
 def warn_if_backwards(monitor: str | None, mode: str | None, *, of: str) -> None:

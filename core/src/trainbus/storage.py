@@ -4,7 +4,7 @@
 object store. Retries and credentials are left to the store's own driver.
 """
 
-from trainbus_helpers.storage import URL, local_copy, locate, unused_name
+from trainbus_helpers.storage import URL, local_copy, locate, run_folder, unused_name
 from trainbus_helpers.storage import Location as Location  # noqa: PLC0414
 
-__all__ = ["URL", "local_copy", "locate", "unused_name"]
+__all__ = ["URL", "local_copy", "locate", "run_folder", "unused_name"]

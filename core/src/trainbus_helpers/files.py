@@ -96,6 +96,8 @@ def parse_json(text: str | bytes, **options: Any) -> Any:
     """Return `json.loads(text, **options)`. More than 100 levels of nesting are a `ValueError`."""
     with contextlib.suppress(RecursionError):
         level = [value := json.loads(text, **options)]
+        if isinstance(text, str) and text.count("{") + text.count("[") <= _DEEPEST_JSON:
+            return value
         for _ in range(_DEEPEST_JSON + 1):
             if not (nested := [item for item in level if isinstance(item, (dict, list))]):
                 return value

@@ -239,6 +239,13 @@ def local_copy(file: Location) -> Iterator[Path]:
         yield copied
 
 
+def run_folder(trainer: Any) -> Location | None:
+    """Return the `directory` of the plugin with the lowest `folder_rank`, if any has one."""
+    holders = [p for p in trainer.plugins.values() if hasattr(p, "folder_rank") and p.directory]
+    first = min(holders, key=lambda plugin: plugin.folder_rank, default=None)
+    return None if first is None else locate(first.directory, "directory")
+
+
 def unused_name(place: _L) -> _L:
     """Return a free name to move a file aside to: for `run.json`, `run.1.json` or `run.2.json`."""
     names: Any = (place.with_name(f"{place.stem}.{n}{place.suffix}") for n in itertools.count(1))

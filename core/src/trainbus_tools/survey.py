@@ -13,16 +13,14 @@ from importlib import metadata
 from typing import Any
 
 import attrs
-import pluggy
 
 from trainbus import hookspecs
 from trainbus._api.trainer import Trainer
 from trainbus._bus.discovery import AUTOLOAD, AVAILABLE, Catalogue
 from trainbus._bus.ordering import in_call_order
 from trainbus._bus.plugin import Plugin
-from trainbus._bus.signatures import Implementation, Spec, read_specs
+from trainbus._bus.signatures import Implementation, Spec, in_hook_order, read_specs
 from trainbus._errors import ConfigurationError
-from trainbus._markers import PROJECT
 
 _PATIENCE = 60.0  # One plugin's import may take this many seconds.
 
@@ -104,7 +102,7 @@ def _work(plugins: list[Installed], pipe: Any) -> None:
 class _Reader:
     def __init__(self, announce: Callable[[int | None], None]) -> None:
         self._announce = announce
-        self._catalogue, self._manager = Catalogue(), pluggy.PluginManager(PROJECT)
+        self._catalogue = Catalogue()
         self._namespaces: list[object] = []
         self._specs: dict[str, Spec] = {}
         self._hooks: dict[str, Hook] = {}
@@ -151,14 +149,14 @@ class _Reader:
         plugin = self._plugins[entry.name]
         for declaration in ("before", "after"):
             plugin.declared(declaration)  # A property that raises is this plugin's fault.
-        plugin.match(self._specs, self._manager)
+        plugin.match(self._specs)
         implemented = {implementation.hook for implementation in plugin.implementations}
         entry.hooks = [name for name in self._specs if name in implemented]
 
     def _declare(self, namespace: object, owner: str) -> None:
         if namespace in self._namespaces:
             return
-        specs = {spec.name: spec for spec in read_specs(namespace, self._manager)}
+        specs = {spec.name: spec for spec in read_specs(namespace)}
         # A namespace keeps the order of its source, which for the core is the order of a run.
         for name in dict.fromkeys([*(n for n in vars(namespace) if n in specs), *specs]):
             if name in self._specs:
@@ -173,13 +171,5 @@ class _Reader:
 
 def _implementers(found: list[Implementation]) -> list[Implementer]:
     """Return one hook's implementations in the order in which they are called."""
-
-    def place(at: int) -> tuple[int, ...]:
-        options = found[at].options
-        # Of pluggy's `trylast` implementations, the earliest in the list is called last.
-        turn = (2, -at) if options.get("trylast") else (not options.get("tryfirst"), at)
-        role = ("wrapper", "provider", "listener").index(found[at].role)
-        return (role, found[at].precedence, *turn)
-
-    ordered = [found[at] for at in sorted(range(len(found)), key=place)]
+    ordered = in_hook_order(found)
     return [Implementer(i.plugin, "default provider" if i.precedence else i.role) for i in ordered]

@@ -7,11 +7,11 @@ import json
 import pytest
 
 import trainbus as tb
+from curves import read_curves
 from support import Scalar
 from trainbus.storage import URL, locate
 from trainbus_checkpoint import Checkpoint
 from trainbus_report import CSVLog, JSONLog, TensorBoard
-from trainbus_report._reading import read_curves
 
 LOGS = [CSVLog, JSONLog, TensorBoard]
 TRAIN, VAL = [[-1.0]] * 4, [[0.0]] * 2

@@ -12,10 +12,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.summary.writer import event_file_writer
 
 import trainbus as tb
+from curves import as_columns, read_curves
 from support import Scalar, run_python, write
 from trainbus_report import CSVLog, JSONLog, TensorBoard
 from trainbus_report._plot import figure, main
-from trainbus_report._reading import read_curves
 
 LOGS = [CSVLog, JSONLog, TensorBoard]
 DATA = [1.0, 2.0, 3.0]
@@ -192,7 +192,7 @@ def test_the_command_draws_a_png(tmp_path):
 def test_the_figure_pairs_step_and_epoch_curves():
     panels = {
         a.get_title(): [line.get_xydata().tolist() for line in a.lines]
-        for a in figure(EXPECTED).axes
+        for a in figure(as_columns(EXPECTED)).axes
     }
     assert list(panels) == ["x", "w", "lr"]
     assert panels["x"][1] == [[3, 2], [6, 12]]

@@ -16,14 +16,15 @@ from omegaconf import OmegaConf
 from torch import nn
 
 import trainbus as tb
+from curves import as_columns
 from plugins.test_options import build, plugin_classes
 from support import Killed, Regressor, Scalar, batches, mse
 from trainbus_accumulate import Accumulate
 from trainbus_checkpoint import Checkpoint, load_weights
 from trainbus_distributed import DDP
 from trainbus_metrics import EarlyStopping
-from trainbus_report import CSVLog, RunRecord
-from trainbus_report._plot import _curves_of, overlay
+from trainbus_report import CSVLog, RunRecord, history
+from trainbus_report._plot import overlay
 from trainbus_report._settings import _options_of
 from trainbus_tools.command import main
 
@@ -345,7 +346,10 @@ def test_plot_overlays_runs_and_passes_over_what_is_none(capsys):
     assert main(["plot", "_a", "$b", "none"]) == 0
     assert "Passed over: none" in capsys.readouterr().err
     assert Path("runs.png").read_bytes().startswith(b"\x89PNG")
-    drawing = overlay({"_a": {"x": [(1, 2)]}, "$b": {"x": [(1, 3)], "y": [(2, 4)]}}, ["x", "y"])
+    drawing = overlay(
+        {"_a": as_columns({"x": [(1, 2)]}), "$b": as_columns({"x": [(1, 3)], "y": [(2, 4)]})},
+        ["x", "y"],
+    )
     assert [text.get_text() for text in drawing.legends[0].get_texts()] == ["_a", "$b"]
     assert [[line.get_color() for line in axes.lines] for axes in drawing.axes] == [
         ["C0", "C1"], ["C1"],
@@ -355,7 +359,7 @@ def test_plot_overlays_runs_and_passes_over_what_is_none(capsys):
 def test_a_later_validation_does_not_draw_the_curve_back_to_the_start():
     fit("run", CSVLog("run"))
     tb.Trainer([CSVLog("run")]).validate(Scripted([50.0]), DATA)
-    assert _curves_of(Path("run"))["val_loss"] == [(4, 3), (8, 1), (12, 2)]
+    assert history("run")["val_loss"] == ([4, 8, 12], [3, 1, 2])
 
 
 def test_running_a_finished_script_again_with_the_other_mode_corrects_the_best():

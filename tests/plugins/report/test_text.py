@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import trainbus as tb
+from curves import read_curves
 from support import Scalar
 from trainbus_checkpoint import Checkpoint
 from trainbus_report import CSVLog, JSONLog, RunRecord
-from trainbus_report._reading import read_curves
 from trainbus_tools.command import main
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedules
 
 import trainbus as tb
+from curves import read_curves
 from plugins.resume.scripts import assert_equal, killed_at, rates_of, trainer_of
 from support import (
     Regressor,
@@ -23,7 +24,6 @@ from support import (
 from trainbus_checkpoint import TimeLimit
 from trainbus_distributed import DDP, FSDP, ZeRO
 from trainbus_report import CSVLog
-from trainbus_report._reading import read_curves
 
 
 class Logging(Regressor):

@@ -76,7 +76,7 @@ class Module(nn.Module):
 
         Args:
             name: The metric's name.
-            value: A number, a one-element tensor, a torchmetrics object, or a mapping of these.
+            value: A number, a vector, a matrix, a torchmetrics object, or a mapping of these.
             on_step: Whether to report it for each update. That is the default inside a training
                 step.
             on_epoch: Whether to report it for each epoch or evaluation. That is the default

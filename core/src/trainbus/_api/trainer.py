@@ -326,7 +326,7 @@ class Trainer:
 
         Args:
             name: The metric's name.
-            value: A number, a one-element tensor, a torchmetrics object, or a mapping of these.
+            value: A number, a vector, a matrix, a torchmetrics object, or a mapping of these.
             on_step: Whether to report it for each update. That is the default inside a training
                 step.
             on_epoch: Whether to report it for each epoch or evaluation. That is the default
@@ -399,7 +399,7 @@ class Trainer:
             weights: Whether to add the trainable parameters with their gradients, the optimizers,
                 the schedulers, and the modules' modes and hooks. The copies are in host memory.
             deep: Whether to follow long containers and your own classes' objects too, and with
-                `weights` to add the frozen parameters.
+                `weights` to add the frozen parameters. Large ones go to a temporary file.
         """
         return Undo(self._state, self._bus, others, weights=weights, deep=deep)
 

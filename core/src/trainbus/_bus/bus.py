@@ -1,24 +1,21 @@
 """A trainer's hooks: who implements each, in what order, and how they are called."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import attrs
-import pluggy
 
-from trainbus._bus import dispatch, pluggy_adapters
+from trainbus._bus import dispatch
 from trainbus._bus.hooks import ActiveHooks, Hooks
 from trainbus._bus.plugin import Plugin
-from trainbus._bus.signatures import Implementation, Precedence, Spec, read_specs
+from trainbus._bus.signatures import Implementation, Precedence, Spec, in_hook_order, read_specs
 from trainbus._bus.suggestions import meant_hook
 from trainbus._errors import ConfigurationError, SkipUpdate
 from trainbus._logging import record
-from trainbus._markers import ONLY_FOR, PROJECT
+from trainbus._markers import ONLY_FOR
 
 _NOTE = "trainbus: raised in "
-_UNPACKER = "-"  # The name under which pluggy holds the wrappers that unpack actions' results.
 
 
 class Place(dispatch.Ambient, Protocol):
@@ -30,7 +27,7 @@ class Place(dispatch.Ambient, Protocol):
 
 
 class Bus:
-    """Holds the specs and the plugins in a pluggy manager, and makes `hook` and `active` from them.
+    """Holds the specs and the plugins, and makes `hook` and `active` from them.
 
     `get_trainer` returns what implementations get as `trainer`. The bus never looks inside it.
     A new `get_trainer` takes effect at the next `register`.
@@ -46,30 +43,25 @@ class Bus:
         self.plugins: Sequence[Plugin] = ()
         self.result_watchers: dict[str, Callable[[Any], None]] = {}
         """By action, who is told a plugin's provider's result before any listener can fail."""
-        self.error_handlers: dict[str, Callable[[Exception], None]] = {}
+        self._teardown_errors: list[BaseException] = []
+        self.error_handlers: dict[str, Any] = {"teardown": self._teardown_errors.append}
         """By event, who gets a listener's error. Unless that raises, the other listeners run."""
-        self._manager = pluggy.PluginManager(PROJECT)
         self._place = place
         self.get_trainer = get_trainer
         self._trace = os.environ.get("TRAINBUS_TRACE", "0") not in ("", "0")
         self._call_order: dict[str, list[Implementation]] = {}
-        self._listeners: set[Implementation] = set()
-        self._providers: list[Implementation] = []  # These are as they were before `wrap_step`.
+        self._chosen: list[Implementation] = []  # These are as they were before `wrap_step`.
         self._wrapped_steps: dict[str, Callable[..., Any]] = {}
         self._call_wrappers: list[Implementation] = []
-        self._teardown_errors: list[BaseException] = []
-        if self._trace:
-            self._manager.add_hookcall_monitoring(self._record_call, lambda *_: None)
 
     def add_specs(self, namespace: Any) -> None:
         if namespace in self.namespaces:
             return
-        specs = read_specs(namespace, self._manager)
+        specs = read_specs(namespace)
         if taken := [spec.name for spec in specs if spec.name in self.specs]:
             raise ConfigurationError(
                 f"{namespace!r} declares `{taken[0]}`, which is a hook already. Rename it."
             )
-        self._manager.add_hookspecs(pluggy_adapters.spec_namespace(specs))
         self.specs.update({spec.name: spec for spec in specs})
         self.namespaces.append(namespace)
 
@@ -92,26 +84,26 @@ class Bus:
 
     def check_names(self, plugins: Iterable[Plugin], *, final: bool) -> None:
         for plugin in plugins:
-            plugin.check_names(tuple(self.specs), self._manager, final=final)
+            plugin.check_names(tuple(self.specs), final=final)
 
     def register(self, plugins: Sequence[Plugin]) -> None:
         """Make `plugins` the active set, in this order. If that fails, the old set stays."""
         for plugin in plugins:
-            plugin.match(self.specs, self._manager)
+            plugin.match(self.specs)
         offered = [i for plugin in plugins for i in plugin.implementations]
         used = {i.hook for i in offered if i.role != "wrapper"}
         implementations = [i for i in offered if used & getattr(i.function, ONLY_FOR, used)]
         providers = _choose_providers(implementations)
         self.check_names(plugins, final=False)
-        self.plugins, self._providers = plugins, providers
-        self._listeners = {i for i in implementations if not i.is_provider}
+        self.plugins = plugins
+        self._chosen = [*providers, *(i for i in implementations if not i.is_provider)]
         self.provided = {provider.hook for provider in providers}
         self._call_wrappers = [i for i in implementations if i.hook == "wrap_call"]
         self._rebuild()
 
     def wrap_steps(self, *names: str) -> None:
         """Let `wrap_step` replace the providers of these hooks, until `teardown`."""
-        providers = {provider.hook: provider.function for provider in self._providers}
+        providers = {i.hook: i.function for i in self._chosen if i.is_provider}
         for name in filter(providers.__contains__, names):
             step = self.hook.wrap_step(providers[name], name)
             if step is not providers[name]:
@@ -141,61 +133,38 @@ class Bus:
 
     def clear(self) -> None:
         """Let go of every plugin, until the next `register`."""
-        for name, _ in self._manager.list_name_plugin():
-            self._manager.unregister(name=name)
-        self.plugins, self._providers, self._call_wrappers, self._call_order = (), [], [], {}
-        self._listeners = set()
+        self.plugins, self._chosen, self._call_wrappers, self._call_order = (), [], [], {}
         vars(self.hook).clear()
         vars(self.active).update(dict.fromkeys(self.specs, False))
 
     def _rebuild(self) -> None:
-        """Register everything with pluggy, which decides the order, and resolve each hook."""
-        manager = self._manager
-        for name, _ in manager.list_name_plugin():
-            manager.unregister(name=name)
-        # pluggy calls the last registered first, so providers are registered after all listeners.
-        for plugin in reversed(self.plugins):
-            self._add(plugin.name, [i for i in plugin.implementations if i in self._listeners])
-        for provider in self._providers:
-            function = self._wrapped_steps.get(provider.hook, provider.function)
-            if provider.hook in self.result_watchers and provider.precedence != Precedence.CORE:
-                function = _reporting(function, self.result_watchers[provider.hook])
-            wrapped = attrs.evolve(provider, function=function)
-            self._add(f"{provider.plugin} ({provider.hook})", [wrapped])
-        if self._trace:
-            actions = [spec for spec in self.specs.values() if spec.kind == "action"]
-            unpackers = map(pluggy_adapters.single_result, actions)
-            manager.register(pluggy_adapters.Registered(unpackers), _UNPACKER)
+        listed: dict[str, list[Implementation]] = {name: [] for name in self.specs}
+        for each in self._chosen:
+            ready = self._after_wrap_call(self._in_full(each) if each.is_provider else each)
+            listed[each.hook].append(self._handling_errors(ready))
         for name, spec in self.specs.items():
-            registered = reversed(getattr(manager.hook, name).get_hookimpls())
-            order = [i.function.implementation for i in registered if i.plugin_name != _UNPACKER]
-            self._call_order[name] = order
-            call = self._caller(spec)
+            order = self._call_order[name] = in_hook_order(listed[name])
             observed = self._trace or (self._call_wrappers and order)
             active = observed or any(i.precedence is not Precedence.CORE for i in order)
-            setattr(self.hook, name, call)
+            setattr(self.hook, name, self._caller(spec, listed[name]))
             setattr(self.active, name, bool(active))
 
-    def _add(self, name: str, implementations: Sequence[Implementation]) -> None:
-        adapters = [
-            pluggy_adapters.adapt(
-                self._handling_errors(self._after_wrap_call(i)),
-                self.specs[i.hook],
-                self._add_note,
-                self._teardown_errors,
-            )
-            for i in implementations
-        ]
-        self._manager.register(pluggy_adapters.Registered(adapters), name)
+    def _in_full(self, provider: Implementation) -> Implementation:
+        function = self._wrapped_steps.get(provider.hook, provider.function)
+        if provider.hook in self.result_watchers and provider.precedence != Precedence.CORE:
+            function = _reporting(function, self.result_watchers[provider.hook])
+        same = function is provider.function
+        return provider if same else attrs.evolve(provider, function=function)
 
     def _handling_errors(self, listener: Implementation) -> Implementation:
+        caught: Any = BaseException if listener.hook == "teardown" else Exception
         if listener.role != "listener" or not (handle := self.error_handlers.get(listener.hook)):
             return listener
 
         def call(*arguments: Any) -> Any:
             try:
                 return listener.function(*arguments)
-            except Exception as error:
+            except caught as error:
                 self._add_note(error, listener)
                 return handle(error)
 
@@ -209,29 +178,13 @@ class Bus:
                 implementation = attrs.evolve(implementation, function=function)
         return implementation
 
-    def _caller(self, spec: Spec) -> Any:
-        """Return the function that emits a hook. Most are generated, and bypass pluggy's caller."""
+    def _caller(self, spec: Spec, listed: Sequence[Implementation]) -> Any:
         ambient = self._place, self.get_trainer
-        if spec.kind == "chain" and self._trace:
-            return dispatch.forward(spec, functools.partial(self._pass_along, spec), *ambient)
-        if self._trace or spec.name == "teardown":
-            return dispatch.forward(spec, getattr(self._manager.hook, spec.name), *ambient)
-        return dispatch.resolve(spec, self._call_order[spec.name], self._add_note, *ambient)
+        if not self._trace:
+            return dispatch.resolve(spec, self._call_order[spec.name], self._add_note, *ambient)
+        from trainbus_tools.tracing import traced  # noqa: PLC0415 (training needs no tool)
 
-    def _pass_along(self, spec: Spec, /, **arguments: Any) -> Any:
-        passed = spec.arguments[0]
-        for registered in reversed(getattr(self._manager.hook, spec.name).get_hookimpls()):
-            others = self._manager.get_plugins() - {registered.plugin}
-            for result in self._manager.subset_hook_caller(spec.name, others)(**arguments):
-                arguments[passed] = result
-        return arguments[passed]
-
-    def _record_call(self, name: str, impls: Sequence[pluggy.HookImpl], _arguments: object) -> None:
-        called = [i.plugin_name.removesuffix(f" ({name})") for i in reversed(impls)]
-        if called := [plugin for plugin in called if plugin != _UNPACKER]:
-            at = self._place.progress
-            place = {"step": at.step, "epoch": at.epoch, "batch": at.batch_idx}
-            record("hook", hook=name, plugins=called, rank=self._place.rank, **place)
+        return dispatch.forward(spec, traced(spec, listed, self._add_note, self._place), *ambient)
 
     def _add_note(self, error: BaseException, source: Implementation) -> None:
         """Note where `error` came from, unless a hook further in has done so."""

@@ -25,8 +25,7 @@ class Catalogue:
 
     @functools.cached_property
     def _installed(self) -> dict[str, metadata.EntryPoints]:
-        points = metadata.entry_points()
-        return {group: points.select(group=group) for group in (AVAILABLE, AUTOLOAD, ESSENTIAL)}
+        return _entry_points(tuple(map(_version, sys.path)), len(sys.meta_path))
 
     def names(self, *groups: str) -> list[str]:
         return sorted({point.name for point in self._points(*groups)})
@@ -74,6 +73,21 @@ class Catalogue:
 
     def _points(self, *groups: str) -> list[metadata.EntryPoint]:
         return [point for group in groups for point in self._installed[group]]
+
+
+@functools.lru_cache(maxsize=1)
+def _entry_points(*_path: object) -> dict[str, metadata.EntryPoints]:
+    """Every package is read, so that is done again only after a folder of the path has changed."""
+    points = metadata.entry_points()
+    return {group: points.select(group=group) for group in (AVAILABLE, AUTOLOAD, ESSENTIAL)}
+
+
+def _version(folder: str) -> tuple[object, ...]:
+    try:
+        found = Path(folder).stat()
+    except OSError:
+        return ()
+    return folder, found.st_ino, found.st_mtime_ns, found.st_nlink
 
 
 def describe(point: metadata.EntryPoint) -> str:

@@ -11,7 +11,7 @@ from trainbus._bus.plugin import Plugin
 from trainbus._errors import ConfigurationError
 from trainbus.inspection import uncompiled
 
-_RESERVED = ("core", "model", "-")
+_RESERVED = ("core", "model")
 
 
 def active_plugins(

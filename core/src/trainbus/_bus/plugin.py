@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import attrs
-import pluggy
 
 from trainbus._bus.signatures import (
+    MARKS,
     Implementation,
     Precedence,
     Spec,
@@ -66,10 +66,10 @@ class Plugin:
             return () if value is None or inspect.isroutine(value) else (value,)
         return (value,) if isinstance(value, str) else ()
 
-    def match(self, specs: Mapping[str, Spec], manager: pluggy.PluginManager) -> None:
+    def match(self, specs: Mapping[str, Spec]) -> None:
         """Attach the functions that are named after a hook. The rest wait for more specs."""
         for name, function in list(self._unmatched.items()):
-            options = self._options(name, manager)
+            options = self._options(name)
             spec = specs.get(options.get("specname") or name)
             if spec is None or (not options and self._imported(function)):
                 continue
@@ -83,16 +83,14 @@ class Plugin:
             self.implementations.append(attrs.evolve(implementation, owner=owner))
             del self._unmatched[name]
 
-    def check_names(
-        self, hooks: tuple[str, ...], manager: pluggy.PluginManager, *, final: bool
-    ) -> None:
+    def check_names(self, hooks: tuple[str, ...], *, final: bool) -> None:
         """Report functions that look like hooks but are none.
 
         Until the `final` check a marked name that resembles no hook may still get its spec.
         """
         waiting = False
         for name, function in list(self._unmatched.items()):
-            options = self._options(name, manager)
+            options = self._options(name)
             marked = bool(options) or hasattr(function, PROVIDES)
             hook = options.get("specname") or name
             meant = None if hook in hooks else meant_hook(hook, hooks)
@@ -117,8 +115,8 @@ class Plugin:
                 "method after a hook, such as `batch_end`; `trainbus.hookspecs` lists them."
             )
 
-    def _options(self, name: str, manager: pluggy.PluginManager) -> Mapping[str, Any]:
-        return manager.parse_hookimpl_opts(self.target, name) or {}
+    def _options(self, name: str) -> Mapping[str, Any]:
+        return MARKS.parse_hookimpl_opts(self.target, name) or {}
 
     def _imported(self, function: Callable[..., Any]) -> bool:
         """Whether a plugin module took `function` from another package, as a tool."""

@@ -3,7 +3,8 @@
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -11,11 +12,14 @@ import pluggy
 from torch import nn
 
 from trainbus._errors import ConfigurationError
-from trainbus._markers import KIND, TIER, Kind, Tier
+from trainbus._markers import KIND, PROJECT, TIER, Kind, Tier
 from trainbus._traits import Traits
 
 AMBIENT = ("trainer", "model")
 """The arguments that every hook offers."""
+MARKS = pluggy.PluginManager(PROJECT)
+"""It reads pluggy's marks, and holds no plugin."""
+_SIGNATURES: weakref.WeakKeyDictionary[object, inspect.Signature] = weakref.WeakKeyDictionary()
 
 
 @attrs.frozen
@@ -64,6 +68,19 @@ class Implementation:
         return f"`{self.hook}` of {self.plugin!r}"
 
 
+def in_hook_order(listed: Sequence[Implementation]) -> list[Implementation]:
+    """Return one hook's implementations in pluggy's order, with providers before listeners."""
+
+    def place(at: int) -> tuple[int, ...]:
+        options = listed[at].options
+        # Of pluggy's `trylast` implementations, the earliest in the list is called last.
+        turn = (2, -at) if options.get("trylast") else (not options.get("tryfirst"), at)
+        role = ("wrapper", "provider", "listener").index(listed[at].role)
+        return (role, listed[at].precedence, *turn)
+
+    return [listed[at] for at in sorted(range(len(listed)), key=place)]
+
+
 def functions_of(owner: object, skip: frozenset[str] = frozenset()) -> Iterator[tuple[str, Any]]:
     """Yield the public functions and methods of `owner`, without running any property."""
     for name in dir(owner):
@@ -76,11 +93,25 @@ def functions_of(owner: object, skip: frozenset[str] = frozenset()) -> Iterator[
             yield name, getattr(owner, name)
 
 
-def read_specs(namespace: Any, manager: pluggy.PluginManager) -> list[Spec]:
+def read_specs(namespace: Any) -> list[Spec]:
     """Return the hooks that a class or module declares."""
+    if inspect.ismodule(namespace):
+        return _specs_of_module(
+            namespace, tuple(filter(inspect.isfunction, vars(namespace).values()))
+        )
+    return _specs(namespace)
+
+
+@functools.lru_cache(maxsize=64)
+def _specs_of_module(module: object, _functions: object) -> list[Spec]:
+    """The functions are in the key, since a notebook may load the module again."""
+    return _specs(module)
+
+
+def _specs(namespace: Any) -> list[Spec]:
     specs = []
     for name, function in functions_of(namespace):
-        options = manager.parse_hookspec_opts(namespace, name)
+        options = MARKS.parse_hookspec_opts(namespace, name)
         if options is None:
             continue
         if options["historic"]:
@@ -158,7 +189,11 @@ def _shape_fault(spec: Spec, function: Callable[..., Any], options: Mapping[str,
 
 
 def _parameters(function: Callable[..., Any], what: str) -> list[inspect.Parameter]:
-    parameters = list(inspect.signature(function).parameters.values())
+    if not (inspect.ismethod(function) and inspect.isfunction(function.__func__)):
+        signature = inspect.signature(function)
+    elif (signature := _SIGNATURES.get(function.__func__)) is None:  # type: ignore[assignment]
+        signature = _SIGNATURES[function.__func__] = inspect.signature(function)
+    parameters = list(signature.parameters.values())
     for parameter in parameters:
         if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             raise ConfigurationError(

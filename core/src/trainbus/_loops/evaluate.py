@@ -17,6 +17,7 @@ from trainbus._state.transfer import move
 from trainbus._undo.buffers import Holders, StepWrites
 
 STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+_CPU = torch.device("cpu")
 
 Which = tuple[int, str | None]
 """A loader's index and its name."""
@@ -58,7 +59,7 @@ def stream(state: RunState, bus: Bus, loaders: Loaders) -> Generator[Any, None, 
                         result = _run_batch(
                             state, bus, "predict", fetched, batch_idx, (index, name)
                         )
-                    result = move(result, torch.device("cpu"))
+                    result = move(result, _CPU)
                     yield name, result
             except GeneratorExit:  # The caller has seen enough, which is no error.
                 closed = True
@@ -96,7 +97,7 @@ def _run_loader(
     for batch_idx, fetched in enumerate(bus.hook.evaluation_batches(opened_late())):
         result = _run_batch(state, bus, stage, fetched, batch_idx, which, by_hook)
         if stage == "predict":
-            outputs.append(kept(move(result, torch.device("cpu")), loader))  # Not on the device.
+            outputs.append(kept(move(result, _CPU), loader))  # Not on the device.
     by_hook(bus.hook.eval_loader_end, *which)
     _check_any_ran(bus, stage, loader, which[1], ran=batch_idx >= 0)
     return bus.hook.gather_predictions(outputs, loader) if stage == "predict" else outputs
@@ -113,7 +114,8 @@ def _run_batch(
 ) -> Any:
     hook = bus.hook
     state.progress.eval_batch_idx = batch_idx
-    batch = hook.transfer_batch(fetched, batch_idx)
+    own = bus.active.transfer_batch
+    batch = hook.transfer_batch(fetched, batch_idx) if own else move(fetched, state.device)
     by_hook(hook.eval_batch_start, batch, batch_idx, *which)
     result = getattr(hook, STEPS[stage])(batch, batch_idx, *which)
     by_hook(hook.eval_batch_end, batch, batch_idx, *which, _as_output(result))
@@ -126,9 +128,10 @@ def _check_any_ran(bus: Bus, stage: str, loader: object, name: str | None, *, ra
 
 
 def _as_output(result: object) -> Mapping[str, Any]:
-    if isinstance(result, Mapping):
-        return result
-    return {} if result is None else {"output": result}
+    if result is None:
+        return {}
+    mapping = type(result) is not torch.Tensor and isinstance(result, Mapping)  # That is slow.
+    return result if mapping else {"output": result}  # type: ignore[return-value]
 
 
 @contextlib.contextmanager

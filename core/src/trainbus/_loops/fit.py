@@ -1,6 +1,7 @@
 """The training loop: the plain loop, with the batches of one update fetched together."""
 
 import contextlib
+from time import perf_counter
 from typing import Any
 
 from trainbus import options
@@ -74,6 +75,7 @@ class FitLoop:
             if type(size) is not int or size < 1:
                 options.count(least=1).check(size, "window_size")
             check_planned_size(state, size)
+        began = perf_counter()
         batches = cursor.fetch(size if limit is None else max(0, min(size, limit - done)), done)
         # A provider of `window_full` gets one more batch at a time, until it has enough.
         while "window_full" in self._bus.provided and len(batches) == size and done + size != limit:
@@ -81,6 +83,7 @@ class FitLoop:
                 break
             size += 1
             batches = cursor.fetch(size, done)
+        state.seconds_fetching += perf_counter() - began
         return batches
 
     def _run_window(self, batches: list[Any]) -> None:

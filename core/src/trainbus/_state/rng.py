@@ -4,11 +4,12 @@ import contextlib
 import random
 import sys
 import types
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sized
 from numbers import Integral
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trainbus._errors import ConfigurationError
 from trainbus.inspection import plain_name
@@ -78,6 +79,16 @@ def is_generator(value: object) -> bool:
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
+def is_more_data(item: object, container: Sized, objects: int) -> bool:
+    """Return whether a search may pass over an item, since the earlier ones were data.
+
+    `objects` is how many objects they have led to, none of which was a generator.
+    """
+    if objects <= 1000 or len(container) <= 8 or callable(item):
+        return False
+    return not (isinstance(item, (Dataset, DataLoader, Sampler)) or is_generator(item))
+
+
 def _public_generators(
     owner: object, path: str, seen: set[int], depth: int = 6
 ) -> Iterator[tuple[str, object]]:
@@ -92,13 +103,17 @@ def _public_generators(
         parts = {str(at): part for at, part in enumerate(owner if len(owner) <= _SHORT else ())}
     else:
         parts = getattr(owner, "__dict__", {})
+    before, found = len(seen), list[tuple[str, object]]()
     for name, value in parts.items():
         if value is None or isinstance(value, (int, float, str, bytes)):
             continue
         if is_generator(value):
-            yield f"{path}.{name}", value
+            found.append((f"{path}.{name}", value))
         elif depth and not name.startswith("_"):
-            yield from _public_generators(value, f"{path}.{name}", seen, depth - 1)
+            listed = isinstance(owner, (list, tuple)) and not found
+            if not (listed and is_more_data(value, parts, len(seen) - before)):
+                found += _public_generators(value, f"{path}.{name}", seen, depth - 1)
+    yield from found
 
 
 class _DeviceStream:

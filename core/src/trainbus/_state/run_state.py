@@ -73,6 +73,8 @@ class RunState:
     """The window sizes that went into it, by epoch."""
     longest_epoch: int | None = None
     """The most batches that any rank's training loader has; None if one is unsized."""
+    seconds_fetching: float = 0.0
+    """How long this trainer's fits have waited for their training batches."""
     constants: dict[torch.Tensor, Any] = attrs.Factory(dict)
     """What the undos of this run know of large tensors."""
     hook: Hooks = attrs.Factory(Hooks)

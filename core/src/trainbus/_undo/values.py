@@ -1,12 +1,17 @@
 """Copies of tensors' values."""
 
-from collections.abc import Iterable
+import io
+import itertools
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
+from trainbus._errors import ConfigurationError
 from trainbus.inspection import local_shard
 
 LARGE = 2**16
@@ -26,11 +31,38 @@ Constants = dict[Tensor, Constant | None]
 """The large tensors that earlier copies have met. None marks one that changes."""
 
 
+class _OnDisk:
+    """Values in a file without a name. A frozen base may be too large to hold twice."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: dict[Tensor, tuple[int, int]] = {}
+        weakref.finalize(self, self._file.close)
+
+    def add(self, tensor: Tensor) -> None:
+        start = self._file.tell()
+        try:
+            torch.save(_copy(tensor, "cpu"), self._file)
+            self._file.flush()
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as the second.
+            raise ConfigurationError(
+                f"The frozen weights cannot be kept in {tempfile.gettempdir()} during a trial run. "
+                "Set TMPDIR to a folder with room for them."
+            ) from error
+        self._places[tensor] = start, self._file.tell() - start
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for tensor, (start, size) in self._places.items():
+            self._file.seek(start)
+            yield tensor, torch.load(io.BytesIO(self._file.read(size)), weights_only=True)
+
+
 class Values:
     """The values that some tensors have now.
 
     Small tensors are copied together, in one operation for each device and type. With `constants`,
-    a large one that never changes is copied only once. With `on_host` no copy is on a device.
+    a large one that never changes is copied only once. With `on_host` no copy is on a device, and
+    a large frozen parameter's is not in memory.
     """
 
     def __init__(
@@ -39,6 +71,7 @@ class Values:
         self._stamps: dict[Tensor, tuple[Any, ...]] = {}
         self._copies: dict[Tensor, Tensor] = {}
         self._by_stamp: set[Tensor] = set()  # These count as unchanged while their stamps are.
+        self._on_disk: _OnDisk | None = None
         groups: dict[object, list[Tensor]] = {}
         for tensor in tensors:
             if tensor in self._stamps or nn.parameter.is_lazy(tensor) or tensor.is_nested:
@@ -48,6 +81,9 @@ class Values:
             joinable = type(tensor) is Tensor and _is_dense(tensor) and not tensor.requires_grad
             if joinable and not (large or on_host):
                 groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+            elif large and on_host and _is_frozen(tensor):
+                self._on_disk = self._on_disk or _OnDisk()
+                self._on_disk.add(tensor)
             elif not (large and constants is not None and self._share(tensor, constants)):
                 self._copies[tensor] = _copy(tensor, "cpu" if on_host else None)
         self._groups = [(group, _joined(group)) for group in groups.values()]
@@ -87,7 +123,7 @@ class Values:
                 shapes = [self._stamps[tensor][0] for tensor in group]
                 pieces = joined.split([shape.numel() for shape in shapes])
                 copies.update(zip(group, map(Tensor.view, pieces, shapes), strict=True))
-        for tensor, values in copies.items():
+        for tensor, values in itertools.chain(copies.items(), self._on_disk or ()):
             now, then = stamp(tensor), self._stamps[tensor]
             if now == then and (tensor in self._by_stamp or not _is_plain(tensor)):
                 continue
@@ -132,6 +168,10 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _is_plain(tensor: Tensor) -> bool:
     return _is_dense(tensor) and type(_own(tensor)) is Tensor
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad and _is_plain(tensor)
 
 
 def _is_expanded(tensor: Tensor) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.optim import Optimizer
 
-from trainbus.inspection import evaluates_once
+from trainbus.inspection import evaluates_once, parameters_of
 
 # These are the last releases whose code is known to do no more than this file says.
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -81,6 +81,8 @@ def quick_step(optimizer: Any) -> Callable[..., Any]:
     bare = vars(wrapper)["__wrapped__"]
     if _AUTOGRAD_KNOWN and _defined_in(bare, module):
         bare = vars(bare)["__wrapped__"]  # This second wrapper only turns autograd off.
+    # Each step asks every parameter whether `foreach` kernels apply. On the CPU none does.
+    on_cpu = _AUTOGRAD_KNOWN and all(p.is_cpu for p in parameters_of([optimizer]))
     before, after = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
 
     def step(*arguments: Any, **options: Any) -> Any:
@@ -90,12 +92,17 @@ def quick_step(optimizer: Any) -> Callable[..., Any]:
         if watched or scheduled or torch.compiler.is_dynamo_compiling():
             scheduled = False
             return whole(*arguments, **options)
-        with_grad = torch.is_grad_enabled()
+        with_grad, first = torch.is_grad_enabled(), optimizer.param_groups[0]
+        asks = on_cpu and first.get("foreach", False) is None and not first.get("fused")
         try:
+            if asks:
+                first["foreach"] = False
             torch._C._set_grad_enabled(False)
             return bare(optimizer, *arguments, **options)
         finally:
             torch._C._set_grad_enabled(with_grad)
+            if asks:
+                first["foreach"] = None
 
     return step
 

@@ -5,14 +5,13 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 import attrs
-import pluggy
 
 from trainbus import hookspecs as core_hookspecs
 from trainbus._api.trainer import Trainer
 from trainbus._bus.signatures import Spec, read_specs
 from trainbus._bus.suggestions import meant_hook
 from trainbus._errors import ConfigurationError
-from trainbus._markers import PROJECT, hookimpl
+from trainbus._markers import hookimpl
 
 
 @attrs.frozen
@@ -38,11 +37,10 @@ class HookRecorder:
     def __init__(self, *hooks: str, hookspecs: object = ()) -> None:
         self.calls: list[HookCall] = []
         self.hookspecs = tuple(hookspecs) if isinstance(hookspecs, (list, tuple)) else (hookspecs,)
-        manager = pluggy.PluginManager(PROJECT)
         specs = {
             spec.name: spec
             for namespace in (core_hookspecs, *self.hookspecs)
-            for spec in read_specs(namespace, manager)
+            for spec in read_specs(namespace)
         }
         for hook in hooks or specs:
             if hook not in specs:

@@ -496,10 +496,7 @@ class Checkpoint:
             and trainer.progress.step
             and not trainer.broadcast(self.monitor in trainer.metrics)
         ):
-            raise tb.ConfigurationError(
-                f"Checkpoint monitors {self.monitor!r}, which has not been logged. The metrics "
-                f"are: {sorted(trainer.metrics) or 'none'}. Log it, or monitor one of those."
-            )
+            raise options.not_logged(self.monitor, trainer.metrics, of="Checkpoint")
 
 
 def _raise_if_refused(fit: _Fit) -> None:

@@ -9,7 +9,7 @@ import datetime
 import enum
 import pathlib
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -116,6 +116,24 @@ class Encoder:
             }
         raise _unsavable(value, key)
 
+    def share_with(self, weights: MutableMapping[str, Any]) -> None:
+        """Put this state's tensors in place of equal ones in `weights`, to save each only once.
+
+        Each stands in for one tensor at most, so weights are tied only if they were before.
+        """
+        twins: dict[object, list[Tensor]] = {}
+        for _, tensor in self._seen.values():
+            twins.setdefault(_sample(tensor), []).append(tensor)
+        found: dict[Tensor, Tensor] = {}
+        for name, weight in weights.items():
+            if isinstance(weight, Tensor) and (sample := _sample(weight)) is not None:
+                alike = [] if weight in found else twins.get(sample, [])
+                for at, twin in enumerate(alike):
+                    if torch.equal(_bits_of(twin), _bits_of(weight)):
+                        found[weight] = alike.pop(at)
+                        break
+                weights[name] = found.setdefault(weight, weight)
+
     def _mapping(self, value: Mapping[Any, Any], key: str) -> Any:
         items = [(self(k, f"a key of {key}"), self(v, f"{key}[{k!r}]")) for k, v in value.items()]
         if isinstance(value, collections.defaultdict):
@@ -136,6 +154,23 @@ class Encoder:
         if place not in self._seen:
             self._seen[place] = value, tensor.to("cpu", copy=self._copy)
         return self._seen[place][1]
+
+
+def _sample(tensor: Tensor) -> object:
+    """Return what equal tensors share; None if this one is small, or is not simply its storage."""
+    plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not (
+        plain
+        and tensor.is_contiguous()
+        and 4096 <= tensor.nbytes == tensor.untyped_storage().nbytes()
+    ):
+        return None
+    bits = _bits_of(tensor)
+    return tensor.dtype, tensor.shape, *bits[:: len(bits) // 16].tolist()
+
+
+def _bits_of(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().view(-1).view(torch.uint8 if tensor.nbytes % 8 else torch.int64)
 
 
 def decode(value: Any, sharded: Callable[[str, list[int], torch.dtype], Tensor]) -> Any:

@@ -55,9 +55,12 @@ def write_error(path: Location, error: BaseException) -> OSError:
     return OSError(*named.args[:-1], text)
 
 
-def read(path: Location, *, lazy: bool = False, check_shards: bool = True) -> dict[str, Any]:
+def read(
+    path: Location, *, lazy: bool = False, mapped: bool = False, check_shards: bool = True
+) -> dict[str, Any]:
     """Return the file's contents, still encoded. With `lazy`, no tensor is read or checked.
 
+    With `mapped` the file is checked, but a tensor takes memory only once it is used.
     `check_shards=False` is for a rank that knows that another has checked the folder of shards.
     """
     if not path.is_file():
@@ -70,13 +73,15 @@ def read(path: Location, *, lazy: bool = False, check_shards: bool = True) -> di
     if contents is None:
         # The file is opened first, so that a denied read is not called damage.
         with local_copy(path) as local, local.open("rb") as file:
-            contents = _contents(path, file, local, lazy=lazy)
+            contents = _contents(path, file, local, lazy=lazy, mapped=mapped)
     if not lazy and check_shards and (fault := _shard_folder.fault_in(path, contents)):
         raise _damaged(path, fault)
     return contents
 
 
-def _contents(path: Location, file: IO[bytes], local: Path | None, *, lazy: bool) -> dict[str, Any]:
+def _contents(
+    path: Location, file: IO[bytes], local: Path | None, *, lazy: bool, mapped: bool = False
+) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(file) as archive:
             ours = any(name.endswith("/data.pkl") for name in archive.namelist())
@@ -95,7 +100,7 @@ def _contents(path: Location, file: IO[bytes], local: Path | None, *, lazy: bool
             file.seek(0)
             contents = torch.load(file, map_location="meta", weights_only=True)
         else:
-            contents = torch.load(local, map_location="cpu", weights_only=True, mmap=lazy)
+            contents = torch.load(local, map_location="cpu", weights_only=True, mmap=lazy or mapped)
     except pickle.UnpicklingError as error:
         raise _foreign(path, "it holds pickled code") from error
     except Exception as error:

@@ -82,4 +82,8 @@ def _encoded(
     contents = {"ranks": trainer.all_gather(own)[1:], "evaluated": evaluated, "frozen": frozen}
     if trainer.rank == 0 or _dtensors.sharded_in(trainer.model):
         contents["state"] = encode(state, "state")
+        if (
+            evaluated
+        ):  # An average is in its plugin's state too, and a frozen weight in the model's.
+            encode.share_with(evaluated)
     return contents, encode.shards | copier.shards

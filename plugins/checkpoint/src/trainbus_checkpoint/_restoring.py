@@ -1,6 +1,7 @@
 """Deciding what a fit resumes from, and what the folder then holds."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import trainbus as tb
@@ -35,13 +36,13 @@ def choose(
 
 
 def newest_whole(
-    folder: Location, *, repair: bool = False
+    folder: Location, *, repair: bool = False, mapped: bool = False
 ) -> tuple[Location | None, dict[str, Any] | None]:
     """Return the newest undamaged checkpoint. `repair` renames the damaged ones after it."""
     damaged: dict[Location, Exception] = {}
     for path in reversed(_run_folder.listing(folder).values()):
         try:
-            contents = _files.read(path)
+            contents = _files.read(path, mapped=mapped)
         except _files.DamagedError as error:
             damaged[path] = error
             continue
@@ -62,10 +63,18 @@ def mark_damaged(path: Location) -> None:
     path.replace(path.with_suffix(".damaged"))  # type: ignore[arg-type]
 
 
-def scores_in(folder: Location, monitor: str | None) -> dict[int, float | None]:
-    """Return the score of each readable checkpoint. The others are never removed."""
+def scores_in(
+    folder: Location, monitor: str | None, known: Mapping[int, float | None] | None = None
+) -> dict[int, float | None]:
+    """Return the score of each readable checkpoint. The others are never removed.
+
+    Of the files whose scores are `known`, none is opened.
+    """
     scores = {}
     for step, path in _run_folder.listing(folder).items():
+        if known and step in known:
+            scores[step] = known[step]
+            continue
         try:
             contents = _files.read(path, lazy=True)
         except tb.ConfigurationError as error:

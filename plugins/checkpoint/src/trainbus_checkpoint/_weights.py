@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 import trainbus as tb
-from trainbus import inspection, options, weights
+from trainbus import inspection, nested, options, weights
 from trainbus.storage import Location, locate
 from trainbus_checkpoint import _dtensors, _files, _frozen, _restoring, _run_folder, _shard_folder
 
@@ -39,6 +39,8 @@ def load_weights(
 def load_into(model: nn.Module, path: Location, contents: Mapping[str, Any]) -> Location:
     saved, missing = weights_in(path, contents, model)
     resized = contents["state"].get("resized", [])
+    # A module may hold on to its extra state, which must not depend on the mapped file.
+    saved.update({k: nested.copied(v) for k, v in saved.items() if k.endswith("_extra_state")})
     try:
         saved = _frozen.completed(saved, missing, model)
         weights.load(inspection.uncompiled(model), _dtensors.shard_weights(saved, model), resized)
@@ -55,10 +57,10 @@ def find(given: Location, *, best: bool) -> tuple[Location, dict[str, Any]]:
     elif best:
         path = _best_in(given)
     if path is None:
-        path, contents = _restoring.newest_whole(given)
+        path, contents = _restoring.newest_whole(given, mapped=True)
     if path is None:
         raise tb.ConfigurationError(f"There is no checkpoint in {given}. Check the path.")
-    return path, contents or _files.read(path)
+    return path, contents or _files.read(path, mapped=True)
 
 
 def weights_in(
@@ -77,12 +79,27 @@ def _best_in(folder: Location) -> Location | None:
     for path in reversed(files.values()):
         with contextlib.suppress(_files.DamagedError):
             latest = _files.read(path, lazy=True)
-            scores = _restoring.scores_in(folder, latest["monitor"])
-            if latest["mode"] is None and any(score is not None for score in scores.values()):
-                raise tb.ConfigurationError(
-                    f"The run in {folder} did not know whether a higher or a lower "
-                    f"{latest['monitor']!r} is better. Resume it with `mode`, or name a file."
-                )
-            order = _run_folder.ranked(scores, latest["mode"])
-            return files[order[0]] if order else None
-    return None
+            break
+    else:
+        return None
+    monitor, mode = latest["monitor"], latest["mode"]
+    if monitor is None:
+        return None
+    scores = _restoring.scores_in(folder, monitor, latest.get("kept", {}).get("scores"))
+    if mode is None and any(score is not None for score in scores.values()):
+        raise tb.ConfigurationError(
+            f"The run in {folder} did not know whether a higher or a lower {monitor!r} is better. "
+            "Resume it with `mode`, or name a file."
+        )
+    order = _run_folder.ranked(scores, mode)
+    if order and not _has_score(files[order[0]], monitor, scores[order[0]]):
+        order = _run_folder.ranked(_restoring.scores_in(folder, monitor), mode)
+    return files[order[0]] if order else None
+
+
+def _has_score(path: Location, monitor: str, score: float | None) -> bool:
+    """Return whether the file is still the one that the latest checkpoint remembers."""
+    with contextlib.suppress(tb.ConfigurationError):
+        contents = _files.read(path, lazy=True)
+        return (contents["monitor"], contents["score"]) == (monitor, score)
+    return False

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 import trainbus as tb
 from trainbus import files, options
 from trainbus.inspection import is_sharded, printable
-from trainbus.storage import Location, locate, unused_name
+from trainbus.storage import Location, locate, run_folder, unused_name
 from trainbus_huggingface._models import base_of
 from trainbus_huggingface._plugin import HuggingFace
 from trainbus_huggingface._tasks import IGNORED
@@ -219,9 +219,7 @@ class Samples:
     def _folder(self, trainer: tb.Trainer) -> Location | None:
         if self.directory is not None:
             return locate(self.directory, "directory")
-        holders = [p for p in trainer.plugins.values() if hasattr(p, "folder_rank") and p.directory]
-        first = min(holders, key=lambda plugin: plugin.folder_rank, default=None)
-        return None if first is None else locate(first.directory, "directory") / "samples"
+        return None if (folder := run_folder(trainer)) is None else folder / "samples"
 
 
 def _steps(trainer: tb.Trainer) -> HuggingFace:

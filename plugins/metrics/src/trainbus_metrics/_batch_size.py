@@ -4,12 +4,19 @@ import math
 from numbers import Number
 from typing import Any
 
+from torch import Tensor
+
 from trainbus import nested
 from trainbus_metrics._series import metric_error
+
+_LISTS = (list, tuple)
 
 
 def sizes_in(batch: Any) -> set[int]:
     """Return the candidates: the arrays' first dimensions, and the lengths of plain lists."""
+    parts = batch.values() if type(batch) is dict else batch if type(batch) in _LISTS else [batch]
+    if all(type(part) is Tensor and part.ndim for part in parts):  # The walk is slow.
+        return {part.shape[0] for part in parts}
     arrays: set[int] = set()
     lists: set[int] = set()
     for part in nested.leaves(batch, _has_a_size):

@@ -13,7 +13,7 @@ import trainbus as tb
 from trainbus import options
 from trainbus_metrics import _serialization, _torchmetrics
 from trainbus_metrics._batch_size import checked_size, sizes_in, unknown_size
-from trainbus_metrics._series import Series, leaves
+from trainbus_metrics._series import Series, array_in, leaves, metric_error
 from trainbus_metrics._series_store import Entry, SeriesStore, row_at
 from trainbus_metrics._totals import epoch_values
 from trainbus_metrics._training_states import TrainingStates
@@ -48,6 +48,7 @@ class Metrics:
         self._size: float | None = None  # This is set if that batch is alone in its step.
         self._step_weight: int | None = None  # It is 1 while a window of one batch runs.
         self._outside_batches: dict[Series, None] = {}  # These have values still to report.
+        self._lists: _torchmetrics.Lists = {}
         self._due = 0.0
 
     def fork(self) -> "Metrics":
@@ -60,8 +61,7 @@ class Metrics:
         self._model = weakref.ref(model)
         self._store = self._training if stage == "fit" else SeriesStore(self._shared_names)
         self._known.clear()
-        if trainer.device.type != "cpu":  # The first tensor that is logged may be on the host.
-            self._store.allocate_slots(trainer.device)
+        self._store.allocate_slots(trainer.device)
         self._compute_locally(trainer)
         if trainer.world_size > 1:
             self._exchanging.enter_context(_torchmetrics.exchanging(trainer.all_gather))
@@ -99,19 +99,22 @@ class Metrics:
                 if source not in _STEP_HOOKS:
                     self._known[call] = entry
         store = self._store
-        if (
-            type(value) is Tensor
-            and not value.ndim
-            and (value.is_cpu if store.on_cpu else value.device == store.device)
-        ):
-            if not store.free:
-                store.empty_slots()
-            # The slot takes a copy, because the user may go on to write `loss += penalty`.
-            store.free.pop()(value.data if value.requires_grad else value)
-            value = None
-        elif type(value) is not float:
-            self._log_uncached(trainer, call, value, batch_size)
-            return
+        if type(value) is Tensor and not value.ndim:
+            if value.is_cpu:
+                value = value.item()
+            elif value.device == store.device:
+                if not store.free:
+                    store.empty_slots()
+                # The slot takes a copy, because the user may go on to write `loss += penalty`.
+                store.free.pop()(value.data if value.requires_grad else value)
+                store.entries.append(entry)
+                store.values.append(None)
+                return
+        if type(value) is not float:
+            if type(value) is not int:
+                self._log_uncached(trainer, call, value, batch_size)
+                return
+            value = float(value)
         store.entries.append(entry)
         store.values.append(value)
 
@@ -129,9 +132,13 @@ class Metrics:
         full_name = name if self._loader is None else f"{self._loader}/{name}"
         for key, item in leaves(full_name, value):
             settings = (bool(on_step), bool(on_epoch), reduce_fx, bool(prog_bar))
-            series = self._store.find(
-                Series(scope, source, key, *settings, _torchmetrics.is_metric(item))
-            )
+            series = Series(scope, source, key, *settings, _torchmetrics.is_metric(item))
+            if (array := array_in(key, item)) is not None:
+                parts = self._log_array(trainer, series, array, batch_size)
+                if not training and self._batch is None:
+                    self._outside_batches |= dict.fromkeys(parts)
+                continue
+            series = self._store.find(series)
             self._store.add(series, item, self._weight(trainer, series, batch_size))
             if not training and self._batch is None:
                 self._outside_batches[series] = None
@@ -143,6 +150,27 @@ class Metrics:
         if trainer.stage is None:
             self._end_scope(trainer, scope, self._store.of(scope))
             self._store.reset(scope)
+
+    def _log_array(
+        self, trainer: tb.Trainer, wanted: Series, array: Tensor, batch_size: int | None
+    ) -> list[Series]:
+        weight, window = self._weight(trainer, wanted, batch_size), trainer.window
+        is_new = (
+            wanted.scope,
+            wanted.source,
+            wanted.name + "/0" * array.ndim,
+        ) not in self._store.series
+        batch = window.batches[window.evaluating] if window and window.batches else self._batch
+        if is_new and batch_size is None and batch is not None and sizes_in(batch) == {len(array)}:
+            raise metric_error(
+                wanted.name,
+                f"has the shape {tuple(array.shape)}, and the batch has {len(array)} rows. If it "
+                "has a value for each sample, reduce it first, for example with `.mean()`. If it "
+                "has one for each class, pass `batch_size=`.",
+            )
+        parts = self._store.find_elements(wanted, array.shape)
+        self._store.add_elements(parts, array, weight)
+        return parts
 
     def _weight(self, trainer: tb.Trainer, series: Series, batch_size: int | None) -> float:
         if batch_size is not None:
@@ -156,15 +184,15 @@ class Metrics:
                 self._step_weight = 1 if alone else None
                 return 1
             batch = window.batches[window.evaluating]
-            # This is a fast path for the usual step: one batch of inputs and targets.
-            if alone and type(batch) in (list, tuple) and len(batch) == 2:
-                x, y = batch
-                tensors = type(x) is type(y) is Tensor and x.ndim and y.ndim
-                if tensors and (rows := x.shape[0]) == y.shape[0]:
-                    self._size = rows
-                    return float(rows)
         elif batch is None:
             return 1
+        # This is a fast path for the usual step: one batch of inputs and targets.
+        if alone and type(batch) in (list, tuple) and len(batch) == 2:
+            x, y = batch
+            tensors = type(x) is type(y) is Tensor and x.ndim and y.ndim
+            if tensors and (rows := x.shape[0]) == y.shape[0]:
+                self._size = rows
+                return float(rows)
         if self._sized is None or self._sized[0] is not batch:
             self._sized = batch, sizes_in(batch)
         sizes = self._sized[1]
@@ -257,13 +285,14 @@ class Metrics:
         stores = (self._training, self._store)
         logged = [m for s in stores for scope in s.logged_metrics.values() for m in scope.values()]
         distinct = {id(metric): metric for metric in (*self._attached().values(), *logged)}
-        return _torchmetrics.remember(list(distinct.values()))
+        return _torchmetrics.remember(list(distinct.values()), self._lists)
 
     @tb.hookimpl(wrapper=True)
     def teardown(self, trainer: tb.Trainer) -> Wrapper:
         """Report before the loggers close."""
         self._local.close()
         self._exchanging.close()
+        self._lists.clear()
         self.step_done(trainer)
         self._report(trainer)
         self._known.clear()
@@ -357,7 +386,7 @@ class Metrics:
         gather = trainer.all_gather if trainer.world_size > 1 else None
         values = epoch_values(series, gather, self._store.higher_is_better)
         if values:
-            wanted = tuple(s.epoch_key for s in series if s.prog_bar)
+            wanted = {s.epoch_key for s in series if s.prog_bar}
             shown = [k for k in values if k in wanted or k.rpartition("/")[0] in wanted]
             place = trainer.stage, trainer.progress.epoch, trainer.progress.step
             self._store.rows.append(

@@ -102,12 +102,12 @@ class EarlyStopping:
         if value is not None:
             self._check(trainer, value)
         elif (self._validated or not trainer.loaders.get("validate")) and not trainer.interrupted:
-            raise self._never_logged(trainer)
+            raise options.not_logged(self.monitor, trainer.metrics, of="EarlyStopping")
 
     def fit_end(self, trainer: tb.Trainer) -> None:
         ran_out = is_at_limit(trainer) and trainer.progress.step
         if ran_out and not trainer.broadcast(self.monitor in trainer.metrics):
-            raise self._never_logged(trainer)
+            raise options.not_logged(self.monitor, trainer.metrics, of="EarlyStopping")
 
     def _check(self, trainer: tb.Trainer, value: float) -> None:
         sign = 1 if self._direction == "min" else -1
@@ -127,9 +127,3 @@ class EarlyStopping:
                 f"{self._waited} checks."
             )
             trainer.stop()
-
-    def _never_logged(self, trainer: tb.Trainer) -> tb.ConfigurationError:
-        return tb.ConfigurationError(
-            f"EarlyStopping monitors {self.monitor!r}, which has not been logged. The metrics are: "
-            f"{sorted(trainer.metrics) or 'none'}. Log it, or monitor one of those."
-        )

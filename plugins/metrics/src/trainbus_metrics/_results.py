@@ -6,7 +6,7 @@ from typing import Any
 from trainbus import options
 from trainbus_metrics import _serialization, _torchmetrics
 from trainbus_metrics._batch_size import checked_size
-from trainbus_metrics._series import Series, leaves
+from trainbus_metrics._series import Series, array_in, leaves
 from trainbus_metrics._series_store import SeriesStore
 from trainbus_metrics._totals import epoch_values
 
@@ -38,7 +38,10 @@ class Results:
         for key, item in leaves(name, value):
             is_metric = _torchmetrics.is_metric(item)
             series = Series(scope, None, key, on_step, on_epoch, reduce_fx, False, is_metric)
-            store.add(store.find(series), item, weight)
+            if (array := array_in(key, item)) is None:
+                store.add(store.find(series), item, weight)
+            else:
+                store.add_elements(store.find_elements(series, array.shape), array, weight)
         if len(store.values) >= _MOST_PENDING:
             store.read_pending()
 

@@ -31,13 +31,13 @@ def load(store: SeriesStore, entries: list[dict[str, Any]], attached: Mapping[st
     """Undo `dump`. Metric objects that the store holds already are kept, and get the state."""
     live = {address: series.metric for address, series in store.series.items()}
     store.reset()
-    store.series.clear()
+    store.forget_series()
     store.step_values.clear()
     store.rows.clear()
     for entry in entries:
         series = Series(**{name: value for name, value in entry.items() if name != "path"})
         address = (series.scope, series.source, series.name)
-        store.series[address] = series
+        store.insert(series)
         if "path" in entry:
             series.metric = attached.get(entry["path"])
         elif series.set_aside is not None and live.get(address) is not None:

@@ -1,17 +1,20 @@
 """One logged name: its options, and what it has added up to."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 import trainbus as tb
 from trainbus_metrics import _torchmetrics
 
 REDUCTIONS = ("mean", "sum", "min", "max")
+_MOST_ELEMENTS = 10_000
 
 
 @attrs.define(eq=False)
@@ -83,11 +86,47 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def array_in(name: str, value: Any) -> Tensor | None:
+    """Return `value` as a tensor if it is a vector or a matrix of real numbers."""
+    if getattr(value, "ndim", 0) not in (1, 2) or (size := math.prod(value.shape)) < 2:
+        return None
+    if size > _MOST_ELEMENTS:
+        raise metric_error(
+            name,
+            f"has {size:,} elements, and each would be a series. Log at most {_MOST_ELEMENTS:,}, "
+            "or give a picture of it to `log_media`.",
+        )
+    if isinstance(value, Tensor):
+        return None if value.is_complex() or value.is_sparse else value.detach()
+    real = getattr(getattr(value, "dtype", None), "kind", "?") in "biuf"
+    return torch.tensor(value.tolist(), dtype=torch.float64, device="cpu") if real else None
+
+
+def element_names(name: str, shape: Sequence[int]) -> list[str]:
+    """Return `NAME/I`, or for a matrix `NAME/ROW/COLUMN`."""
+    return ["/".join([name, *map(str, at)]) for at in itertools.product(*map(range, shape))]
+
+
+def elements(array: Tensor) -> Sequence[float | Tensor]:
+    """Return what `scalar` would for each element."""
+    return array.flatten().double().tolist() if array.is_cpu else array.flatten().clone().unbind()
+
+
+def scalars(name: str, value: Any) -> Iterator[tuple[str, float | Tensor]]:
+    """Yield each number in a metric's result, with its name."""
+    for key, item in leaves(name, value):
+        if (array := array_in(key, item)) is None:
+            yield key, scalar(key, item)
+        else:
+            yield from zip(element_names(key, array.shape), elements(array), strict=True)
+
+
 def scalar(name: str, value: Any) -> float | Tensor:
     """Return a float, or a tensor that no graph holds and nobody can change."""
     if isinstance(value, Tensor):
         if value.numel() == 1 and not value.is_complex():
-            return value.detach().reshape(()).clone()
+            on_host = type(value) is Tensor and value.is_cpu
+            return float(value.item()) if on_host else value.detach().reshape(()).clone()
         found = f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     elif isinstance(value, Real):
         return float(value)
@@ -97,8 +136,8 @@ def scalar(name: str, value: Any) -> float | Tensor:
         found = f"the {type(value).__name__} {value!r:.40}"
     raise metric_error(
         name,
-        f"is {found}. Log one real number, a mapping of them, or a torchmetrics object that "
-        "gives those. Reduce a tensor first, for example with `.mean()`.",
+        f"is {found}. Log a real number, vector or matrix, a mapping of them, or a "
+        "torchmetrics object that gives those. Reduce a tensor first, for example with `.mean()`.",
     )
 
 

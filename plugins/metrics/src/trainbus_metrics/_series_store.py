@@ -5,13 +5,22 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
 import trainbus as tb
 from trainbus_metrics import _torchmetrics
 from trainbus_metrics._host_copy import HostCopy
-from trainbus_metrics._series import Series, combine, leaves, metric_error, scalar
+from trainbus_metrics._series import (
+    Series,
+    combine,
+    element_names,
+    elements,
+    metric_error,
+    scalar,
+    scalars,
+)
 
 Row = dict[str, Any]
 Entry = tuple[Series, float]
@@ -30,6 +39,8 @@ class SeriesStore:
     def __init__(self, shared_names: bool = False) -> None:
         self._shared_names = shared_names
         self.series: dict[tuple[str, str | None, str], Series] = {}
+        self._reported_as: dict[str, Series] = {}
+        self._arrays: dict[tuple[Any, ...], tuple[torch.Size, list[Series]]] = {}
         self.entries: list[Entry] = []
         """What the current step has logged so far."""
         self.steps: list[tuple[list[Entry], Place]] = []
@@ -37,7 +48,6 @@ class SeriesStore:
         self.values: list[float | Tensor | None] = []
         """The values of all those entries, in order. None stands for the next filled slot."""
         self.device: torch.device | None = None
-        self.on_cpu = False
         self.free: list[Callable[[Any], object]] = []
         """Each function copies a value into a free slot on `device`. `pop` gives the next one."""
         self._slots: list[Callable[[Tensor], object]] = []
@@ -68,14 +78,39 @@ class SeriesStore:
                     "another name.",
                 )
             return known
-        for other in () if self._shared_names else self.series.values():
-            if shared := set(other.keys) & set(wanted.keys):
+        for key in () if self._shared_names else wanted.keys:
+            if other := self._reported_as.get(key):
                 raise tb.ConfigurationError(
-                    f"Two series would both be reported as {shared.pop()!r}: {_origin(other)} and "
+                    f"Two series would both be reported as {key!r}: {_origin(other)} and "
                     f"{_origin(wanted)}. Rename one, as in 'val_{wanted.name}'."
                 )
-        self.series[address] = wanted
+        self.insert(wanted)
         return wanted
+
+    def insert(self, series: Series) -> None:
+        self.series[series.scope, series.source, series.name] = series
+        self._reported_as.update(dict.fromkeys(series.keys, series))
+
+    def forget_series(self) -> None:
+        self.series, self._reported_as, self._arrays = {}, {}, {}
+
+    def find_elements(self, wanted: Series, shape: torch.Size) -> list[Series]:
+        """Return a series like `wanted` for each element of a vector or a matrix."""
+        key = (wanted.scope, wanted.source, wanted.name, *wanted.options.values())
+        if key not in self._arrays:
+            names = element_names(wanted.name, shape)
+            self._arrays[key] = shape, [self.find(attrs.evolve(wanted, name=n)) for n in names]
+        if shape != (known := self._arrays[key][0]):
+            raise metric_error(
+                wanted.name,
+                f"had the shape {tuple(known)}, and now has {tuple(shape)}. If it has a value for "
+                "each sample, reduce it first, for example with `.mean()`.",
+            )
+        return self._arrays[key][1]
+
+    def add_elements(self, parts: Sequence[Series], array: Tensor, weight: float) -> None:
+        self.values += elements(array)
+        self.entries += zip(parts, itertools.repeat(weight))
 
     def add(self, series: Series, value: Any, weight: float) -> None:
         if not series.is_metric:
@@ -97,14 +132,14 @@ class SeriesStore:
                 "has no value for this step. Call it, as in `metric(preds, target)`, in place of "
                 "`update`; or log it with `on_step=False, on_epoch=True`.",
             )
-        for key, item in leaves(series.step_key, value):
+        for key, item in scalars(series.step_key, value):
             part = series
             if key != series.step_key:
                 part = Series(
                     series.scope, series.source, key, True, False, "mean", series.prog_bar
                 )
                 part = self.find(part)
-            self._enqueue(part, scalar(key, item), weight)
+            self._enqueue(part, item, weight)
             if series.metric.higher_is_better is not None:
                 self.higher_is_better[key] = series.metric.higher_is_better
 
@@ -117,14 +152,13 @@ class SeriesStore:
         self.values.append(None if slotted else value)
 
     def allocate_slots(self, device: torch.device) -> None:
-        """Allocate the slots on `device`, unless they exist already on any device."""
-        if self.device is None:
+        """Allocate the slots on an accelerator, unless they exist already on any."""
+        if self.device is None and device.type != "cpu":
             widest = torch.float32 if device.type == "mps" else torch.float64
             with torch.inference_mode(False):
                 self._buffer = torch.empty(_SLOTS, dtype=widest, device=device)
             self._slots = [slot.copy_ for slot in reversed(self._buffer.unbind())]
             self.device, self.free = self._buffer.device, self._slots[:]
-            self.on_cpu = device.type == "cpu"
 
     def empty_slots(self) -> None:
         """Move the filled slots' values aside, still on the device."""
@@ -150,7 +184,7 @@ class SeriesStore:
         """
         if self.under_way is None:
             self._join_blocks()
-            if self.on_cpu or not self._blocks:
+            if not self._blocks:
                 self.read_pending(every_row=every_row)
                 return True
             self.under_way = HostCopy(self._blocks[0]), len(self.steps), len(self.values)
@@ -282,6 +316,8 @@ def _joined(
 def _numbers(logged: Sequence[float | Tensor | None], slots: list[float]) -> list[float]:
     if len(slots) == len(logged):
         return slots
+    if not slots and set(map(type, logged)) == {float}:
+        return logged  # type: ignore[return-value]
     numbers, filled = _read([v for v in logged if isinstance(v, Tensor)]), iter(slots)
     return [
         v if type(v) is float else next(filled) if v is None else float(numbers[id(v)])

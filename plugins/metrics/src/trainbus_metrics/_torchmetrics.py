@@ -7,6 +7,7 @@ reductions, so this file, and only this one, uses the private ones.
 # ruff: noqa: SLF001
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 
 State = list[dict[str, Any]]
 """The states of a metric and of each metric inside it."""
+Lists = dict[int, list[Any]]
+"""Copies of metrics' lists, by the lists' ids. A copy is only ever appended to."""
 
 
 def is_metric(value: object) -> bool:
@@ -70,13 +73,40 @@ def restore(metric: Any, state: State) -> None:
         part._update_count, part._computed = saved["count"], None
 
 
-def remember(metrics: Sequence[Any]) -> Callable[[], None]:
-    """Return a function that puts the metrics back as they are now."""
-    saved = [(metric, snapshot(metric), metric._forward_cache) for metric in metrics]
+def remember(metrics: Sequence[Any], lists: Lists | None = None) -> Callable[[], None]:
+    """Return a function that puts the metrics back as they are now.
+
+    `lists` carries over from the last call, so that only a list's new items are copied.
+    """
+    lists = {} if lists is None else lists
+    earlier = lists.copy()
+    lists.clear()
+
+    def kept(value: Any) -> Any:
+        if not isinstance(value, list):
+            return _copied(value, None)
+        copy = earlier.get(id(value), [])
+        grown = 0 < len(copy) <= len(value) and copy[-1] is value[len(copy) - 1]
+        if not (grown and isinstance(copy[-1], Tensor)):
+            copy = []
+        copy += value[len(copy) :]
+        lists[id(value)] = copy
+        return itertools.islice(copy, len(copy))
+
+    saved = [
+        (part, part.update_count, {name: kept(value) for name, value in part.metric_state.items()})
+        for metric in metrics
+        for part in _parts(metric)
+    ]
+    latest = [(metric, metric._forward_cache) for metric in metrics]
 
     def undo() -> None:
-        for metric, state, cached in saved:
-            restore(metric, state)
+        for part, count, values in saved:
+            for name, value in values.items():
+                values[name] = list(value) if isinstance(value, itertools.islice) else value
+                setattr(part, name, _copied(values[name], part.device))
+            part._update_count, part._computed = count, None
+        for metric, cached in latest:
             metric._forward_cache = cached
 
     return undo

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trainbus_metrics import _torchmetrics
-from trainbus_metrics._series import Series, combine, leaves, metric_error, scalar
+from trainbus_metrics._series import Series, combine, metric_error, scalars
 
 Gather = Callable[[Any], list[Any]]
 
@@ -91,5 +91,5 @@ def _reduced(shares: Sequence[tuple[str, float, float]]) -> float:
 
 
 def _numbers(key: str, result: object) -> Iterator[tuple[str, float]]:
-    for name, value in leaves(key, result):
-        yield name, float(scalar(name, value))
+    on_host = result.cpu() if isinstance(result, torch.Tensor) else result  # That is one wait.
+    return ((name, float(value)) for name, value in scalars(key, on_host))

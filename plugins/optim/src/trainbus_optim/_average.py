@@ -42,7 +42,8 @@ class WeightAverage:
     weights are loaded into the model, those are evaluated, and further training averages afresh.
 
     Args:
-        decay: The share of the old average that each update keeps.
+        decay: The share of the old average that each update keeps. By default it warms up: after
+            n updates it is (1 + n) / (10 + n), and at most 0.999.
         start_step: How many updates pass before averaging begins.
         buffers: Whether to average floating-point buffers too, such as BatchNorm's statistics.
         name: The name under which the state is saved.
@@ -53,7 +54,9 @@ class WeightAverage:
     )  # The average replaces whatever an optimizer's eval mode put in place.
     traits = tb.Traits(unique="Both supply the weights to evaluate. Keep one.", skips_alike=True)
 
-    decay: float = attrs.field(default=0.999, validator=options.number(least=0, below=1))
+    decay: float | None = attrs.field(
+        default=None, validator=options.number(least=0, below=1, optional=True)
+    )
     start_step: int = attrs.field(default=0, kw_only=True, validator=options.count())
     buffers: bool = attrs.field(default=False, kw_only=True, validator=options.flag())
     name: str = attrs.field(default="weight-average", kw_only=True, validator=options.text())
@@ -100,7 +103,8 @@ class WeightAverage:
             places = {tensor: at for at, tensor in enumerate(tensors)}
             values = {fit.tensors[at]: value for at, value in self._averages.values.items()}
             self._averages.values = {places[t]: v for t, v in values.items() if t in places}
-        self._averages.update(tensors, self.decay)
+        warm = min(0.999, (1 + self._averages.updates) / (10 + self._averages.updates))
+        self._averages.update(tensors, warm if self.decay is None else self.decay)
         changed = {fit.tensors[at] for at in self._changed(fit, fit.frozen)}
         trained = (
             at
@@ -269,8 +273,11 @@ class WeightAverage:
             if tensor in derived or tensor.shape != average.shape:
                 continue
             value = placed_like(tensor, average)
-            # An element that is infinite on purpose, as in a mask, has the average NaN.
-            tensor.copy_(value.where(value.isfinite(), tensor.to(value.dtype)))
+            # An element that is infinite on purpose, as in a mask, has the average NaN. To rule
+            # that out is quicker on the host, and would be a wait on an accelerator.
+            if not (type(value) is Tensor and value.is_cpu and value.sum().isfinite()):
+                value = value.where(value.isfinite(), tensor.to(value.dtype))
+            tensor.copy_(value)
         _norms.refresh(model, {tensors[at] for at in values})
 
     def _tensors(self, model: nn.Module) -> list[Tensor]:

@@ -10,8 +10,7 @@ from torch.utils.data import BatchSampler, default_collate
 import trainbus as tb
 from trainbus.inspection import local_shard, parameters_of
 
-_STEPS = 50  # The losses are read after so many steps.
-CHECK_AT = 2 * _STEPS  # A step makes two entries at least, so with fewer no check is due.
+STEPS = 50  # The losses are read after so many steps.
 _MOST_KEPT = 10_000
 _CONTAINERS = (list, tuple, dict)
 
@@ -19,7 +18,7 @@ Loss = tuple[Tensor, int, int, int]
 
 
 class LossCheck:
-    """Keeps the losses and reads them in bulk.
+    """Keeps the losses and reads them in bulk. A finite one on the host need not be kept.
 
     A bad loss fails the run if its update was applied. Where that cannot be told, because the
     user decides which gradients make a step, it fails the run once the weights show it.
@@ -31,11 +30,13 @@ class LossCheck:
         """Each loss with its step, epoch and batch; after an update's, whether it was applied."""
         self.empty: set[tuple[int, int]] = set()
         """The epoch and index of batches with no rows. Their mean loss is NaN, its gradient 0."""
+        self.latest: float | None = None
+        """The last loss that was read."""
         self._suspect: str | None = None
 
     def is_due(self, trainer: tb.Trainer) -> bool:
         first = next((item for item in self.kept if isinstance(item, tuple)), None)
-        old = first is None or trainer.progress.step >= first[1] + _STEPS
+        old = first is None or trainer.progress.step >= first[1] + STEPS
         return old or len(self.kept) >= _MOST_KEPT
 
     def check(self, trainer: tb.Trainer) -> None:
@@ -46,13 +47,14 @@ class LossCheck:
         del self.kept[: len(kept)]
         places = [at for at, item in enumerate(kept) if type(item) is tuple]
         losses: list[Any] = [kept[at] for at in places]
-        for index in _non_finite([item[0] for item in losses]):
-            loss, step, epoch, batch_idx = losses[index]
+        values = _read([item[0] for item in losses])
+        self.latest = values[-1] if values else self.latest
+        for index in (at for at, value in enumerate(values) if not math.isfinite(value)):
+            _, step, epoch, batch_idx = losses[index]
             if (epoch, batch_idx) in self.empty:
                 continue
             found = (
-                f"The loss was {loss.sum().item()} at step {step} (epoch {epoch}, batch "
-                f"{batch_idx})"
+                f"The loss was {values[index]} at step {step} (epoch {epoch}, batch {batch_idx})"
             )
             applied = next(
                 (item for item in kept[places[index] :] if isinstance(item, bool)), False
@@ -87,17 +89,12 @@ def has_no_rows(batch: Any) -> bool:
     return type(batch) is Tensor and not batch.numel()
 
 
-def _non_finite(losses: list[Tensor]) -> list[int]:
-    if not losses:
-        return []
+def _read(losses: list[Tensor]) -> list[float]:
+    """Return a number for each loss, which is finite only if all of the loss is."""
     try:
-        rows = torch.stack(losses).reshape(len(losses), -1)
-        if math.isfinite(rows.sum()):
-            return []
-        finite = rows.isfinite().all(1).tolist()
+        return torch.stack(losses).reshape(len(losses), -1).mean(1).tolist() if losses else []
     except RuntimeError:  # They differ in shape or device.
-        finite = [bool(loss.isfinite().all()) for loss in losses]
-    return [index for index, good in enumerate(finite) if not good]
+        return [loss.cpu().double().mean().item() if loss.numel() else 0.0 for loss in losses]
 
 
 def failure(cause: str) -> FloatingPointError:

@@ -1,6 +1,7 @@
 """The `optim` plugin."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -22,7 +23,7 @@ from trainbus.inspection import (
 )
 from trainbus_optim import _passes, hookspecs
 from trainbus_optim._closure import Closure
-from trainbus_optim._finite import CHECK_AT, LossCheck, failure, has_no_rows, may_give_no_rows
+from trainbus_optim._finite import STEPS, LossCheck, failure, has_no_rows, may_give_no_rows
 from trainbus_optim._first_update import FirstUpdate
 from trainbus_optim._groups import follow
 from trainbus_optim._idle import IdleWindows
@@ -186,12 +187,21 @@ class Optimization:
     def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
         if self._first is not None:
             self._first.note(trainer.model, loss)
-        # A line search may well try a point where the loss is infinite.
-        if self.check_finite and not trainer.updates.replaying:
+        if trainer.updates.replaying:
+            return  # A line search may well try a point where the loss is infinite.
+        if type(loss) is Tensor and loss.is_cpu and not loss.ndim:
+            value = self._losses.latest = loss.item()
+            if math.isfinite(value):
+                return
+        if self.check_finite:
             at = trainer.progress
             # It is a copy, because a step may return the same buffer each time.
             kept = loss.data.clone() if type(loss) is Tensor else torch.clone(loss.data)
             self._losses.kept.append((kept, at.step, at.epoch, at.batch_idx))
+
+    @tb.provides(default=True)
+    def latest_loss(self) -> float | None:
+        return self._losses.latest
 
     def before_attempt(self) -> Callable[[], None]:
         return functools.partial(self._losses.kept.__delitem__, slice(len(self._losses.kept), None))
@@ -217,7 +227,7 @@ class Optimization:
                 first.check(trainer)
         else:
             self._idle.add_one(trainer)
-        if len(self._losses.kept) >= CHECK_AT and self._losses.is_due(trainer):
+        if len(self._losses.kept) >= STEPS and self._losses.is_due(trainer):
             self._losses.check(trainer)
             weights = self._weights
             due = weights and progress.step >= weights.finite_at + _WEIGHT_CHECK_STEPS

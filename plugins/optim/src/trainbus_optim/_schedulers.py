@@ -8,6 +8,7 @@ from typing import Any
 import trainbus as tb
 from trainbus import options
 from trainbus.inspection import trains_by_steps
+from trainbus.options import not_logged
 from trainbus_optim._groups import follow
 
 
@@ -134,11 +135,7 @@ def _step(trainer: tb.Trainer, schedule: tb.Schedule) -> None:
         if _is_news(trainer, schedule.scheduler, metrics[schedule.monitor]):
             schedule.scheduler.step(metrics[schedule.monitor])
     elif not _validation_to_come(trainer):
-        raise tb.ConfigurationError(
-            f"{type(schedule.scheduler).__name__} monitors {schedule.monitor!r}, which has not "
-            f"been logged. The metrics are: {sorted(metrics) or 'none'}. Log it, or monitor one "
-            "of those."
-        )
+        raise not_logged(schedule.monitor, metrics, of=type(schedule.scheduler).__name__)
 
 
 def _is_news(trainer: tb.Trainer, scheduler: Any, value: float) -> bool:

@@ -103,6 +103,11 @@ def follow_groups() -> None:
     """Make the schedulers cover the parameter groups that were added since they were built."""
 
 
+@tb.hookspec(kind="action", tier="engine")
+def latest_loss() -> float | None:
+    """Return the last loss of this fit that is known without waiting for the device."""
+
+
 if TYPE_CHECKING:
 
     class Emitted(Hooks):
@@ -116,6 +121,7 @@ if TYPE_CHECKING:
         window_passes = staticmethod(window_passes)
         align_pass = staticmethod(align_pass)
         follow_groups = staticmethod(follow_groups)
+        latest_loss = staticmethod(latest_loss)
         rescale_gradients = staticmethod(rescale_gradients)
 
 

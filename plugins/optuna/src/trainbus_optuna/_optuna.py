@@ -120,9 +120,11 @@ class Optuna:
             )
 
     def _never_logged(self, trainer: tb.Trainer) -> tb.ConfigurationError:
+        if self.monitor not in trainer.metrics:
+            return options.not_logged(self.monitor, trainer.metrics, of="Optuna")
         return tb.ConfigurationError(
-            f"Optuna monitors {self.monitor!r}, which has no epoch value. The metrics are: "
-            f"{sorted(trainer.metrics) or 'none'}. Log it in validation or with on_epoch=True."
+            f"Optuna monitors {self.monitor!r}, which has no epoch value. Log it in validation or "
+            "with on_epoch=True."
         )
 
     def _report(self, trainer: tb.Trainer, value: float) -> None:

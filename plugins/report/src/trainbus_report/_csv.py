@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import trainbus as tb
 from trainbus.files import replacing, sync
-from trainbus_report._log import Log, removed_rows_file
+from trainbus_report._log import Log, cut_off, removed_rows_file
 from trainbus_report._rows import PLACE, Row, flat
 
 # A spreadsheet would take such a name for a formula, a number, a truth value or a date.
@@ -17,6 +17,7 @@ _NOT_TEXT = re.compile(
     r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s/.-]*\d",
     re.IGNORECASE,
 )
+_OF_OUR_ROWS = b"0123456789abcdefghijklmnopqrstuvwxyz,.+-\r\n"
 
 
 def text_cell(text: str) -> str:
@@ -52,7 +53,26 @@ class CSVLog(Log):
                     f"{self.path} does not begin with the columns {', '.join(PLACE)}, so rows "
                     "cannot be added to it. Move it away, or log to another folder."
                 )
-        self._rewrite(mark)
+        if not (self._local.exists() and self._cut(mark)):
+            self._rewrite(mark)
+
+    def _cut(self, keep: int | None) -> bool:
+        """Keep the first `keep` rows in place, or return False if another program has saved it."""
+        csv.writer(text := io.StringIO()).writerow(map(text_cell, self._columns))
+        header = text.getvalue().encode()
+        with self._local.open("r+b") as file:
+            if file.read(end := len(header)) != header:
+                return False
+            self._rows = 0
+            while lines := file.readlines(2**20):
+                if b"".join(lines).translate(None, _OF_OUR_ROWS):
+                    return False
+                # A process that was killed may have written only a part of its last line.
+                whole = lines if lines[-1].endswith(b"\n") else lines[:-1]
+                kept = whole[: None if keep is None else keep - self._rows]
+                end, self._rows = end + sum(map(len, kept)), self._rows + len(kept)
+            cut_off(file, end, removed_rows_file(self._local), header)
+        return True
 
     def _append(self, rows: Sequence[Row]) -> None:
         records = [flat(row) for row in rows]

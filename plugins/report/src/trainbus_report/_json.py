@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from trainbus.files import sync
-from trainbus_report._log import Log, removed_rows_file
+from trainbus_report._log import Log, cut_off, removed_rows_file
 from trainbus_report._rows import Row, flat
 
 
@@ -34,11 +34,7 @@ class JSONLog(Log):
                 if not line.endswith(b"\n") or (mark is not None and whole >= mark):
                     break
                 whole += len(line)
-            file.seek(whole)
-            if tail := file.read().rpartition(b"\n")[0]:
-                with removed_rows_file(self._local).open("ab") as cut:
-                    cut.write(tail + b"\n")
-            file.truncate(whole)
+            cut_off(file, whole, removed_rows_file(self._local))
 
     def _identify(self) -> str | None:
         if not self._local.is_file():

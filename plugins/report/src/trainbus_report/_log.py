@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import trainbus as tb
 from trainbus.files import write_error
@@ -21,6 +21,8 @@ _MOST_UNSAFE_ROWS = 10_000
 
 class Log(RowWriter):
     """Writes the rows to files."""
+
+    folder_rank: int
 
     def __init__(
         self, directory: str | os.PathLike[str], suffix: str | None, every: int, name: str
@@ -145,6 +147,8 @@ class Log(RowWriter):
             if self._is_open:
                 try:
                     self.state_dict()
+                    if not self._unsafe:
+                        self._upload(wait=True, whole=True)
                 finally:
                     self._is_open = False
                     self._close()
@@ -217,9 +221,9 @@ class Log(RowWriter):
         self._upload(wait=True)
         self._mark, self._identity, self._unsafe = mark, identity, []
 
-    def _upload(self, *, wait: bool) -> None:
+    def _upload(self, *, wait: bool, whole: bool = False) -> None:
         if self._mirror is not None and self._lock is not None:
-            self._mirror.upload(self._lock.check, wait=wait)
+            self._mirror.upload(self._lock.check, wait=wait, whole=whole)
 
     @contextlib.contextmanager
     def _saving_before_failure(self) -> Iterator[None]:
@@ -253,3 +257,13 @@ def _plain(row: Row) -> Row:
 def removed_rows_file(path: Path) -> Path:
     """Return where the rows go that a resume takes off the log."""
     return path.with_name(f"{path.stem}.cut{path.suffix}")
+
+
+def cut_off(file: IO[bytes], size: int, removed: Path, header: bytes = b"") -> None:
+    """Shorten a log to `size` bytes, after adding the whole lines that follow to `removed`."""
+    file.seek(size)
+    if rest := file.read():
+        if tail := rest.rpartition(b"\n")[0]:
+            with removed.open("ab") as cut:
+                cut.write(header + tail + b"\n")
+        file.truncate(size)

@@ -1,19 +1,44 @@
-"""The `trainbus plot` command."""
+"""Drawing runs: `plot`, and the command of that name."""
 
 import argparse
+import functools
 import importlib
+import io
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 import trainbus as tb
 from trainbus.files import replacing
 from trainbus.inspection import printable
-from trainbus.storage import Location, locate
-from trainbus_report._reading import Curves, read_curves, read_each
+from trainbus.storage import locate
+from trainbus_report._arrays import array_of
+from trainbus_report._history import Run, history, place_of
+from trainbus_report._reading import Curve, Curves, read_each
 
 _DASHES = ("-", "--", ":", "-.")
 _MOST_IN_LEGEND = 10 * len(_DASHES)  # More runs than this would share styles.
+_MOST_PANELS = 64
+_LEGEND = {"fontsize": "small", "loc": "upper right"}  # Finding the best place reads every point.
+_STAGE = re.compile(r"^(train(ing)?|val(id(ation)?)?|test|eval)[_/](?=.)|(?<=.)_(step|epoch)$")
+
+
+def plot(*runs: Run, only: Sequence[str] | None = None) -> Any:
+    """Return a matplotlib figure of a run, or of several over one another. A notebook shows it.
+
+    Args:
+        runs: Each is a trainer that has a log, or a log's folder or file.
+        only: The metrics to draw. By default all are.
+    """
+    if not runs:
+        raise tb.ConfigurationError('`plot` needs a run, as in plot("runs/a") or plot(trainer).')
+    curves = {str(place_of(run)): history(run) for run in runs}
+    drawing = _drawn(curves, [only] if isinstance(only, str) else only, several=len(runs) > 1)
+    drawing._repr_png_ = functools.partial(_png, drawing)
+    return drawing
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -29,17 +54,11 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the metrics to draw")
     options = parser.parse_args(arguments)
-    runs = read_each(options.runs, _curves_of)
-    known = list(dict.fromkeys(name for curves in runs.values() for name in curves))
-    if unknown := [name for name in options.only or () if name not in known]:
-        raise tb.ConfigurationError(f"There is no {unknown[0]!r}. The metrics are: {known}.")
-    names = options.only or known
-    if len(options.runs) == 1:
-        run, (curves,) = locate(options.runs[0], "run"), runs.values()
-        usual: object = run.with_suffix(".png") if run.is_file() else run / "metrics.png"
-        drawing = figure({name: curves[name] for name in names})
-    else:
-        usual, drawing = "runs.png", overlay(runs, names)
+    runs, several = read_each(options.runs, history), len(options.runs) > 1
+    drawing, first = _drawn(runs, options.only, several=several), locate(options.runs[0], "run")
+    usual: object = "runs.png"
+    if not several:
+        usual = first.with_suffix(".png") if first.is_file() else first / "metrics.png"
     output = locate(options.output or usual, "output")
     kind = output.suffix[1:].lower() or "png"
     if kind not in (kinds := drawing.canvas.get_supported_filetypes()):
@@ -51,29 +70,67 @@ def main(arguments: Sequence[str]) -> None:
     print(printable(output))
 
 
-def _curves_of(run: Location) -> Curves:
-    if not (curves := read_curves(run)):
-        raise tb.ConfigurationError(f"{run} has no values yet.")
-    return {name: _in_order(points) for name, points in curves.items()}
+def _png(drawing: Any) -> bytes:
+    drawing.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()
 
 
-def _in_order(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Leave out what a new trainer evaluated after the fit, which it logged as step 0."""
-    trained = next((at for at, (step, _) in enumerate(points) if step), len(points))
-    return points[:trained] + sorted((p for p in points[trained:] if p[0]), key=lambda p: p[0])
+def _drawn(runs: Mapping[str, Curves], only: Sequence[str] | None, *, several: bool) -> Any:
+    known = dict.fromkeys(name for curves in runs.values() for name in curves)
+    arrays: dict[str, list[str]] = {}
+    for name in known:
+        arrays.setdefault(array_of(name)[0], []).append(name)
+    if unknown := [name for name in only or () if name not in known and name not in arrays]:
+        raise tb.ConfigurationError(f"There is no {unknown[0]!r}. The metrics are: {[*arrays]}.")
+    if only:
+        names = [name for wanted in only for name in arrays.get(wanted, [wanted])]
+    else:  # Over one another, runs have no room for the elements of vectors.
+        names = _loss_first(name for name in known if not (several and array_of(name)[1]))
+    if several:
+        return overlay(runs, names or list(known))
+    (curves,) = runs.values()
+    return figure({name: curves[name] for name in names})
+
+
+def _loss_first(names: Iterable[str]) -> list[str]:
+    def rank(name: str) -> tuple[bool, ...]:
+        stem = _STAGE.sub("", name)
+        return stem != "loss", "loss" not in stem, stem.split("/")[0] in ("lr", "steps_per_second")
+
+    return sorted(names, key=rank)
 
 
 def figure(curves: Curves) -> Any:
-    """Return a panel for each metric. `NAME_step` and `NAME_epoch` share one."""
-    panels: dict[str, list[str]] = {}
+    """Return a panel for each metric. Its stages share one, and so do a vector's elements."""
+    panels: dict[tuple[str, int], list[str]] = {}
     for name in curves:
-        panels.setdefault(name.removesuffix("_step").removesuffix("_epoch"), []).append(name)
-    drawing = _panels([title if len(names) > 1 else names[0] for title, names in panels.items()])
-    for axes, (title, names) in zip(drawing.axes, panels.items(), strict=True):
+        array, place = array_of(name)
+        title = array if place else "lr" if name.startswith("lr/") else _STAGE.sub("", name)
+        panels.setdefault((title, len(place)), []).append(name)
+    drawing = _panels([key[0] if len(names) > 1 else names[0] for key, names in panels.items()])
+    for axes, ((title, ndim), names) in zip(drawing.axes[:], panels.items(), strict=True):
+        if ndim == 2 and len(names) > 1:
+            _matrix(axes, {array_of(name)[1]: curves[name] for name in names})
+            continue
         lines = [_line(axes, curves[name]) for name in names]
-        if len(names) > 1:
-            axes.legend(lines, [name.removeprefix(title).lstrip("_") or "value" for name in names])
+        if 1 < len(names) <= 10:
+            labels = [name.removeprefix(f"{title}/") for name in names]
+            _label(
+                axes.legend(lines, ["line"] * len(lines), **_LEGEND, ncols=1 + len(lines) // 6),
+                labels,
+            )
     return drawing
+
+
+def _matrix(axes: Any, cells: Mapping[tuple[int, ...], Curve]) -> None:
+    """Draw the last values."""
+    rows, columns = (sorted({place[axis] for place in cells}) for axis in (0, 1))
+    last = {place: curve.values[-1] for place, curve in cells.items()}
+    picture = axes.imshow([[last.get((r, c), math.nan) for c in columns] for r in rows])
+    axes.figure.colorbar(picture, ax=axes)
+    axes.set_xlabel(f"at step {max(curve.steps[-1] for curve in cells.values()):.0f}")
+    axes.locator_params(integer=True)
+    axes.grid(visible=False)
 
 
 def overlay(runs: Mapping[str, Curves], names: Sequence[str]) -> Any:
@@ -91,15 +148,20 @@ def overlay(runs: Mapping[str, Curves], names: Sequence[str]) -> Any:
         legend = drawing.legend(
             lines.values(), ["run"] * len(lines), loc="outside right upper", fontsize="small"
         )
-        for text, run in zip(legend.get_texts(), lines, strict=True):
-            text.set(text=run, parse_math=False)  # As a label, `_a` would vanish and `$a$` change.
+        _label(legend, lines)
         drawing.set_figwidth(drawing.get_figwidth() + 0.6 + 0.07 * max(map(len, lines)))
     return drawing
 
 
-def _line(axes: Any, points: Sequence[tuple[float, float]], **style: str) -> Any:
-    marker = "." if len(points) < 60 else ""
-    return axes.plot(*zip(*points, strict=True), marker=marker, lw=1, **style)[0]
+def _label(legend: Any, labels: Iterable[str]) -> None:
+    """As a line's own label, `_a` would vanish and `$a$` change."""
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=printable(label), parse_math=False)
+
+
+def _line(axes: Any, curve: Curve, **style: str) -> Any:
+    marker = "." if len(curve.steps) < 60 else ""
+    return axes.plot(*map(np.array, curve), marker=marker, lw=1, **style)[0]
 
 
 def _panels(titles: Sequence[str]) -> Any:
@@ -110,6 +172,11 @@ def _panels(titles: Sequence[str]) -> Any:
             "Plotting needs matplotlib. Install trainbus with its `plot` extra, or run "
             "`pip install matplotlib`."
         ) from error
+    if len(titles) > _MOST_PANELS:
+        raise tb.ConfigurationError(
+            f"That would be {len(titles):,} panels, and a picture has {_MOST_PANELS} at most. Name "
+            "the metrics to draw with `--only`, or in Python with `only=`."
+        )
     columns = math.ceil(math.sqrt(len(titles)))
     rows = math.ceil(len(titles) / columns)
     drawing = module.Figure(figsize=(4.2 * columns, 2.9 * rows), layout="constrained")

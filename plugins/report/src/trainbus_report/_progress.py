@@ -1,5 +1,7 @@
 """The `progress` plugin."""
 
+import collections
+import math
 import os
 import re
 import time
@@ -12,9 +14,18 @@ from torch import nn
 
 import trainbus as tb
 from trainbus import options
+from trainbus.inspection import printable
 from trainbus_report import hookspecs
-from trainbus_report._display import Bar, can_redraw, say
+from trainbus_report._arrays import array_of
+from trainbus_report._display import Bar, can_redraw, fitted, say, width
 from trainbus_report._table import table
+from trainbus_report._waiting import DataWait
+
+_MOST_ELEMENTS = 12  # A larger vector or matrix gets one line of the last table.
+
+
+def _own(**options: Any) -> Any:
+    return attrs.field(init=False, repr=False, on_setattr=attrs.setters.NO_OP, **options)
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -33,20 +44,26 @@ class Progress:
     refresh_seconds: float = attrs.field(default=0.2, validator=options.number(least=0))
     line_seconds: float = attrs.field(default=30.0, validator=options.number(least=0))
 
-    _training: Bar | None = attrs.field(default=None, init=False, repr=False)
-    _evaluation: Bar | None = attrs.field(default=None, init=False, repr=False)
-    _shown: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
-    _reported: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
-    _due: float = attrs.field(default=0.0, init=False, repr=False)
-    _began: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
-    _evaluated: int = attrs.field(default=0, init=False, repr=False)
+    _training: Bar | None = _own(default=None)
+    _evaluation: Bar | None = _own(default=None)
+    _shown: dict[str, float] = _own(factory=dict)
+    _of_training: dict[str, None] = _own(factory=dict)  # These of the shown names are training's.
+    _loss: float | None = _own(default=None)
+    _validation: dict[str, float] = _own(factory=dict)
+    _reported: dict[str, float] = _own(factory=dict)
+    _redraw: float = _own(default=0.0)
+    _due: float = _own(default=0.0)  # It is the next redraw, or the next look at `_wait`.
+    _wait: DataWait | None = _own(default=None)
+    _began: dict[str, float] = _own(factory=dict)
+    _evaluated: int = _own(default=0)
 
     def fork(self) -> "Progress":
         return attrs.evolve(self)
 
     def setup(self, trainer: tb.Trainer) -> None:
-        self._shown, self._reported = {}, {}
+        self._shown, self._of_training, self._reported, self._loss = {}, {}, {}, None
         self._schedule_redraw(trainer)
+        self._due = self._redraw
 
     def notice(self, trainer: tb.Trainer, message: str) -> None:
         if trainer.rank == 0:
@@ -61,10 +78,38 @@ class Progress:
             self._began["train"] = time.monotonic()
             step, total = trainer.progress.step, trainer.total_steps
             self._training = Bar(total, step, "step", keep=not trainer.is_fork)
+            self._wait, self._due = DataWait(trainer), 0.0
 
     def step_done(self, trainer: tb.Trainer) -> None:
-        if time.monotonic() >= self._due:
-            self._draw(trainer)
+        if (now := time.monotonic()) >= self._due:
+            if self._wait is not None and now >= self._wait.due:
+                self._wait.check(trainer, now)
+            if now >= self._redraw:
+                self._draw(trainer)
+            self._due = min(self._redraw, self._wait.due if self._wait else math.inf)
+
+    @tb.hookimpl(wrapper=True, tryfirst=True)
+    def validate_in_fit(self, trainer: tb.Trainer) -> Generator[None, Any, Any]:
+        self._validation = {}
+        result = yield
+        if (
+            self._training
+            and self._validation
+            and trainer.progress.validated
+            and not trainer.is_fork
+        ):
+            own = [name for name in self._validation if not array_of(name)[1]]
+            own.sort(key=lambda name: (name not in self._shown, "loss" not in name))
+            values = self._values(trainer)
+            loss = [name for name in values if "loss" in name and name not in self._validation][:1]
+            values |= self._validation
+            label = f"{_epoch(trainer, over=False)}, step {trainer.progress.step}: "
+            shown = _formatted({name: values[name] for name in (*loss, *own)})
+            say(label + fitted(shown, width() - 1 - len(label)))
+        return result
+
+    def fit_end(self, trainer: tb.Trainer) -> None:
+        self._note_loss(trainer)
 
     @tb.hookimpl(optionalhook=True)
     def replay_progress(self, trainer: tb.Trainer, done: int, total: int) -> None:
@@ -79,16 +124,17 @@ class Progress:
 
     def eval_batch_end(self, trainer: tb.Trainer) -> None:
         self._evaluated += 1
-        self._draw_side_bar(trainer, trainer.stage or "", self._evaluated, None)
+        if time.monotonic() >= self._redraw:
+            self._draw_side_bar(trainer, trainer.stage or "", self._evaluated, None)
 
     def _draw_side_bar(self, trainer: tb.Trainer, label: str, done: int, total: int | None) -> None:
         now = time.monotonic()
         elapsed = now - self._began["evaluation"]
         # Very short work gets no bar, because the bar would only flicker.
-        if now >= self._due and elapsed >= self.refresh_seconds:
+        if now >= self._redraw and elapsed >= self.refresh_seconds:
             if self._evaluation is None:
                 self._evaluation = Bar(total or trainer.batches(label), 0, "batch", keep=False)
-            self._evaluation.draw(label, done, "", elapsed)
+            self._evaluation.draw(label, done, (), elapsed)
             self._schedule_redraw(trainer)
 
     def evaluation_end(self) -> None:
@@ -100,8 +146,13 @@ class Progress:
         for row in rows:
             values = row["values"]
             self._reported.update(values)
-            for name in row["prog_bar"]:
+            training = row["stage"] == "train"
+            always = ["loss"] * (training and row["scope"] == "step" and "loss" in values)
+            for name in (*always, *row["prog_bar"]):
                 self._shown[name] = values[name]
+                self._of_training |= {name: None} if training else {}
+            if row["stage"] == "validate" and row["scope"] == "epoch":
+                self._validation |= values
 
     @tb.hookimpl(wrapper=True, tryfirst=True)
     def teardown(
@@ -122,7 +173,7 @@ class Progress:
                 self._draw(trainer, over=True)
             finally:
                 self._training.close()
-                self._training = None
+                self._training = self._wait = None
 
     def _show_results(self, trainer: tb.Trainer, values: Mapping[str, float]) -> None:
         places = [
@@ -131,33 +182,58 @@ class Progress:
             for label, place in locations.items()
         ]
         for line in (
-            *table([("metric", "value"), *values.items()] if values else []),
+            *table([("metric", "value"), *_rows(values)] if values else []),
             *table(places),
         ):
             say(line)
 
     def _draw(self, trainer: tb.Trainer, *, over: bool = False) -> None:
         if self._training is not None:
-            progress = trainer.progress
             # Reading the metrics would wait for an accelerator. They are reported once a second.
             latest = trainer.metrics if over or trainer.device.type == "cpu" else {}
-            epoch = progress.epoch + (not over or progress.batch_idx > 0)
-            label = f"epoch {epoch}" + (
-                f"/{trainer.max_epochs}" if trainer.max_epochs and not trainer.fast_dev_run else ""
-            )
-            label = "trial run" if trainer.is_fork else label
-            values = {name: latest.get(name, old) for name, old in self._shown.items()}
-            elapsed = time.monotonic() - self._began["train"]
-            self._training.draw(label, progress.step, _format_values(values), elapsed)
+            self._shown |= {name: latest[name] for name in self._shown if name in latest}
+            label = "trial run" if trainer.is_fork else _epoch(trainer, over=over)
+            values, elapsed = self._values(trainer), time.monotonic() - self._began["train"]
+            self._training.draw(label, trainer.progress.step, _formatted(values), elapsed)
         self._schedule_redraw(trainer)
+
+    def _values(self, trainer: tb.Trainer) -> dict[str, float]:
+        """Return what the bar shows. If no training loss is among it, the step's comes first."""
+        self._note_loss(trainer)
+        if self._loss is None or any("loss" in name for name in self._of_training):
+            return dict(self._shown)
+        return {"train loss" if "loss" in self._shown else "loss": self._loss} | self._shown
+
+    def _note_loss(self, trainer: tb.Trainer) -> None:
+        if (
+            hasattr(trainer.hook, "latest_loss")
+            and (loss := trainer.hook.latest_loss()) is not None
+        ):
+            self._loss = loss
 
     def _schedule_redraw(self, trainer: tb.Trainer) -> None:
         pause = self.refresh_seconds if can_redraw() else self.line_seconds
-        self._due = time.monotonic() + pause if trainer.rank == 0 else float("inf")
+        self._redraw = time.monotonic() + pause if trainer.rank == 0 else math.inf
 
 
-def _format_values(values: Mapping[str, float]) -> str:
-    return ", ".join(f"{name}={value:.4g}" for name, value in values.items())
+def _epoch(trainer: tb.Trainer, *, over: bool) -> str:
+    epoch = trainer.progress.epoch + (not over or trainer.progress.batch_idx > 0)
+    last = None if trainer.fast_dev_run else trainer.max_epochs
+    return f"epoch {epoch}/{last}" if last else f"epoch {epoch}"
+
+
+def _formatted(values: Mapping[str, float]) -> list[str]:
+    return [f"{printable(name)}={value:.4g}" for name, value in values.items()]
+
+
+def _rows(values: Mapping[str, float]) -> list[tuple[str, object]]:
+    arrays = {name: array_of(name)[0] for name in values}
+    sizes = collections.Counter(arrays.values())
+    rows: dict[str, object] = {}
+    for name, array in arrays.items():
+        large = sizes[array] > _MOST_ELEMENTS
+        rows[array if large else name] = f"{sizes[array]:,} values" if large else values[name]
+    return list(rows.items())
 
 
 def _shortened(text: object) -> str:

@@ -1,6 +1,7 @@
 """Which rows a log or a tracker gets: the metrics, with the learning rates and the throughput."""
 
 import abc
+import collections
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -66,10 +67,9 @@ class RowWriter(abc.ABC):
         if self._writing and (trainer.progress.step + 1) % self.every == 0:
             stem = "lr" if len(trainer.optimizers) == 1 else f"lr/optimizer{optimizer_idx}"
             groups = optimizer.param_groups
-            for number, group in enumerate(groups):
+            for ending, group in zip(_endings(groups), groups, strict=True):
                 if group.get("lr") is not None:
-                    name = stem if len(groups) == 1 else f"{stem}/group{number}"
-                    self._rates[name] = float(group["lr"])
+                    self._rates[stem + ending] = float(group["lr"])
 
     def window_end(self, trainer: tb.Trainer, applied: bool) -> None:
         progress, now = trainer.progress, time.monotonic()
@@ -127,6 +127,15 @@ class RowWriter(abc.ABC):
         return {**row, "values": carried | row["values"]} if carried else row
 
 
+def _endings(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return what tells each group's rate from the others: its name, or else its number."""
+    if len(groups) == 1 and "name" not in groups[0]:
+        return [""]
+    names = [str(group.get("name") or f"group{at}") for at, group in enumerate(groups)]
+    counts = collections.Counter(names)
+    return [f"/{n}" if counts[n] == 1 else f"/{n}/group{at}" for at, n in enumerate(names)]
+
+
 def writes(trainer: tb.Trainer) -> bool:
     """Return whether this process is the one that writes about the run."""
     return trainer.rank == 0 and not trainer.fast_dev_run
@@ -134,5 +143,6 @@ def writes(trainer: tb.Trainer) -> bool:
 
 def flat(row: Row) -> dict[str, Any]:
     """Return the place and the values in one dict. A metric named like a place is renamed."""
-    values = {f"{k} (logged)" if k in PLACE else k: v for k, v in row["values"].items()}
+    if not (values := row["values"]).keys().isdisjoint(PLACE):
+        values = {f"{k} (logged)" if k in PLACE else k: v for k, v in values.items()}
     return {name: row[name] for name in PLACE} | values

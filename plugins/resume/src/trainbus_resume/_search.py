@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset
 
-from trainbus.engine import is_generator
+from trainbus.engine import is_generator, is_more_data
 from trainbus_resume._sample_offset import Offset
 
 _SHORT = 64  # A longer container is taken to hold data, unless its first items hold generators.
@@ -111,9 +111,13 @@ class _Search:
             self._generators += 1
         elif depth and not isinstance(value, _OPAQUE) and id(value) not in self._closed:
             before, keeper = self._generators, holder if type(value) in _CONTAINERS else value
+            objects = len(self._seen)
             for at, (name, part) in enumerate(_items(value)):
-                if at == _SHORT and self._generators == before:
-                    break
+                if self._generators == before:
+                    if at == _SHORT:
+                        break
+                    if is_more_data(part, value, len(self._seen) - objects):
+                        continue
                 yield from self._visit(f"{path}.{name}", part, keeper, depth - 1)
             for name, part in _attributes(value):
                 yield from self._visit(f"{path}.{name}", part, value, depth - 1)
