@@ -10,8 +10,8 @@ from trainbus._traits import Traits
 
 __all__ = [
     "evaluates_once", "gradients_of", "is_at_limit", "is_automatic", "is_sharded", "local_shard",
-    "parameters_of", "plain_name", "plugins_with", "printable", "trains_by_steps", "uncompiled",
-    "user_controls_gradients",
+    "modules_of", "parameters_of", "plain_name", "plugins_with", "printable", "trains_by_steps",
+    "uncompiled", "user_controls_gradients",
 ]  # fmt: skip
 
 
@@ -68,6 +68,17 @@ def plain_name(name: str) -> str:
     if "_orig_mod" not in name:
         return name
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def modules_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Return `named_modules()` without hashing any: a torchmetrics object hashes all it holds."""
+    found, waiting = dict[int, tuple[str, nn.Module]](), [("", model)]
+    while waiting:
+        name, module = entry = waiting.pop()
+        if found.setdefault(id(module), entry) is entry:
+            children = reversed([*module._modules.items()])  # noqa: SLF001
+            waiting += [(f"{name}.{k}" if name else k, m) for k, m in children if m is not None]
+    return list(found.values())
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

@@ -22,18 +22,9 @@ import attrs
 from trainbus._errors import ConfigurationError
 
 __all__ = [
-    "Rule",
-    "choice",
-    "count",
-    "flag",
-    "not_logged",
-    "number",
-    "path",
-    "required_mode",
-    "text",
-    "usual_mode",
-    "warn_if_backwards",
-]
+    "Rule", "choice", "count", "flag", "not_logged", "number", "path", "required_mode", "text",
+    "usual_mode", "warn_if_backwards",
+]  # fmt: skip
 
 T = TypeVar("T")
 

@@ -11,15 +11,8 @@ from trainbus_tools.testing._run import Batch, Run
 from trainbus_tools.testing._strategies import runs
 
 __all__ = [
-    "Batch",
-    "HookCall",
-    "HookRecorder",
-    "Run",
-    "TinyModel",
-    "check_plugin",
-    "check_resume",
-    "runs",
-]
+    "Batch", "HookCall", "HookRecorder", "Run", "TinyModel", "check_plugin", "check_resume", "runs",
+]  # fmt: skip
 
 # Objects that were pickled with the first release name these modules.
 for _module in (_model, _run):

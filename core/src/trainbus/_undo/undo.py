@@ -1,8 +1,8 @@
 """`trainer.remember`."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from trainbus import nested
 from trainbus._bus.bus import Bus
 from trainbus._errors import ConfigurationError
+from trainbus._state.progress import OptimizerProgress
 from trainbus._state.rng import RandomStreams
 from trainbus._state.run_state import RunState
 from trainbus._undo.attributes import MODULE_INTERNALS, Attributes, package_of
 from trainbus._undo.buffers import Buffers
 from trainbus._undo.values import Values
-from trainbus.inspection import uncompiled
+from trainbus.inspection import modules_of, uncompiled
 
 
 class Undo:
@@ -27,12 +28,12 @@ class Undo:
         self.changed: list[str] = []
         """After the call, it names the numbers, tensors and containers that had changed."""
         models = [uncompiled(m) for m in (state.model, *others) if isinstance(m, nn.Module)]
-        modules = {module: name for model in models for name, module in model.named_modules()}
+        modules = {id(m): (name, m) for model in models for name, m in modules_of(model)}.values()
         packages = {"__main__", *map(package_of, models)} - {"torch", "builtins"}
         self._attributes = Attributes(packages, deep=deep)
         self._steps: list[Callable[[], object]] = []
         left = MODULE_INTERNALS.union(*(p.traits.module_attributes for p in bus.plugins))
-        for module, name in modules.items():
+        for name, module in modules:
             self._attributes.add_module(name, module, () if weights else left)
             if type(module).set_extra_state is not nn.Module.set_extra_state:
                 self._keep(module.set_extra_state, module.get_extra_state())
@@ -50,13 +51,14 @@ class Undo:
         constants = None if state.stage is None else state.constants
         tensors = [*self._attributes.tensors, *parameters, *gradients]
         self._values = Values(tensors, None if weights else constants, on_host=weights)
-        self._buffers = Buffers(list(modules), constants)
+        self._buffers = Buffers([m for _, m in modules if m._buffers], constants)  # noqa: SLF001
         self._keep_streams(state.known_streams())
         if others:
-            owners = {str(at): owner for at, owner in enumerate((*others, *modules))}
+            owners = {str(at): each for at, each in enumerate([*others, *(m for _, m in modules)])}
             self._keep_streams(state.streams_of(owners, dict(zip(owners, others, strict=False))))
         self._state, self._step, self._calls = state, state.progress.step, dict(state.call_counts)
-        self._counters = copy.deepcopy(state.progress.optimizers)
+        counters = state.progress.optimizers
+        self._counters = [OptimizerProgress(copy(c.zero_grad), copy(c.step)) for c in counters]
         self._plugins = bus.hook.before_attempt()
 
     def _keep(self, load: Callable[[Any], object], saved: Any, device: str | None = None) -> None:

@@ -1,17 +1,14 @@
 """Copies of tensors' values."""
 
-import io
 import itertools
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
-from trainbus._errors import ConfigurationError
+from trainbus._undo.on_disk import OnDisk
 from trainbus.inspection import local_shard
 
 LARGE = 2**16
@@ -31,32 +28,6 @@ Constants = dict[Tensor, Constant | None]
 """The large tensors that earlier copies have met. None marks one that changes."""
 
 
-class _OnDisk:
-    """Values in a file without a name. A frozen base may be too large to hold twice."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._places: dict[Tensor, tuple[int, int]] = {}
-        weakref.finalize(self, self._file.close)
-
-    def add(self, tensor: Tensor) -> None:
-        start = self._file.tell()
-        try:
-            torch.save(_copy(tensor, "cpu"), self._file)
-            self._file.flush()
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as the second.
-            raise ConfigurationError(
-                f"The frozen weights cannot be kept in {tempfile.gettempdir()} during a trial run. "
-                "Set TMPDIR to a folder with room for them."
-            ) from error
-        self._places[tensor] = start, self._file.tell() - start
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for tensor, (start, size) in self._places.items():
-            self._file.seek(start)
-            yield tensor, torch.load(io.BytesIO(self._file.read(size)), weights_only=True)
-
-
 class Values:
     """The values that some tensors have now.
 
@@ -71,7 +42,7 @@ class Values:
         self._stamps: dict[Tensor, tuple[Any, ...]] = {}
         self._copies: dict[Tensor, Tensor] = {}
         self._by_stamp: set[Tensor] = set()  # These count as unchanged while their stamps are.
-        self._on_disk: _OnDisk | None = None
+        self._on_disk: OnDisk | None = None
         groups: dict[object, list[Tensor]] = {}
         for tensor in tensors:
             if tensor in self._stamps or nn.parameter.is_lazy(tensor) or tensor.is_nested:
@@ -82,8 +53,8 @@ class Values:
             if joinable and not (large or on_host):
                 groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
             elif large and on_host and _is_frozen(tensor):
-                self._on_disk = self._on_disk or _OnDisk()
-                self._on_disk.add(tensor)
+                self._on_disk = self._on_disk or OnDisk()
+                self._on_disk.add(tensor, _copy(tensor, "cpu"))
             elif not (large and constants is not None and self._share(tensor, constants)):
                 self._copies[tensor] = _copy(tensor, "cpu" if on_host else None)
         self._groups = [(group, _joined(group)) for group in groups.values()]
@@ -184,4 +155,5 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
     if not _is_plain(first) or (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     pair = (t.resolve_conj().flatten().contiguous() for t in (first.to(second.device), second))
-    return torch.equal(*(t.as_strided(t.shape, [1]).view(torch.uint8) for t in pair))
+    bits = {1: torch.int8, 2: torch.int16}.get(first.element_size(), torch.int32)
+    return torch.equal(*(t.as_strided(t.shape, [1]).view(bits) for t in pair))

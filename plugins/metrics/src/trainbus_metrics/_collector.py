@@ -353,7 +353,7 @@ class Metrics:
 
     def _report(self, trainer: tb.Trainer, *, wait: bool = True) -> None:
         store = self._store
-        if store.steps or store.entries:
+        if store.steps or store.entries or store.waiting_arrays:
             traits = (listener.traits for listener in trainer.listeners("metrics_ready"))
             every_row = not all(each.latest_metrics_only for each in traits)
             if wait:

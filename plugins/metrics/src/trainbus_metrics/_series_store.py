@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ Entry = tuple[Series, float]
 Place = tuple[str | None, int, int]
 """A stage, an epoch and a step."""
 _SLOTS = 32  # So few slots stay in the processor's cache.
+_MOST_ARRAYS = 200
 
 
 class SeriesStore:
@@ -41,6 +43,7 @@ class SeriesStore:
         self.series: dict[tuple[str, str | None, str], Series] = {}
         self._reported_as: dict[str, Series] = {}
         self._arrays: dict[tuple[Any, ...], tuple[torch.Size, list[Series]]] = {}
+        self.waiting_arrays: dict[int, tuple[Sequence[Series], list[tuple[Tensor, float]]]] = {}
         self.entries: list[Entry] = []
         """What the current step has logged so far."""
         self.steps: list[tuple[list[Entry], Place]] = []
@@ -109,8 +112,27 @@ class SeriesStore:
         return self._arrays[key][1]
 
     def add_elements(self, parts: Sequence[Series], array: Tensor, weight: float) -> None:
-        self.values += elements(array)
-        self.entries += zip(parts, itertools.repeat(weight))
+        if parts[0].on_step or not parts[0].needs_size:
+            self.values += elements(array)
+            self.entries += zip(parts, itertools.repeat(weight))
+        elif weight:  # An epoch's mean needs no Python for each element.
+            waiting = self.waiting_arrays.setdefault(id(parts), (parts, []))[1]
+            waiting.append((array.flatten().clone(), weight))
+            if len(waiting) >= _MOST_ARRAYS:
+                self._add_arrays()
+
+    def _add_arrays(self) -> None:
+        """Do `_add_step`'s arithmetic for all elements at once."""
+        for parts, waiting in self.waiting_arrays.values():
+            totals, weights = np.array([part.total for part in parts]), parts[0].weight
+            rows = torch.stack([array.to(waiting[0][0].device) for array, _ in waiting])
+            with np.errstate(all="ignore"):
+                for row, (_, weight) in zip(rows.cpu().double().numpy(), waiting, strict=True):
+                    totals += row * weight
+                    weights += weight
+            for part, total, last in zip(parts, totals.tolist(), row.tolist(), strict=True):
+                part.total, part.weight, part.last = total, weights, last
+        self.waiting_arrays = {}
 
     def add(self, series: Series, value: Any, weight: float) -> None:
         if not series.is_metric:
@@ -166,12 +188,14 @@ class SeriesStore:
         self._blocks.append((self._buffer if count == _SLOTS else self._buffer[:count]).clone())
         self.free = self._slots[:]
 
-    def read_pending(self, *, every_row: bool = True) -> None:
+    def read_pending(self, *, every_row: bool = True, all_arrays: bool = True) -> None:
         """Add the waiting values to their series. This waits for the device.
 
         Without `every_row`, a step may get no row if the next step logs the same names.
         """
         self._join_blocks()
+        if all_arrays:
+            self._add_arrays()
         slots = self._blocks.pop().tolist() if self._blocks else []
         values, steps, last = _numbers(self.values, slots), self.steps, self.entries
         self.values, self.steps, self.entries, self.under_way = [], [], [], None
@@ -185,7 +209,7 @@ class SeriesStore:
         if self.under_way is None:
             self._join_blocks()
             if not self._blocks:
-                self.read_pending(every_row=every_row)
+                self.read_pending(every_row=every_row, all_arrays=False)
                 return True
             self.under_way = HostCopy(self._blocks[0]), len(self.steps), len(self.values)
         copy, steps, values = self.under_way

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainbus.inspection import modules_of
+
 State = list[dict[str, Any]]
 """The states of a metric and of each metric inside it."""
 Lists = dict[int, list[Any]]
@@ -37,7 +39,7 @@ def _is(value: object, kind: str) -> bool:
 def metrics_in(model: nn.Module) -> dict[str, Any]:
     if "torchmetrics" not in sys.modules:
         return {}
-    return {path: module for path, module in model.named_modules() if is_metric(module)}
+    return {path: module for path, module in modules_of(model) if is_metric(module)}
 
 
 def resize_trackers(model: nn.Module, saved: Collection[str]) -> None:
@@ -205,7 +207,7 @@ def on_host(state: State) -> State:
 
 
 def _parts(metric: Any) -> list[Any]:
-    return [module for module in metric.modules() if is_metric(module)]
+    return [module for _, module in modules_of(metric) if is_metric(module)]
 
 
 def _copied(value: Any, device: torch.device | None) -> Any:

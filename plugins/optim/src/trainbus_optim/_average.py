@@ -32,6 +32,8 @@ class _Fit:
     """The tensors' versions after the latest update."""
     frozen: list[int] = attrs.Factory(list)
     """The places of the tensors that have no average."""
+    spare: list[Tensor] = attrs.Factory(list)
+    """Where the model's own weights wait during a validation."""
 
 
 @attrs.define(eq=False)
@@ -261,7 +263,10 @@ class WeightAverage:
     def _swapped(self, model: nn.Module, values: Mapping[int, Tensor]) -> Iterator[None]:
         tensors = self._tensors(model)
         written = [*(tensors[at] for at in values), *_norms.singular_vectors(model)]
-        with kept(written), _norms.cached_weights_kept(model):
+        with (
+            kept(written, self._fit.spare if self._fit else None),
+            _norms.cached_weights_kept(model),
+        ):
             self._write(model, values)
             yield
 

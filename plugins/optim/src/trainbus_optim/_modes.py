@@ -29,13 +29,24 @@ def evaluating(optimizers: Sequence[Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def kept(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Give the tensors their values back afterwards, from a copy in host memory."""
-    copies = [local_shard(tensor.detach()).to("cpu", copy=True) for tensor in tensors]
+def kept(tensors: Sequence[Tensor], spare: list[Tensor] | None = None) -> Iterator[None]:
+    """Give the tensors their values back afterwards, from a copy in host memory.
+
+    `spare` holds that memory between calls, since new pages cost more than the copy itself.
+    """
+    own, copies = [local_shard(tensor.detach()) for tensor in tensors], []
+    if spare:
+        copies, spare[:] = spare[:], []
+    if [(t.shape, t.dtype) for t in own] == [(t.shape, t.dtype) for t in copies]:
+        overwrite(copies, own)
+    else:
+        copies = [tensor.to("cpu", copy=True) for tensor in own]
     try:
         yield
     finally:
         overwrite(tensors, copies)
+        if spare is not None:
+            spare[:] = copies
 
 
 @torch.no_grad()

@@ -24,11 +24,7 @@ from trainbus_report._waiting import DataWait
 _MOST_ELEMENTS = 12  # A larger vector or matrix gets one line of the last table.
 
 
-def _own(**options: Any) -> Any:
-    return attrs.field(init=False, repr=False, on_setattr=attrs.setters.NO_OP, **options)
-
-
-@attrs.define(eq=False, kw_only=True)
+@attrs.define(eq=False, kw_only=True, on_setattr=attrs.setters.NO_OP)  # Each batch sets a field.
 class Progress:
     """Shows a run on standard error, from rank 0. The clock decides when to draw, not the step.
 
@@ -44,24 +40,24 @@ class Progress:
     refresh_seconds: float = attrs.field(default=0.2, validator=options.number(least=0))
     line_seconds: float = attrs.field(default=30.0, validator=options.number(least=0))
 
-    _training: Bar | None = _own(default=None)
-    _evaluation: Bar | None = _own(default=None)
-    _shown: dict[str, float] = _own(factory=dict)
-    _of_training: dict[str, None] = _own(factory=dict)  # These of the shown names are training's.
-    _loss: float | None = _own(default=None)
-    _validation: dict[str, float] = _own(factory=dict)
-    _reported: dict[str, float] = _own(factory=dict)
-    _redraw: float = _own(default=0.0)
-    _due: float = _own(default=0.0)  # It is the next redraw, or the next look at `_wait`.
-    _wait: DataWait | None = _own(default=None)
-    _began: dict[str, float] = _own(factory=dict)
-    _evaluated: int = _own(default=0)
+    _training: Bar | None = attrs.field(default=None, init=False, repr=False)
+    _evaluation: Bar | None = attrs.field(default=None, init=False, repr=False)
+    _shown: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
+    _shows_loss: bool = attrs.field(default=False, init=False, repr=False)  # It is training's.
+    _loss: float | None = attrs.field(default=None, init=False, repr=False)
+    _validation: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
+    _reported: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
+    _redraw: float = attrs.field(default=0.0, init=False, repr=False)
+    _due: float = attrs.field(default=0.0, init=False, repr=False)  # A redraw or `_wait` is due.
+    _wait: DataWait | None = attrs.field(default=None, init=False, repr=False)
+    _began: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
+    _evaluated: int = attrs.field(default=0, init=False, repr=False)
 
     def fork(self) -> "Progress":
         return attrs.evolve(self)
 
     def setup(self, trainer: tb.Trainer) -> None:
-        self._shown, self._of_training, self._reported, self._loss = {}, {}, {}, None
+        self._shown, self._reported, self._loss, self._shows_loss = {}, {}, None, False
         self._schedule_redraw(trainer)
         self._due = self._redraw
 
@@ -150,7 +146,7 @@ class Progress:
             always = ["loss"] * (training and row["scope"] == "step" and "loss" in values)
             for name in (*always, *row["prog_bar"]):
                 self._shown[name] = values[name]
-                self._of_training |= {name: None} if training else {}
+                self._shows_loss |= training and "loss" in name
             if row["stage"] == "validate" and row["scope"] == "epoch":
                 self._validation |= values
 
@@ -200,7 +196,7 @@ class Progress:
     def _values(self, trainer: tb.Trainer) -> dict[str, float]:
         """Return what the bar shows. If no training loss is among it, the step's comes first."""
         self._note_loss(trainer)
-        if self._loss is None or any("loss" in name for name in self._of_training):
+        if self._loss is None or self._shows_loss:
             return dict(self._shown)
         return {"train loss" if "loss" in self._shown else "loss": self._loss} | self._shown
 
