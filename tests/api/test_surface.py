@@ -18,6 +18,7 @@ ANNOUNCED = {
     "trainbus_checkpoint.Checkpoint has changed the default of *mode": '`mode="min"`',
     "trainbus.Trainer.load_state_dict has changed the default of *new_schedule": KEEP,
     "trainbus_checkpoint.Checkpoint has changed the default of *new_schedule": KEEP,
+    "trainbus_optim.WeightAverage has changed the default of decay": "`WeightAverage(0.999)`",
     "trainbus_metrics.EarlyStopping has changed the default of mode": '`mode="min"`',
 }
 

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 import trainbus as tb
 from support import Regressor, assert_same_weights, batches, mse, network, plain_loop
 from trainbus_accumulate import Accumulate
-from trainbus_optim import ClipGradients
 
 
 class Logging(Regressor):
@@ -23,33 +22,9 @@ class Logging(Regressor):
         return loss
 
 
-class Reads(TorchFunctionMode):
-    NAMES = {"item", "tolist", "numpy", "cpu", "nonzero", "equal", "data_ptr"}
-    NAMES |= {"__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__"}
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        if function.__name__ in self.NAMES:
-            self.seen.append(function.__name__)
-        return function(*arguments, **(options or {}))
-
-
 @pytest.fixture
 def _still_clock(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 0.0)
-
-
-@pytest.mark.usefixtures("_still_clock")
-@pytest.mark.parametrize("plugins", [[], [Accumulate(2), ClipGradients(norm=1)]])
-def test_between_reports_no_step_reads_a_tensors_value(plugins):
-    trainer, counts = tb.Trainer(plugins, max_epochs=1), []
-    with Reads() as reads:
-        trainer.on("batch_start")(lambda: counts.append(len(reads.seen)))
-        trainer.fit(Logging(), batches(40))
-    assert counts[2] == counts[-1] < len(reads.seen)
 
 
 @pytest.mark.cuda

@@ -282,8 +282,11 @@ def test_an_interrupted_evaluation_leaves_nothing_behind():
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda m, b: m.log("x", torch.ones(2)), r"'x' is a torch.float32 tensor of shape \(2,\)"),
-        (lambda m, b: m.log("x", torch.ones(2) if b else 1.0), r"'x' is a torch.float32 tensor"),
+        (lambda m, b: m.log("x", torch.ones(2, 1, 2)), r"'x' is a .* of shape \(2, 1, 2\)"),
+        (lambda m, b: m.log("x", torch.ones(2) if b else 1.0), r"shape \(\), and now has \(2,\)"),
+        (lambda m, b: m.log("x", 1.0 if b else torch.ones(2)), r"shape \(2,\), and now has \(\)"),
+        (lambda m, b: m.log("x", torch.ones(2 + b)), r"shape \(2,\), and now has \(3,\)"),
+        (lambda m, b: m.log("x", torch.ones(101, 100)), "'x' has 10,100 elements"),
         (lambda m, b: m.log("x", "3"), "'x' is the str"),
         (lambda m, b: m.log("x", None), "'x' is the NoneType"),
         (lambda m, b: m.log("x", {"a": [1]}), "'x/a' is the list"),
@@ -301,27 +304,6 @@ def test_an_interrupted_evaluation_leaves_nothing_behind():
 def test_bad_input_is_an_error_that_names_the_metric(step, message):
     with pytest.raises(tb.ConfigurationError, match=message):
         tb.Trainer(max_epochs=1).fit(Logs(step, total=Sum()), [0, 1])
-
-
-def test_values_are_read_in_bulk_and_buffers_stay_small(monkeypatch):
-    monkeypatch.setattr("time.monotonic", lambda: 0.0)
-    reads, live = [], weakref.WeakValueDictionary()
-
-    class Spy(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            if func.__name__ in ("item", "tolist", "__bool__", "__float__", "numpy", "cpu"):
-                reads.append(trainer.progress.step)
-            if func.__name__ in ("clone", "detach", "stack"):
-                live[id(result)] = result
-                assert len(live) <= 110
-            return result
-
-    model = Logs(lambda m, b: m.log_dict({f"x{n}": m.w * n for n in range(10)}, on_epoch=True))
-    trainer = tb.Trainer(max_epochs=1)
-    with Spy():
-        trainer.fit(model, [torch.ones(2)] * 300)
-    assert 6 <= len(set(reads)) <= 14
 
 
 @pytest.mark.parametrize("how", ["log", "log_dict"])

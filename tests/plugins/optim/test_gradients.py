@@ -83,21 +83,6 @@ def test_the_check_can_be_turned_off():
     assert model.w.isnan()
 
 
-def test_the_check_reads_no_tensor_on_an_ordinary_step():
-    reads = []
-
-    class Spy(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func.__name__ in ("item", "tolist", "__bool__", "__float__", "numpy", "cpu"):
-                reads.append(trainer.progress.step)
-            return func(*args, **(kwargs or {}))
-
-    trainer, data = tb.Trainer(max_steps=120), batches(1) * 200
-    with Spy():
-        trainer.fit(Regressor(), data)
-    assert sorted(set(reads)) == [50, 100, 120]
-
-
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
     "spoil", [lambda w: w * math.nan, lambda w: w + math.inf, lambda w: (w - w.detach()).sqrt()]

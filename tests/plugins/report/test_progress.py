@@ -32,7 +32,9 @@ def test_plain_lines_follow_the_clock_not_the_step(wrap, counts, capsys, monkeyp
     trainer.fit(Model(), wrap(range(1, 101)))
     summary, *lines, header, shown, hidden = capsys.readouterr().err.splitlines()
     assert summary == "Model: 1 parameters, on cpu. Plugins: metrics, optim, progress."
-    assert re.fullmatch(rf"epoch 1/1: step {counts}, +1.00step/s, shown\\x1b\[2J=30\]", lines[0])
+    assert re.fullmatch(
+        rf"epoch 1/1: step {counts}, +1.00step/s, loss=-29, shown\\x1b\[2J=30\]", lines[0]
+    )
     assert len(lines) == 4
     assert [header, shown, hidden] == [
         "metric        value",

@@ -155,11 +155,7 @@ class Metrics:
         self, trainer: tb.Trainer, wanted: Series, array: Tensor, batch_size: int | None
     ) -> list[Series]:
         weight, window = self._weight(trainer, wanted, batch_size), trainer.window
-        is_new = (
-            wanted.scope,
-            wanted.source,
-            wanted.name + "/0" * array.ndim,
-        ) not in self._store.series
+        is_new = (wanted.scope, wanted.source, wanted.name) not in self._store.shapes
         batch = window.batches[window.evaluating] if window and window.batches else self._batch
         if is_new and batch_size is None and batch is not None and sizes_in(batch) == {len(array)}:
             raise metric_error(

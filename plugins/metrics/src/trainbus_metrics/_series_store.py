@@ -24,6 +24,8 @@ from trainbus_metrics._series import (
 )
 
 Row = dict[str, Any]
+Address = tuple[str, str | None, str]
+"""A scope, the hook that logs, and a name."""
 Entry = tuple[Series, float]
 """A series, and the weight of a value that was logged to it."""
 Place = tuple[str | None, int, int]
@@ -40,9 +42,11 @@ class SeriesStore:
 
     def __init__(self, shared_names: bool = False) -> None:
         self._shared_names = shared_names
-        self.series: dict[tuple[str, str | None, str], Series] = {}
+        self.series: dict[Address, Series] = {}
         self._reported_as: dict[str, Series] = {}
-        self._arrays: dict[tuple[Any, ...], tuple[torch.Size, list[Series]]] = {}
+        self.shapes: dict[Address, tuple[int, ...]] = {}
+        """The shapes of the vectors and matrices."""
+        self._elements: dict[tuple[Any, ...], list[Series]] = {}
         self.waiting_arrays: dict[int, tuple[Sequence[Series], list[tuple[Tensor, float]]]] = {}
         self.entries: list[Entry] = []
         """What the current step has logged so far."""
@@ -81,6 +85,8 @@ class SeriesStore:
                     "another name.",
                 )
             return known
+        if address in self.shapes:
+            raise _reshaped(wanted.name, self.shapes[address], ())
         for key in () if self._shared_names else wanted.keys:
             if other := self._reported_as.get(key):
                 raise tb.ConfigurationError(
@@ -95,21 +101,18 @@ class SeriesStore:
         self._reported_as.update(dict.fromkeys(series.keys, series))
 
     def forget_series(self) -> None:
-        self.series, self._reported_as, self._arrays = {}, {}, {}
+        self.series, self._reported_as, self.shapes, self._elements = {}, {}, {}, {}
 
     def find_elements(self, wanted: Series, shape: torch.Size) -> list[Series]:
         """Return a series like `wanted` for each element of a vector or a matrix."""
-        key = (wanted.scope, wanted.source, wanted.name, *wanted.options.values())
-        if key not in self._arrays:
+        address = wanted.scope, wanted.source, wanted.name
+        known = () if address in self.series else self.shapes.setdefault(address, tuple(shape))
+        if shape != known:
+            raise _reshaped(wanted.name, known, tuple(shape))
+        if (key := (*address, *wanted.options.values())) not in self._elements:
             names = element_names(wanted.name, shape)
-            self._arrays[key] = shape, [self.find(attrs.evolve(wanted, name=n)) for n in names]
-        if shape != (known := self._arrays[key][0]):
-            raise metric_error(
-                wanted.name,
-                f"had the shape {tuple(known)}, and now has {tuple(shape)}. If it has a value for "
-                "each sample, reduce it first, for example with `.mean()`.",
-            )
-        return self._arrays[key][1]
+            self._elements[key] = [self.find(attrs.evolve(wanted, name=name)) for name in names]
+        return self._elements[key]
 
     def add_elements(self, parts: Sequence[Series], array: Tensor, weight: float) -> None:
         if parts[0].on_step or not parts[0].needs_size:
@@ -358,6 +361,14 @@ def _read(tensors: Iterable[Tensor]) -> dict[int, float]:
     for group in groups.values():
         numbers.update(zip(map(id, group), torch.stack(group).tolist(), strict=True))
     return numbers
+
+
+def _reshaped(name: str, old: tuple[int, ...], new: tuple[int, ...]) -> tb.ConfigurationError:
+    return metric_error(
+        name,
+        f"had the shape {old}, and now has {new}. If it has a value for each sample, reduce it "
+        "first, for example with `.mean()`.",
+    )
 
 
 def _origin(series: Series) -> str:

@@ -1,5 +1,6 @@
 """An exponential moving average of the weights."""
 
+import cmath
 import contextlib
 import weakref
 from collections.abc import Generator, Iterator, Mapping
@@ -280,7 +281,7 @@ class WeightAverage:
             value = placed_like(tensor, average)
             # An element that is infinite on purpose, as in a mask, has the average NaN. To rule
             # that out is quicker on the host, and would be a wait on an accelerator.
-            if not (type(value) is Tensor and value.is_cpu and value.sum().isfinite()):
+            if not (type(value) is Tensor and value.is_cpu and cmath.isfinite(value.sum().item())):
                 value = value.where(value.isfinite(), tensor.to(value.dtype))
             tensor.copy_(value)
         _norms.refresh(model, {tensors[at] for at in values})

@@ -33,14 +33,14 @@ class LossCheck:
         self.latest: float | None = None
         """The last loss that was read."""
         self._suspect: str | None = None
+        self._checked_at = 0
 
     def is_due(self, trainer: tb.Trainer) -> bool:
-        first = next((item for item in self.kept if isinstance(item, tuple)), None)
-        old = first is None or trainer.progress.step >= first[1] + STEPS
+        old = abs(trainer.progress.step - self._checked_at) >= STEPS  # A rewind goes back.
         return old or len(self.kept) >= _MOST_KEPT
 
     def check(self, trainer: tb.Trainer) -> None:
-        kept = self.kept[:]
+        kept, self._checked_at = self.kept[:], trainer.progress.step
         if trainer.window is not None:  # The running update's losses wait for its outcome.
             while kept and not isinstance(kept[-1], bool):
                 kept.pop()

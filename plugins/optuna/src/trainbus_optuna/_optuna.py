@@ -120,7 +120,7 @@ class Optuna:
             )
 
     def _never_logged(self, trainer: tb.Trainer) -> tb.ConfigurationError:
-        if self.monitor not in trainer.metrics:
+        if trainer.metrics and self.monitor not in trainer.metrics:
             return options.not_logged(self.monitor, trainer.metrics, of="Optuna")
         return tb.ConfigurationError(
             f"Optuna monitors {self.monitor!r}, which has no epoch value. Log it in validation or "

@@ -143,6 +143,7 @@ def writes(trainer: tb.Trainer) -> bool:
 
 def flat(row: Row) -> dict[str, Any]:
     """Return the place and the values in one dict. A metric named like a place is renamed."""
-    if not (values := row["values"]).keys().isdisjoint(PLACE):
+    values: dict[str, Any] = row["values"]
+    if not values.keys().isdisjoint(PLACE):
         values = {f"{k} (logged)" if k in PLACE else k: v for k, v in values.items()}
     return {name: row[name] for name in PLACE} | values
