@@ -70,7 +70,7 @@ class Bar:
         self._bar.set_description_str(label, refresh=False)
         self._bar.set_postfix_str(", ".join(values), refresh=False)
         if not in_notebook():
-            short = f"{{desc}}: {counts} [{'{remaining} left' if sized else times}{{postfix}}]"
+            short = f"{{desc}}: {counts} [{times}{{postfix}}]"
             self._make_room([None, plain.replace(" {unit}", ""), short], values, done)
         self._bar.update(done - self._bar.n)
 

@@ -22,7 +22,6 @@ from trainbus_report._reading import Curve, Curves, read_each
 _DASHES = ("-", "--", ":", "-.")
 _MOST_IN_LEGEND = 10 * len(_DASHES)  # More runs than this would share styles.
 _MOST_PANELS = 64
-_LEGEND = {"fontsize": "small", "loc": "upper right"}  # Finding the best place reads every point.
 _STAGE = re.compile(r"^(train(ing)?|val(id(ation)?)?|test|eval)[_/](?=.)|(?<=.)_(step|epoch)$")
 
 
@@ -115,10 +114,9 @@ def figure(curves: Curves) -> Any:
         lines = [_line(axes, curves[name]) for name in names]
         if 1 < len(names) <= 10:
             labels = [name.removeprefix(f"{title}/") for name in names]
-            _label(
-                axes.legend(lines, ["line"] * len(lines), **_LEGEND, ncols=1 + len(lines) // 6),
-                labels,
-            )
+            few = sum(len(curves[name].steps) for name in names) < 20_000  # "best" reads them all.
+            style = {"loc": "best" if few else "upper right", "ncols": 1 + len(lines) // 6}
+            _label(axes.legend(lines, ["line"] * len(lines), fontsize="small", **style), labels)
     return drawing
 
 
