@@ -1,0 +1,124 @@
+"""Jobs as users write them give their plain loops' results, under any plugins and interruptions.
+
+That covers the weights, the logged rows and the best checkpoint. The one other outcome is a refusal
+before the first update, of a plugin that the job names as unsuited. A warning fails the test.
+"""
+
+import collections
+import tempfile
+
+import pytest
+from hypothesis import Phase, event, given, settings
+from hypothesis import strategies as st
+
+from properties.zoo import generative, optimizers, sequences, supervised
+from properties.zoo.job import CUTS
+from properties.zoo.trial import Setup, check
+
+JOBS = [*supervised.JOBS, *generative.JOBS, *sequences.JOBS, *optimizers.JOBS]
+# The percentage of the set-ups that have each plugin.
+CHANCES = {
+    "accumulate": 50,
+    "clip": 40,
+    "average": 40,
+    "micro-batch": 40,
+    "regroup": 60,
+    "fast-loader": 30,
+    "sanity-check": 30,
+    "bf16": 25,
+    "sweep": 30,
+    "csv": 90,
+    "checkpoint": 70,
+}
+UNSUITED_CHANCE = 4
+# The hooks in which a run is interrupted, and the last call at which that may happen.
+HOOKS = {
+    "epoch_start": 3,
+    "batch_start": 12,
+    "after_backward": 12,
+    "before_optimizer_step": 8,
+    "after_optimizer_step": 8,
+    "batch_end": 12,
+    "window_end": 8,
+    "validation_step": 3,
+    "evaluation_end": 3,
+    "step_end": 8,
+    "epoch_end": 3,
+    "save_point": 8,
+    "fit_end": 1,
+}
+
+
+def known_fault(setup):
+    """Return whether the set-up meets a fault that trainbus still has. Remove each when fixed."""
+    # DDP warns of a BatchNorm that is frozen in eval mode, though the result is exact.
+    return setup.job is supervised.Distillation and setup.ranks > 1
+
+
+def draw_setup(random, jobs, ranks):
+    job = random.choice(jobs)
+    plugins = {
+        name
+        for name, chance in CHANCES.items()
+        if random.randrange(100) < (UNSUITED_CHANCE if name in job.unsuited else chance)
+    }
+    accumulate = random.randint(2, 4) if "accumulate" in plugins else 1
+    short_batch = random.random() < 0.5
+    if ranks > 1 or plugins & CUTS or (accumulate > 1 and (short_batch or job.weighted)):
+        plugins.discard("bf16")  # Other arithmetic would differ by too much to compare.
+    interruptions = tuple(
+        (random.choice(["stop", "ctrl-c", "exception", "kill"]), hook, random.randint(1, last))
+        for hook, last in random.choices(list(HOOKS.items()), k=random.choice([0, 1, 1, 2, 3]))
+    )
+    if interruptions:
+        plugins.add("checkpoint")
+    return Setup(
+        job,
+        tuple(random.sample(sorted(plugins), len(plugins))),
+        accumulate,
+        ranks,
+        # The plain ranks share an order only if the loader has its own generator.
+        shuffle=random.choice([None, "own", "global"] if ranks == 1 else [None, "own"]),
+        short_batch=short_batch,
+        every_steps=random.choice([None, 1, 2, 5]),
+        interruptions=interruptions,
+        seed=random.randrange(100),
+    )
+
+
+def setups(jobs, ranks):
+    """Draw evenly. Hypothesis's own choices favour a few jobs, and repeat most of an example."""
+    drawn = st.randoms(use_true_random=True).map(lambda random: draw_setup(random, jobs, ranks))
+    return drawn.filter(lambda setup: not known_fault(setup))
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
+def test_an_undisturbed_job_gives_its_plain_loops_results(job, tmp_path):
+    assert check(Setup(job), tmp_path)
+
+
+def test_a_job_gives_its_plain_loops_results_or_is_refused():
+    outcomes = collections.Counter()
+
+    @settings(phases=[Phase.generate], report_multiple_bugs=False)
+    @given(setups(JOBS, ranks=1))
+    def run(setup):
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = "trained" if check(setup, folder) else "refused"
+        outcomes[outcome] += 1
+        event(outcome)
+
+    run()
+    assert outcomes["refused"] <= outcomes.total() / 5, outcomes
+
+
+# DDP warns that BatchNorm sees only its own rank's rows.
+@settings(
+    max_examples=settings().max_examples // 16, phases=[Phase.generate], report_multiple_bugs=False
+)
+@given(setup=setups([job for job in JOBS if job is not supervised.BatchNormAndDropout], ranks=2))
+def test_a_job_on_two_ranks_gives_the_results_of_plain_ranks(groups, setup):
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = groups[2](lambda rank: check(setup, folder, rank))
+    assert first == second
+    event("trained" if first else "refused")
