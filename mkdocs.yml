@@ -25,6 +25,7 @@ nav:
       - guides/cluster.md
       - guides/experiments.md
       - guides/debugging.md
+      - recipes.md
   - The trainer:
       - training.md
       - accelerators.md
@@ -32,18 +33,11 @@ nav:
   - Plugins:
       - plugins/optim.md
       - plugins/accumulate.md
-      - plugins/precision.md
-      - plugins/lrfind.md
       - plugins/metrics.md
       - plugins/report.md
-      - plugins/trackers.md
       - plugins/checkpoint.md
-      - plugins/resume.md
       - plugins/config.md
-      - plugins/optuna.md
-      - plugins/speed.md
       - plugins/batching.md
-      - plugins/distributed.md
       - plugins/sharding.md
   - Extending:
       - writing-plugins.md

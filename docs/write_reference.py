@@ -28,8 +28,7 @@ TOP = """\
 This page lists every public class and function, with its options and their defaults. It is made
 from the docstrings, so `help()` shows the same text. [Hooks](hooks.md) have a page of their own.
 
-A *window* is the batches of one update. A *provider* is the one function that does the work of a
-hook, and a *listener* is any other function that the hook calls.
+[Training](training.md#words) explains words such as *window*, *provider* and *rank*.
 
 A plugin that needs no arguments can be listed by the name of its
 [entry point](writing-plugins.md#entry-points), as in `Trainer(["sanity-check"])`.
@@ -73,8 +72,23 @@ def _entry(module: str, name: str, item: Any) -> Iterator[str]:
         yield f'Its entry point is `"{plugin_names[0]}"`.{active}\n'
     if meanings:
         yield _table(item, meanings)
-    if inspect.isclass(item) and (members := list(_members(item, is_plugin=bool(plugin_names)))):
-        yield "| Member | Meaning |\n|---|---|\n" + "".join(members)
+    if inspect.isclass(item):
+        yield from _member_tables(name, item, is_plugin=bool(plugin_names))
+
+
+def _member_tables(owner: str, kind: type, *, is_plugin: bool) -> Iterator[str]:
+    """Yield the table of members, and then a table of arguments for each method that has one."""
+    rows, sections = [], []
+    for label, docstring in _members(kind, is_plugin=is_plugin):
+        text, meanings = _split_arguments(docstring)
+        if meanings:
+            name = label.partition("(")[0]
+            text += f" See [its arguments](#{owner.lower()}{name})."
+            sections += [f"#### {owner}.{name}\n", _table(getattr(kind, name), meanings)]
+        rows.append(f"| `{label}` | {_cell(text)} |\n")
+    if rows:
+        yield "| Member | Meaning |\n|---|---|\n" + "".join(rows)
+    yield from sections
 
 
 def _docstring(item: object) -> str:
@@ -93,7 +107,7 @@ def _split_arguments(docstring: str) -> tuple[str, dict[str, str]]:
 
 def _table(item: Callable[..., Any], meanings: dict[str, str]) -> str:
     rows = ["| Option | Default | Meaning |\n|---|---|---|\n"]
-    for parameter in inspect.signature(item).parameters.values():
+    for parameter in _parameters(item):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             name, default = str(parameter.replace(annotation=parameter.empty)), ""
         elif parameter.default is parameter.empty:
@@ -105,8 +119,8 @@ def _table(item: Callable[..., Any], meanings: dict[str, str]) -> str:
     return "".join(rows)
 
 
-def _members(kind: type, *, is_plugin: bool) -> Iterator[str]:
-    """Yield a row for each documented method, property and attribute that a script may use."""
+def _members(kind: type, *, is_plugin: bool) -> Iterator[tuple[str, str]]:
+    """Yield each method, property and attribute that a script may use, with its docstring."""
     hooks = {name for module in hookspec_modules() for name in vars(module)}
     hidden = hooks | PROTOCOL if is_plugin else set[str]()
     # `Module` has an entry of its own, which a subclass's need not repeat.
@@ -124,7 +138,7 @@ def _members(kind: type, *, is_plugin: bool) -> Iterator[str]:
                 method = getattr(base, name)
                 found[name + _signature(method)] = _docstring(method)
         hidden |= set(vars(base))
-        yield from (f"| `{name}` | {_cell(text)} |\n" for name, text in found.items() if text)
+        yield from ((name, text) for name, text in found.items() if text)
 
 
 def _attribute_docstrings(kind: type) -> dict[str, str]:
@@ -151,13 +165,16 @@ class _Literal:
         return "..." if " at 0x" in repr(self.value) else repr(self.value)
 
 
+def _parameters(item: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [p for p in inspect.signature(item).parameters.values() if p.name != "self"]
+
+
 def _signature(item: Callable[..., Any]) -> str:
     parameters = [
         p.replace(
             annotation=p.empty, default=p.empty if p.default is p.empty else _Literal(p.default)
         )
-        for p in inspect.signature(item).parameters.values()
-        if p.name != "self"
+        for p in _parameters(item)
     ]
     return str(inspect.Signature(parameters))
 

@@ -18,6 +18,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.filterwarnings("ignore:`training_step` returned None|This fit applied no update")
+@pytest.mark.filterwarnings("ignore:Secure RNG turned off|Full backward hook is firing")  # opacus
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if BLOCK.search(p.read_text()) and p.stem not in FOLLOWED],
@@ -54,3 +55,5 @@ def test_the_reference_of_classes_and_options_is_current(monkeypatch):
     assert page == writer["reference"](), "run docs/write_reference.py"
     assert 'Its entry point is `"checkpoint"`.' in page
     assert "| `keep` | `2` | How many of the best to keep" in page
+    assert "Args:" not in page
+    assert "#### Trainer.fit\n\n| Option | Default | Meaning |\n|---|---|---|\n| `model` |" in page
