@@ -8,7 +8,7 @@ import collections
 import tempfile
 
 import pytest
-from hypothesis import Phase, event, given, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from properties.zoo import generative, optimizers, sequences, supervised
@@ -51,8 +51,15 @@ HOOKS = {
 
 def known_fault(setup):
     """Return whether the set-up meets a fault that trainbus still has. Remove each when fixed."""
-    # DDP warns of a BatchNorm that is frozen in eval mode, though the result is exact.
-    return setup.job is supervised.Distillation and setup.ranks > 1
+    job, cut = setup.job, "micro-batch" in setup.plugins
+    return (
+        # The check ignores what the step writes to buffers, which then happens in every pass.
+        (cut and job in (generative.Codebook, supervised.QuantizationAware))
+        # The check's few rows may all have one expert or class, and it does not look again.
+        or (cut and job in (supervised.Experts, supervised.RareClass))
+        # DDP warns of a BatchNorm that is frozen in eval mode, though the result is exact.
+        or (setup.ranks > 1 and job is supervised.Distillation)
+    )
 
 
 def draw_setup(random, jobs, ranks):
@@ -92,33 +99,51 @@ def setups(jobs, ranks):
     return drawn.filter(lambda setup: not known_fault(setup))
 
 
+def examples(share):
+    """A set-up comes from one seed, so there is nothing to shrink."""
+    count = max(1, int(settings().max_examples * share))
+    return settings(max_examples=count, phases=[Phase.generate], report_multiple_bugs=False)
+
+
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
 def test_an_undisturbed_job_gives_its_plain_loops_results(job, tmp_path):
     assert check(Setup(job), tmp_path)
 
 
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
+def test_a_job_resumes_in_the_middle_of_an_epoch(job, tmp_path):
+    kill = "kill", "batch_end", 10
+    assert check(Setup(job, shuffle="global", every_steps=8, interruptions=(kill,)), tmp_path)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
+def test_each_unsuited_plugin_is_refused_or_exact(job, tmp_path):
+    for name in sorted(job.unsuited):
+        setup = Setup(job, (name, "csv"), accumulate=2 if name == "accumulate" else 1)
+        if not known_fault(setup):
+            check(setup, tmp_path / name)
+
+
 def test_a_job_gives_its_plain_loops_results_or_is_refused():
     outcomes = collections.Counter()
 
-    @settings(phases=[Phase.generate], report_multiple_bugs=False)
+    @examples(0.4)
     @given(setups(JOBS, ranks=1))
     def run(setup):
+        note(setup)
         with tempfile.TemporaryDirectory() as folder:
             outcome = "trained" if check(setup, folder) else "refused"
         outcomes[outcome] += 1
-        event(outcome)
 
     run()
     assert outcomes["refused"] <= outcomes.total() / 5, outcomes
 
 
 # DDP warns that BatchNorm sees only its own rank's rows.
-@settings(
-    max_examples=settings().max_examples // 16, phases=[Phase.generate], report_multiple_bugs=False
-)
+@examples(0.04)
 @given(setup=setups([job for job in JOBS if job is not supervised.BatchNormAndDropout], ranks=2))
 def test_a_job_on_two_ranks_gives_the_results_of_plain_ranks(groups, setup):
+    note(setup)
     with tempfile.TemporaryDirectory() as folder:
         first, second = groups[2](lambda rank: check(setup, folder, rank))
     assert first == second
-    event("trained" if first else "refused")

@@ -118,8 +118,8 @@ class Codebook(Job):
         chosen = (z[:, None] - codes).square().sum(2).argmin(1)
         if self.training:
             hot = F.one_hot(chosen, 5).to(self.dtype)
-            self.uses.mul_(0.9).add_(hot.sum(0)[:, None], alpha=0.1)
-            self.sums.mul_(0.9).add_(hot.T @ z.detach(), alpha=0.1)
+            self.uses.mul_(0.99).add_(hot.sum(0)[:, None], alpha=0.01)
+            self.sums.mul_(0.99).add_(hot.T @ z.detach(), alpha=0.01)
         output = self.decoder(z + (codes[chosen] - z).detach())
         return F.mse_loss(output, batch[0]) + F.mse_loss(z, codes[chosen]) / 4
 

@@ -59,6 +59,22 @@ class Experts(Job):
         return F.mse_loss(output, y) + 0.1 * 6 * (load * scores.mean(0)).sum()
 
 
+class RareClass(Job):
+    """torch divides a loss with class weights by the sum of its rows' weights."""
+
+    unsuited = CUTS
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(4, 2)
+        self.register_buffer("class_weights", torch.tensor([1.0, 5.0]))
+
+    def loss(self, batch):
+        return F.cross_entropy(
+            self.net(batch[0]), (batch[1][:, 0] > 0.8).long(), self.class_weights
+        )
+
+
 class Contrastive(Job):
     def __init__(self):
         super().__init__()
@@ -111,4 +127,4 @@ class Distillation(Job):
         return F.cross_entropy(self.net(x), self.teacher(x).softmax(1))
 
 
-JOBS = [BatchNormAndDropout, Experts, Contrastive, QuantizationAware, Distillation]
+JOBS = [BatchNormAndDropout, Experts, RareClass, Contrastive, QuantizationAware, Distillation]
