@@ -360,6 +360,24 @@ def test_compute_covers_uneven_ranks_whoever_holds_the_metric(ranks, rows):
     torch.testing.assert_close(results, [[m.compute().sum() for m in metrics]] * ranks.size)
 
 
+def test_a_rank_with_no_batch_computes_again_in_the_next_validation(pair):
+    def train(rank):
+        model, trainer, seen = Scalar(), tb.Trainer([PLAIN()], max_epochs=2), []
+        model.total = torchmetrics.SumMetric()
+
+        @trainer.provide("validation_step")
+        def step():
+            model.total.update(trainer.progress.epoch + 1)
+            trainer.log("total", model.total)
+
+        trainer.on("evaluation_end")(lambda: seen.append(model.total.compute().item()))
+        with warnings.catch_warnings(action="ignore"):
+            trainer.fit(model, [[1.0], [2.0]], [0])
+        return seen
+
+    assert pair(train) == [[1, 2]] * 2
+
+
 def test_compute_on_one_rank_alone_is_an_error_and_no_hang(pair):
     def evaluate(rank):
         trainer, total = tb.Trainer([PLAIN()]), torchmetrics.SumMetric()

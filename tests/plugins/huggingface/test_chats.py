@@ -1,8 +1,10 @@
 """What Chats makes of files, rows and templates."""
 
 import csv
+import datetime
 import json
 import re
+import types
 from pathlib import Path
 
 import datasets
@@ -66,7 +68,9 @@ def words_for(template):
      "deepseekv3_v2", "mistral_7b_v0_3", "tinyllama", "cohere", "lfm2", "olmo3_instruct", "qwen3",
      "gptoss"],
 )  # fmt: skip
-def test_real_templates_give_each_answer_with_its_end_and_no_question(name):
+def test_real_templates_give_each_answer_with_its_end_and_no_question(name, monkeypatch):
+    day = types.SimpleNamespace(now=lambda: datetime.datetime(2025, 1, 1))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", day)
     words = words_for((TEMPLATES / f"{name}.jinja").read_text("utf-8"))
     messages = chat("Question one", "Answer one", "Question two", "Answer two")
     (row,) = rows_of([{"messages": messages}], words)

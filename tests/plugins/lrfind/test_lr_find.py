@@ -436,3 +436,24 @@ def test_helper_objects_arrays_and_a_samplers_list_are_put_back():
     model.helper, model.counts = Helper(), np.zeros(2)
     lr_find(tb.Trainer(), model, loader(sampler=sampler), steps=15)
     assert (model.helper.value, model.counts[0], sampler.order) == (1, 0, list(range(24)))
+
+
+@pytest.mark.filterwarnings("ignore:The loss was still falling")
+@pytest.mark.parametrize("rate", [lambda first: first["lr"] / 10, lambda first: 0.01])
+def test_a_group_that_is_added_in_the_sweep_keeps_its_ratio(rate):
+    net, trainer, seen = torch.nn.Linear(1, 1), tb.Trainer(), []
+    optimizer = torch.optim.SGD([net.bias], lr=0.1)
+    net.weight.requires_grad_(False)
+    trainer.provide("training_step")(lambda batch: net(batch).square().sum())
+
+    @trainer.on("epoch_start", fork=True)
+    def unfreeze(trainer):
+        if trainer.progress.epoch == 1:
+            new = {"params": [net.weight.requires_grad_()], "lr": rate(optimizer.param_groups[0])}
+            optimizer.add_param_group(new)
+
+    trainer.on("after_optimizer_step", fork=True)(
+        lambda: seen.append([group["lr"] for group in optimizer.param_groups])
+    )
+    lr_find(trainer, net, [torch.ones(1)] * 2, optimizers=optimizer, steps=6, max_lr=0.01)
+    assert seen[-1] == pytest.approx([0.01, 0.001])

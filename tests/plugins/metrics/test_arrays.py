@@ -69,7 +69,7 @@ def test_a_confusion_matrix_and_the_classes_recalls_equal_scikit_learns():
 def test_a_loss_that_was_not_reduced_is_not_taken_for_classes():
     trainer = tb.Trainer()
     trainer.provide("validation_step")(lambda batch: trainer.log("loss", batch.sum(1)))
-    with pytest.raises(tb.ConfigurationError, match=r"the batch has 5 rows.*pass `batch_size=`"):
+    with pytest.warns(UserWarning, match=r"the batch has 5 rows.*pass `batch_size=`"):
         trainer.validate(Scalar(), [torch.ones(5, 2)])
 
 

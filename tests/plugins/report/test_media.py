@@ -82,3 +82,12 @@ def test_with_no_tracker_they_go_to_the_runs_folder_and_none_replaces_another(tm
     assert files == {*pictures, text := "media/%2E%2E%2Fgröße/step-00000003.txt"}
     assert (np.stack([Image.open(tmp_path / name) for name in pictures]) == [RGB, RGB // 2]).all()
     assert (tmp_path / text).read_text("utf-8") == "é"
+
+
+def test_a_new_run_in_the_folder_moves_the_old_runs_media_aside_with_its_log(tmp_path):
+    for text in ("old", "new"):
+        trainer = tb.Trainer([CSVLog(tmp_path)], max_epochs=1)
+        trainer.fit(Scalar(), [[1.0]])
+        log_media(trainer, "a", text)
+    found = {file.parts[-3]: file.read_text() for file in tmp_path.glob("media*/a/*")}
+    assert found == {"media": "new", "media.1": "old"}

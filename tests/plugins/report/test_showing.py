@@ -121,3 +121,11 @@ def test_a_notebook_shows_the_plot(tmp_path):
     cell = nbformat.v4.new_code_cell("from trainbus_report import plot; plot('.')")
     nbclient.execute(nbformat.v4.new_notebook(cells=[cell]), cwd=tmp_path)
     assert "image/png" in cell.outputs[-1]["data"]
+
+
+def test_a_validations_line_has_no_earlier_epochs_loss_and_hides_no_numbered_name(capsys):
+    trainer = tb.Trainer(max_epochs=2)
+    trainer.on("batch_end")(lambda: trainer.log("train_loss", 9, on_step=False, prog_bar=True))
+    trainer.provide("validation_step")(lambda: trainer.log("recall/5", 0.5))
+    trainer.fit(Scalar(), DATA, [0])
+    assert "epoch 2/2, step 8: loss=-7, recall/5=0.5\n" in capsys.readouterr().err

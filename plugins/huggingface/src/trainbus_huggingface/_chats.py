@@ -72,6 +72,25 @@ class Collate:
             return
         raise tb.ConfigurationError(f"These Chats do not fit a {type(base).__name__}. {fix}.")
 
+    def check_can_stop(self, model: nn.Module) -> None:
+        """A base model's unused tokens may share one row of its head, and so one probability."""
+        end = self.tokenizer.eos_token_id if self.end_token is None else self.end_token
+        base = base_of(model)
+        layers = nn.ModuleList([base.get_input_embeddings(), head := base.get_output_embeddings()])
+        weight = getattr(head, "weight", None)
+        if end is None or type(weight) is not nn.Parameter or weight.is_meta or weight.ndim != 2:
+            return
+        if any(parameter.requires_grad for parameter in layers.parameters()):
+            return
+        row = weight[end].float()
+        gaps = torch.cat([(rows.float() - row).norm(dim=1) for rows in weight.split(4096)])
+        if (twins := int((gaps <= 0.01 * row.norm()).sum()) - 1) > 0:
+            raise tb.ConfigurationError(
+                f"The model could not learn to stop: its frozen head cannot tell the end token "
+                f"{self.tokenizer.decode([end])!r} from {twins:,} other tokens. Train the head "
+                "too, as with `modules_to_save: [lm_head]` in `lora`, or start from a chat model."
+            )
+
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         ids, labels = ([torch.tensor(row[key]) for row in rows] for key in ("input_ids", "labels"))
         pad = self.tokenizer.pad_token_id or 0

@@ -54,6 +54,9 @@ def write(
             _write_model(output, weights, model, complete)
         elif merge:
             opened = _write_adapter(Path(scratch), _as_loaded(weights, model), model, complete)
+            # Opening has rounded what trained in float32 beside the adapter.
+            wide = {name: weights[name] for name in model["types"] if name in weights}
+            _like_run(opened.float(), model).load_state_dict(wide, strict=False)
             _save(plain := merged(opened), output, plain.state_dict())
         else:
             _write_adapter(output, _as_loaded(weights, model), model, complete)
@@ -94,11 +97,16 @@ def _write_adapter(output: Path, weights: Weights, model: Description, complete:
     config["base_model_name_or_path"] = _origin.place_of(model)
     (output / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2), "utf-8")
     opened = _opened_adapter(output, model)
-    like_run = opened.get_base_model() if model["prefix"] == PEFT_PREFIX else opened
+    like_run = _like_run(opened, model)
     if complete is not None:
         complete(like_run)  # It refuses if what the checkpoint leaves out has other values there.
     _check(like_run, weights, [*model["adapter"].values(), *others])
     return opened
+
+
+def _like_run(opened: Any, model: Description) -> Any:
+    """Return the part of the opened adapter whose tensors have the run's names."""
+    return opened.get_base_model() if model["prefix"] == PEFT_PREFIX else opened
 
 
 def _opened_adapter(folder: Path, model: Description) -> Any:

@@ -1,5 +1,6 @@
 """From one row of chat or text to its tokens and labels. A bad row is a `ValueError`."""
 
+import datetime
 import functools
 import os
 import re
@@ -20,7 +21,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _WORD = re.compile(r"[A-Za-z0-9]+|\w")
 _CONTENT = ("system", "instruction", "input", "context", "prompt", "completion")
+_OF_AN_ANSWER = ("reasoning_content", "reasoning", "thinking")
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ANSWER = "Zq7answer"
+_TODAY = datetime.datetime(2025, 1, 1)  # Some templates print it, and a resume must get the same.
 
 
 class Labeller:
@@ -76,9 +80,14 @@ class Labeller:
         return next((token for token in ids if token in self._marks), None)
 
     def _plain(self, prompt: str, completion: str) -> tuple[Tokens, Tokens]:
-        ids, spans = self._encoded(prompt + completion, special=True)
+        text, own = prompt + completion, self._tokenizer
+        # A template may have written the first and the last token already.
+        ids, spans = self._encoded(
+            text, special=not (own.bos_token and text.startswith(own.bos_token))
+        )
         first = int((spans[:, 1] > len(prompt)).argmax()) if prompt else 0
-        if (end := self._tokenizer.eos_token_id) is not None and ids[-1] != end:
+        end = own.eos_token_id
+        if end is not None and ids[-1] != end and not text.rstrip().endswith(own.eos_token):
             ids = np.append(ids, np.int32(end))
         return ids, np.where(np.arange(len(ids)) < first, IGNORED, ids)
 
@@ -88,29 +97,29 @@ class Labeller:
         """Label the assistant's turns from the message `first` on."""
         if not isinstance(row.get("chat_template_kwargs", {}), Mapping):
             raise ValueError("its `chat_template_kwargs` must be an object")
-        options = {"tools": row.get("tools") or None, **row.get("chat_template_kwargs", {})}
+        options = {
+            "tools": row.get("tools") or None,
+            **row.get("chat_template_kwargs", {}),
+        }
+        if self._tokenizer.chat_template:
+            options["chat_template"] = _dated(
+                self._tokenizer.get_chat_template(None, options["tools"])
+            )
         answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         turns = [at for at in answers if at >= max(first, 1) and messages[at].get("weight", 1)]
         if not turns:
             raise ValueError("it has no answer of the assistant's to learn")
         whole = self._rendered(messages, options)
-        for number, message in enumerate(messages, 1):
-            calls = [
-                call.get("function", call).get("name") for call in message.get("tool_calls", ())
-            ]
-            # A template may leave out reasoning, and may escape what is not a letter.
-            words = _WORD.findall(message["content"].rpartition("</think>")[2][-60:])
-            if not all(str(word) in whole for word in (*words, *calls)):
-                what = "the call of a tool in " if calls else ""
-                raise ValueError(
-                    f"the chat template leaves out {what}message {number}, whose role is "
-                    f"{message['role']!r}. Change the row, or give Chats another `template`"
-                )
+        if lost := _left_out(whole, messages, options["tools"]):
+            raise ValueError(
+                f"the chat template leaves out {lost}. Change the row, or give Chats another "
+                "`template`"
+            )
         for end in filter(None, {self._marks.get(self.end_token), self._earlier_end}):
             if any(end in message["content"] for message in messages):
                 raise ValueError(f"a message has the text {end!r}, which would end its turn")
         ids, spans = self._encoded(whole, special=False)
-        if _MARK.search(self._tokenizer.get_chat_template(None, options["tools"])):
+        if _MARK.search(options["chat_template"]):
             runs = self._marked(messages, options)
             if len(runs) == len(answers):
                 runs = [run for run, at in zip(runs, answers, strict=True) if at in turns]
@@ -192,6 +201,35 @@ class Labeller:
         if not found["input_ids"]:
             raise ValueError("the tokenizer makes no token of it")
         return np.array(found["input_ids"], np.int32), np.array(found["offset_mapping"])
+
+
+@functools.lru_cache(maxsize=4)
+def _dated(template: str) -> str:
+    return _CLOCK.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+
+
+def _left_out(whole: str, messages: Messages, tools: Any) -> str | None:
+    """Name what the chat's text lacks. A template may escape what is not a letter."""
+
+    def lacks(text: object) -> bool:
+        return not all(word in whole for word in _WORD.findall(str(text or "")[-60:]))
+
+    def name_of(tool: Any) -> object:
+        return tool.get("function", tool).get("name") if isinstance(tool, Mapping) else None
+
+    for number, message in enumerate(messages, 1):
+        which = f"message {number}, whose role is {message['role']!r}"
+        if any(
+            map(lacks, map(name_of, [*message.get("tool_calls", ()), message.get("function_call")]))
+        ):
+            return f"the call of a tool in {which}"
+        if lacks(message["content"].rpartition("</think>")[2]):
+            return which
+        # Templates drop the reasoning of earlier turns on purpose, as a served model's is dropped.
+        for key in _OF_AN_ANSWER if number == len(messages) else ():
+            if lacks(message.get(key)):
+                return f"the `{key}` of {which}"
+    return "the row's `tools`" if any(lacks(name_of(tool)) for tool in tools or ()) else None
 
 
 def _check_other_keys(row: Mapping[str, Any]) -> None:

@@ -185,9 +185,13 @@ class HuggingFace:
         return self._found if self.tokenizer is None else self.tokenizer
 
     @tb.hookimpl(tryfirst=True)
-    def prepare_loader(self, trainer: tb.Trainer, model: nn.Module, loader: Any) -> None:
+    def prepare_loader(
+        self, trainer: tb.Trainer, model: nn.Module, loader: Any, stage: str
+    ) -> None:
         if isinstance(chats := getattr(loader, "collate_fn", None), Collate):
             chats.check_fits(model)
+            if stage == "train":
+                chats.check_can_stop(model)
             self._found = chats.tokenizer
             add_end_token(model, chats.end_token)
         elif self.tokenizer_in_use is None:

@@ -5,6 +5,8 @@
 import contextlib
 import dataclasses
 import os
+import shutil
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
@@ -16,6 +18,7 @@ from trainbus_huggingface._tasks import task_of
 
 _NAME = "_trainbus_tokenizer"
 _MAPPING = options.Rule(lambda given: isinstance(given, dict), "a dict", optional=True)
+_PROCESSOR = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -31,7 +34,7 @@ def pretrained(
     Args:
         name: The model's name on the hub, or a folder.
         lora: The arguments of peft's `LoraConfig`, such as `{"r": 8}`, to train only an adapter.
-            By default it adapts every linear layer but the head.
+            By default it adapts every linear layer but the head. A classifier's head trains whole.
         dtype: The type of the weights. "auto" is the file's.
         settings: More arguments for `from_pretrained`, such as `revision`.
     """
@@ -80,6 +83,11 @@ def _with_lora(model: Any, given: dict[str, Any]) -> Any:
     }
     if (task := task_of(model)) is not None and task.language and model.can_generate():
         usual["task_type"] = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    elif task is not None and not task.language and model.base_model is not model:
+        # A task's head is small, and may have been drawn at random.
+        parts = (item for item in model.named_children() if item[1] is not model.base_model)
+        heads = [name for name, part in parts if any(True for _ in part.parameters())]
+        given = {**given, "modules_to_save": [*(given.get("modules_to_save") or ()), *heads]}
     try:
         return peft.get_peft_model(model, peft.LoraConfig(**usual | given))
     except (TypeError, ValueError) as error:
@@ -109,3 +117,15 @@ def tokenizer_beside(model: nn.Module) -> Any:
         with contextlib.suppress(tb.ConfigurationError):
             return tokenizer_named(place[0], **place[1])
     return None
+
+
+def copy_processor(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Copy the settings for images and sound from where `pretrained` found the model."""
+    from transformers.utils import cached_file
+
+    base = base_of(model)
+    if _NAME in vars(base) and (base.config.sub_configs or base.main_input_name != "input_ids"):
+        place, where = vars(base)[_NAME]
+        for name in _PROCESSOR:
+            with contextlib.suppress(OSError):
+                shutil.copyfile(str(cached_file(place, name, **where)), Path(folder, name))

@@ -27,6 +27,12 @@ Row = tuple[int, list[int], list[int]]
 """A checksum, a prompt and its answer."""
 
 _PREFIXES = {"validate": "val", "test": "test"}
+# A model's own settings may ask for beams, penalties or a least length.
+_GREEDY = {
+    "do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "length_penalty": 1.0,
+    "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "min_length": 0,
+    "early_stopping": False,
+}  # fmt: skip
 
 
 def _chrf(answers: list[str], references: list[str]) -> Any:
@@ -184,7 +190,7 @@ class Samples:
         mask = pad_sequence(list(map(torch.ones_like, rows)), True, 0, side)
         start = ids.shape[1] if causal else 1
         settings = {
-            "max_length": None, "do_sample": False, "use_cache": True, "pad_token_id": pad,
+            **_GREEDY, "max_length": None, "use_cache": True, "pad_token_id": pad,
             **(self.settings or {}), "num_return_sequences": 1, "return_dict_in_generate": False,
             "max_new_tokens": new, "tokenizer": _tokenizer(trainer),
         }  # fmt: skip

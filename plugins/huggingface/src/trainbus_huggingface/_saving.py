@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus_huggingface import _adapters, _description, _origin
 from trainbus_huggingface._models import active_adapters, base_of
+from trainbus_huggingface._pretrained import copy_processor
 
 _BASE, _NEW_END = "_trainbus_base", "_trainbus_new_end"
 
@@ -15,7 +16,7 @@ _BASE, _NEW_END = "_trainbus_base", "_trainbus_new_end"
 class Saving:
     def __init__(self) -> None:
         self._tokenizer_files: dict[str, Tensor] = {}
-        self._packed: Any = None
+        self._packed: Any = ...  # No tokenizer yet, and not even None.
         self._kept: list[str] | None = None
 
     def begin(self, model: nn.Module) -> None:
@@ -28,9 +29,13 @@ class Saving:
             vars(base)[_BASE] = {"origin": origin, "marks": marks}
 
     def state_of(self, model: nn.Module, tokenizer: Any) -> dict[str, Any]:
-        if tokenizer is not None and tokenizer is not self._packed:
-            self._tokenizer_files = _description.pack_files(tokenizer.save_pretrained)
-            self._packed = tokenizer
+        def save(folder: str) -> None:
+            copy_processor(model, folder)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+
+        if tokenizer is not self._packed and (tokenizer is not None or not self._tokenizer_files):
+            self._tokenizer_files, self._packed = _description.pack_files(save), tokenizer
         return {"model": _described(model), "tokenizer": self._tokenizer_files}
 
     def load(self, model: nn.Module, tokenizer: Any, state: Mapping[str, Any]) -> None:

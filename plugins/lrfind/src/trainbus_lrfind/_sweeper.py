@@ -25,7 +25,8 @@ class Sweeper:
         self.ended = "stopped"
         self._lrs, self._threshold = lrs, threshold
         self._window, self._model_rate = window, model_rate
-        self._ratios: list[float] = []
+        self._unit: float | None = None
+        self._own: list[float] = []  # These are the rates that the user has given the groups.
         self._returned: list[tuple[float, float]] = []  # Each is a batch's loss and its weight.
         self._backpropagated: list[Tensor] = []
 
@@ -36,8 +37,8 @@ class Sweeper:
                 "each by itself, with `lr_find(..., optimizers=...)`."
             )
         trainer.schedulers = []
-        unit = _rates.reference(trainer, self._model_rate)
-        self._ratios = [r / unit if unit else 1.0 for r in _rates.base_rates(trainer)]
+        self._unit = _rates.reference(trainer, self._model_rate)
+        self._own = list(_rates.base_rates(trainer))
 
     @tb.hookimpl(wrapper=True)
     def window_size(self) -> Generator[None, int, int]:
@@ -47,8 +48,18 @@ class Sweeper:
     def should_run_window(self, trainer: tb.Trainer) -> None:
         """Set the rate here, where a rank with no batch of its own sets it too."""
         rate = self._lrs[min(len(self.curve.raw), len(self._lrs) - 1)]
-        for group, ratio in zip(trainer.optimizers[0].param_groups, self._ratios, strict=False):
-            _rates.set_rate(group, "lr", rate * ratio)
+        groups = trainer.optimizers[0].param_groups
+        self._own += [float(group["lr"]) for group in groups[len(self._own) :]]
+        for group, own in zip(groups, self._own, strict=False):
+            _rates.set_rate(group, "lr", rate * (own / self._unit if self._unit else 1.0))
+
+    @tb.hookimpl(tryfirst=True)
+    def step_end(self, trainer: tb.Trainer) -> None:
+        """A hook that adds a group may work its rate out from the others'."""
+        for group, own in zip(trainer.optimizers[0].param_groups, self._own, strict=False):
+            _rates.set_rate(group, "lr", own)
+
+    epoch_end = step_end
 
     def before_backward(self, trainer: tb.Trainer, loss: Tensor) -> None:
         if not trainer.updates.replaying:

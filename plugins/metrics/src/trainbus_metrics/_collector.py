@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import trainbus as tb
 from trainbus import options
 from trainbus_metrics import _serialization, _torchmetrics
 from trainbus_metrics._batch_size import checked_size, sizes_in, unknown_size
-from trainbus_metrics._series import Series, array_in, leaves, metric_error
+from trainbus_metrics._series import Series, array_in, leaves
 from trainbus_metrics._series_store import Entry, SeriesStore, row_at
 from trainbus_metrics._totals import epoch_values
 from trainbus_metrics._training_states import TrainingStates
@@ -158,11 +159,11 @@ class Metrics:
         is_new = (wanted.scope, wanted.source, wanted.name) not in self._store.shapes
         batch = window.batches[window.evaluating] if window and window.batches else self._batch
         if is_new and batch_size is None and batch is not None and sizes_in(batch) == {len(array)}:
-            raise metric_error(
-                wanted.name,
-                f"has the shape {tuple(array.shape)}, and the batch has {len(array)} rows. If it "
-                "has a value for each sample, reduce it first, for example with `.mean()`. If it "
-                "has one for each class, pass `batch_size=`.",
+            warnings.warn(
+                f"The metric {wanted.name!r} has the shape {tuple(array.shape)}, and the batch has "
+                f"{len(array)} rows. If it has a value for each sample, reduce it first, for "
+                "example with `.mean()`. If it has one for each class, pass `batch_size=`.",
+                stacklevel=2,
             )
         parts = self._store.find_elements(wanted, array.shape)
         self._store.add_elements(parts, array, weight)
@@ -370,6 +371,8 @@ class Metrics:
         self._end_scope(trainer, scope, self._store.of(stage))
         outside_batches.clear()
         self._local.close()  # Every rank is here, so a `compute()` in this hook may span them.
+        if trainer.world_size > 1:  # One that had no batch would give its last result, alone.
+            _torchmetrics.forget_results(self._attached().values())
         result = yield
         self._compute_locally(trainer)
         self._end_scope(trainer, scope, list(outside_batches))

@@ -161,7 +161,7 @@ class SeriesStore:
             part = series
             if key != series.step_key:
                 part = Series(
-                    series.scope, series.source, key, True, False, "mean", series.prog_bar
+                    series.scope, series.source, key, True, False, series.reduce_fx, series.prog_bar
                 )
                 part = self.find(part)
             self._enqueue(part, item, weight)

@@ -9,7 +9,7 @@ reductions, so this file, and only this one, uses the private ones.
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,11 @@ def resize_trackers(model: nn.Module, saved: Collection[str]) -> None:
 def batch_value(metric: Any) -> Any:
     """Return what the metric's latest call returned; None if it was only updated."""
     return metric._forward_cache
+
+
+def forget_results(metrics: Iterable[Any]) -> None:
+    for metric in metrics:
+        metric._computed = None
 
 
 def snapshot(metric: Any) -> State:

@@ -132,6 +132,8 @@ class Log(RowWriter):
         if moved := self._set_aside():
             whose = "Another run's log, or a damaged one," if resumed else "Another run's log"
             trainer.notify(f"{whose} is now {self.directory / moved.name}.")
+            if not resumed and (media := self.directory / "media").is_dir():
+                media.rename(unused_name(media))  # type: ignore[arg-type]
         self._begin(None)
 
     def metrics_ready(self, trainer: tb.Trainer, rows: Sequence[Row]) -> None:

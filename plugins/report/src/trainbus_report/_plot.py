@@ -78,13 +78,13 @@ def _drawn(runs: Mapping[str, Curves], only: Sequence[str] | None, *, several: b
     known = dict.fromkeys(name for curves in runs.values() for name in curves)
     arrays: dict[str, list[str]] = {}
     for name in known:
-        arrays.setdefault(array_of(name)[0], []).append(name)
+        arrays.setdefault(array_of(name, known)[0], []).append(name)
     if unknown := [name for name in only or () if name not in known and name not in arrays]:
         raise tb.ConfigurationError(f"There is no {unknown[0]!r}. The metrics are: {[*arrays]}.")
     if only:
         names = [name for wanted in only for name in arrays.get(wanted, [wanted])]
     else:  # Over one another, runs have no room for the elements of vectors.
-        names = _loss_first(name for name in known if not (several and array_of(name)[1]))
+        names = _loss_first(name for name in known if not (several and array_of(name, known)[1]))
     if several:
         return overlay(runs, names or list(known))
     (curves,) = runs.values()
@@ -103,13 +103,13 @@ def figure(curves: Curves) -> Any:
     """Return a panel for each metric. Its stages share one, and so do a vector's elements."""
     panels: dict[tuple[str, int], list[str]] = {}
     for name in curves:
-        array, place = array_of(name)
+        array, place = array_of(name, curves)
         title = array if place else "lr" if name.startswith("lr/") else _STAGE.sub("", name)
         panels.setdefault((title, len(place)), []).append(name)
     drawing = _panels([key[0] if len(names) > 1 else names[0] for key, names in panels.items()])
     for axes, ((title, ndim), names) in zip(drawing.axes[:], panels.items(), strict=True):
         if ndim == 2 and len(names) > 1:
-            _matrix(axes, {array_of(name)[1]: curves[name] for name in names})
+            _matrix(axes, {array_of(name, curves)[1]: curves[name] for name in names})
             continue
         lines = [_line(axes, curves[name]) for name in names]
         if 1 < len(names) <= 10:

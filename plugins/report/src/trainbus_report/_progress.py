@@ -43,7 +43,7 @@ class Progress:
     _training: Bar | None = attrs.field(default=None, init=False, repr=False)
     _evaluation: Bar | None = attrs.field(default=None, init=False, repr=False)
     _shown: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
-    _shows_loss: bool = attrs.field(default=False, init=False, repr=False)  # It is training's.
+    _loss_name: str | None = attrs.field(default=None, init=False, repr=False)  # Steps log it.
     _loss: float | None = attrs.field(default=None, init=False, repr=False)
     _validation: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
     _reported: dict[str, float] = attrs.field(factory=dict, init=False, repr=False)
@@ -57,7 +57,7 @@ class Progress:
         return attrs.evolve(self)
 
     def setup(self, trainer: tb.Trainer) -> None:
-        self._shown, self._reported, self._loss, self._shows_loss = {}, {}, None, False
+        self._shown, self._reported, self._loss, self._loss_name = {}, {}, None, None
         self._schedule_redraw(trainer)
         self._due = self._redraw
 
@@ -94,13 +94,12 @@ class Progress:
             and trainer.progress.validated
             and not trainer.is_fork
         ):
-            own = [name for name in self._validation if not array_of(name)[1]]
+            values = self._validation
+            own = [name for name in values if name in self._shown or not array_of(name, values)[1]]
             own.sort(key=lambda name: (name not in self._shown, "loss" not in name))
-            values = self._values(trainer)
-            loss = [name for name in values if "loss" in name and name not in self._validation][:1]
-            values |= self._validation
+            first = self._step_loss(trainer, values)
             label = f"{_epoch(trainer, over=False)}, step {trainer.progress.step}: "
-            shown = _formatted({name: values[name] for name in (*loss, *own)})
+            shown = _formatted(first | {name: values[name] for name in own})
             say(label + fitted(shown, width() - 1 - len(label)))
         return result
 
@@ -142,11 +141,11 @@ class Progress:
         for row in rows:
             values = row["values"]
             self._reported.update(values)
-            training = row["stage"] == "train"
-            always = ["loss"] * (training and row["scope"] == "step" and "loss" in values)
-            for name in (*always, *row["prog_bar"]):
+            of_a_step = row["stage"] == "train" and row["scope"] == "step"
+            for name in (*["loss"] * (of_a_step and "loss" in values), *row["prog_bar"]):
                 self._shown[name] = values[name]
-                self._shows_loss |= training and "loss" in name
+                if of_a_step and self._loss_name is None and "loss" in name:
+                    self._loss_name = name
             if row["stage"] == "validate" and row["scope"] == "epoch":
                 self._validation |= values
 
@@ -189,16 +188,18 @@ class Progress:
             latest = trainer.metrics if over or trainer.device.type == "cpu" else {}
             self._shown |= {name: latest[name] for name in self._shown if name in latest}
             label = "trial run" if trainer.is_fork else _epoch(trainer, over=over)
-            values, elapsed = self._values(trainer), time.monotonic() - self._began["train"]
+            values = self._step_loss(trainer, self._shown) | self._shown
+            elapsed = time.monotonic() - self._began["train"]
             self._training.draw(label, trainer.progress.step, _formatted(values), elapsed)
         self._schedule_redraw(trainer)
 
-    def _values(self, trainer: tb.Trainer) -> dict[str, float]:
-        """Return what the bar shows. If no training loss is among it, the step's comes first."""
+    def _step_loss(self, trainer: tb.Trainer, beside: Mapping[str, float]) -> dict[str, float]:
+        """Return the loss that the steps log and show, or else the one that they return."""
+        if self._loss_name is not None:
+            return {self._loss_name: self._shown[self._loss_name]}
         self._note_loss(trainer)
-        if self._loss is None or self._shows_loss:
-            return dict(self._shown)
-        return {"train loss" if "loss" in self._shown else "loss": self._loss} | self._shown
+        name = "step loss" if "loss" in beside else "loss"
+        return {} if self._loss is None else {name: self._loss}
 
     def _note_loss(self, trainer: tb.Trainer) -> None:
         if (
@@ -223,7 +224,7 @@ def _formatted(values: Mapping[str, float]) -> list[str]:
 
 
 def _rows(values: Mapping[str, float]) -> list[tuple[str, object]]:
-    arrays = {name: array_of(name)[0] for name in values}
+    arrays = {name: array_of(name, values)[0] for name in values}
     sizes = collections.Counter(arrays.values())
     rows: dict[str, object] = {}
     for name, array in arrays.items():

@@ -131,7 +131,7 @@ def _endings(groups: Sequence[Mapping[str, Any]]) -> list[str]:
     """Return what tells each group's rate from the others: its name, or else its number."""
     if len(groups) == 1 and "name" not in groups[0]:
         return [""]
-    names = [str(group.get("name") or f"group{at}") for at, group in enumerate(groups)]
+    names = [str(group.get("name", f"group{at}")) for at, group in enumerate(groups)]
     counts = collections.Counter(names)
     return [f"/{n}" if counts[n] == 1 else f"/{n}/group{at}" for at, n in enumerate(names)]
 
