@@ -10,6 +10,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -99,7 +100,7 @@ class Noting(TorchDispatchMode):
         return result
 
 
-def compare(name: str, job: Job, engines: Sequence[str]) -> None:
+def compare(name: str, job: Job, engines: Sequence[str]) -> dict[str, float]:
     parameters, gaps = list(job.model.parameters()), dict.fromkeys(engines, 0.0)
     expected = [torch.zeros_like(p) for p in parameters]
     adamw = torch.optim.AdamW(parameters, 0, fused=True)
@@ -136,13 +137,15 @@ def compare(name: str, job: Job, engines: Sequence[str]) -> None:
     first, _, *usual = clocks["plain"].seconds
     limit = job.limit(job.windows[2:])
     print(f"{name}: the plain loop takes {sum(usual) / len(usual):.2f} s; the limit is {limit:.2f}")
+    ratios = {label: sum(clock.seconds[2:]) / sum(usual) for label, clock in clocks.items()}
     for label, clock in clocks.items():
         print(
-            f"  {label:<20}{sum(clock.seconds[2:]) / sum(usual):.3f}, first turn "
+            f"  {label:<20}{ratios[label]:.3f}, first turn "
             f"{clock.seconds[0] / first:.2f}, {clock.peak_bytes / 2**20:,.0f} MiB, "
             f"gap {gaps[label]:.0e}",
             flush=True,
         )
+    return ratios
 
 
 def main() -> None:
@@ -153,6 +156,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", choices=["tiny", "random"], help="one that needs no download")
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--picture", type=Path, help="draw the rows to this PNG")
     options = parser.parse_args()
     torch.set_num_threads(1)
     hf.logging.set_verbosity_error()
@@ -161,12 +165,18 @@ def main() -> None:
     # Freed memory is kept, as on a GPU, so that page faults do not count against large tensors.
     for setting, value in (_MOST_MAPPED, 0), (_TRIM_THRESHOLD, -1):
         ctypes.CDLL("libc.so.6").mallopt(setting, value)
+    found = {}
     for name in options.rows:
         shape = attrs.evolve(SHAPES[name], model=options.model or SHAPES[name].model)
         labels = [
             e for e in dict.fromkeys(["plain", *options.engines]) if shape.loss in ENGINES[e][0]
         ]
-        compare(name, Job(shape, options.turns + 2, options.device, options.seed), labels)
+        job = Job(shape, options.turns + 2, options.device, options.seed)
+        found[name] = compare(name, job, labels)
+    if options.picture is not None:
+        from picture import draw_jobs  # noqa: PLC0415 (the table needs no matplotlib)
+
+        draw_jobs(found, options.picture)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,11 @@ def test_a_script_of_three_stages_resumes_to_the_plain_loop(kills, own_trainers,
     assert read_curves(tmp_path / "killed")["loss"] == read_curves(tmp_path / "whole")["loss"]
 
 
+def test_a_runs_own_folder_may_be_named_stages(tmp_path):
+    found = killed_at([2, 6], three_stages, tmp_path / "stages")
+    assert_equal([weights for weights, _ in found], plainly())
+
+
 @pytest.mark.parametrize("strategy", [DDP, ZeRO])
 def test_stages_resume_on_two_ranks(strategy, pair, tmp_path):
     def run(_rank):

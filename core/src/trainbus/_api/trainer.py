@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import deepcopy
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -44,22 +45,16 @@ Data = Iterable[Any] | Mapping[str, Iterable[Any]]
 def _field(name: str, doc: str | None = None) -> Any:
     """Return a property that stands for a field of the trainer's `RunState`."""
 
-    def read(self: "Trainer") -> Any:
-        return getattr(self._state, name)
-
     def write(self: "Trainer", value: object) -> None:
         if name == "optimizers" and value:
             raise ConfigurationError("To replace optimizers, call `trainer.configure_optimizers`.")
         setattr(self._state, name, value)
 
-    return property(read, write, doc=doc)
+    return property(attrgetter(f"_state.{name}"), write, doc=doc)
 
 
 def _limit(name: str) -> Any:
     """Return a property that stands for one of the trainer's `Limits`."""
-
-    def read(self: "Trainer") -> Any:
-        return getattr(self._state.limits, name)
 
     def write(self: "Trainer", value: object) -> None:
         # Between runs the next start checks it. In a run these two are only compared with.
@@ -69,7 +64,8 @@ def _limit(name: str) -> Any:
         setattr(self._state.limits, name, value)
         self._state.known_total = ()
 
-    return property(read, write, doc=f"The argument `{name}`. A hook may change it.")
+    doc = f"The argument `{name}`. A hook may change it."
+    return property(attrgetter(f"_state.limits.{name}"), write, doc=doc)
 
 
 class Trainer:

@@ -142,7 +142,9 @@ def _described(limits: Sequence[float | None]) -> str:
 
 
 def path_for(folder: Location, step: int) -> Location:
-    return _run_folder.path_for(folder if folder.name == FOLDER else folder / FOLDER, step)
+    """`folder` is a run's, or is that run's folder of stages. A run may have that name too."""
+    inside = folder.name == FOLDER and _run_folder.listing(folder.parent)
+    return _run_folder.path_for(folder if inside else folder / FOLDER, step)
 
 
 def keep_end(
