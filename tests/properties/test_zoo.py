@@ -50,16 +50,9 @@ HOOKS = {
 
 
 def known_fault(setup):
-    """Return whether the set-up meets a fault that trainbus still has. Remove each when fixed."""
-    job, cut = setup.job, "micro-batch" in setup.plugins
-    return (
-        # The check ignores what the step writes to buffers, which then happens in every pass.
-        (cut and job in (generative.Codebook, supervised.QuantizationAware))
-        # The check's few rows may all have one expert or class, and it does not look again.
-        or (cut and job in (supervised.Experts, supervised.RareClass))
-        # DDP warns of a BatchNorm that is frozen in eval mode, though the result is exact.
-        or (setup.ranks > 1 and job is supervised.Distillation)
-    )
+    """Return whether the set-up meets a fault that trainbus still has."""
+    # The check's few rows may all go to one expert, which hides a balancing loss.
+    return setup.job is supervised.Experts and "micro-batch" in setup.plugins
 
 
 def draw_setup(random, jobs, ranks):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus import inspection
 from trainbus.shortcuts import gradients
+from trainbus.weights import graph_nodes
 from trainbus_batching._fields import CutError, UndecidedError, count_rows
 from trainbus_batching._rows import Rows
 from trainbus_batching._sample import Sample, sample_of, sample_size
@@ -31,6 +32,10 @@ _COUPLED = (
 _NO_WEIGHT = (
     'The loss\'s weight is unknown. If it is a mean over tokens, return {"loss": loss, '
     f'"loss_weight": tokens}}; if it is a sum, return the mean. {_COUPLED}'
+)
+_BY_CLASS = (
+    "a cross-entropy with class weights is a mean over those weights, and not over the rows. "
+    'Return {"loss": loss, "loss_weight": weight[targets].sum()}'
 )
 _WRONG_WEIGHT = (
     'Either "loss_weight" is not the number of things that the loss is a mean of, or the rows '
@@ -121,6 +126,12 @@ class Check:
                 raise UndecidedError("a few rows give no finite loss")
             return
         if not self._any(trainer, bool(gap)):
+            written = next(whole.differing_buffers(parts), None)
+            if self._any(trainer, written is not None):
+                raise CutError(
+                    f"the step writes to the buffer {written!r}, and would do that in each pass. "
+                    "Cut inside a module that does not, with `around=module`"
+                )
             self._checked, self._tries = sample.axes | (self._checked or frozenset()), 0
             self._warn_of_logs(whole.differing_values(parts))
             return
@@ -160,6 +171,8 @@ class Check:
         self.running = True
         try:
             return run_trial(trainer, self._step, batches, run)
+        except CutError:
+            raise
         except Exception as error:
             error.add_note(
                 f"trainbus: {self._who} was checking itself, on a few rows. If the step needs "
@@ -181,6 +194,8 @@ class Check:
         loss, weight = output.get("loss"), output.get("loss_weight", share)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             return None  # The real pass will say what is wrong with it.
+        if "loss_weight" not in output and any(map(_is_mean_by_class, graph_nodes(loss))):
+            raise CutError(_BY_CLASS)  # A few rows may all have one class, and hide it.
         optimizers = trainer.optimizers if index is None else [trainer.optimizers[index]]
         # An engine that shards the parameters computes gradients only in its own backward pass.
         held = [] if in_lockstep(trainer) else inspection.parameters_of(optimizers)
@@ -201,6 +216,13 @@ class Check:
                 "that weight.",
                 stacklevel=2,
             )
+
+
+def _is_mean_by_class(node: Any) -> bool:
+    """Return whether this is torch's cross-entropy, as a mean with unequal class weights."""
+    if not node.name().startswith("NllLoss") or node._saved_reduction != 1:  # noqa: SLF001
+        return False
+    return (weight := node._saved_weight) is not None and bool(weight.min() < weight.max())  # noqa: SLF001
 
 
 def norms_in(model: nn.Module) -> dict[str, nn.Module]:

@@ -204,6 +204,12 @@ class Cutter(abc.ABC):
                 return None
             if not isinstance(error, CutError):
                 raise
+            limited = self._most_rows() or self._most_tokens() or self._may_retry()
+            if trainer.progress.step and not (limited or in_lockstep(trainer)):
+                self._leave_whole(
+                    trainer, str(error)
+                )  # Speed is not worth a run that is under way.
+                return None
             raise tb.ConfigurationError(
                 f"{type(self).__name__} cannot cut this training data: {error}."
             ) from None

@@ -30,6 +30,8 @@ class Trial:
     """The attributes and variables that the step has written to."""
     tolerance: float
     """The relative error that rounding may cause, in the arithmetic that the step used."""
+    written: dict[str, tuple[Tensor, Tensor]]
+    """Some values of each saved buffer, before and after."""
 
     def differing_values(self, other: "Trial") -> list[str]:
         mine, others = self.epoch_values, other.epoch_values
@@ -38,6 +40,14 @@ class Trial:
             for name in mine | others
             if not is_close(mine.get(name, math.inf), others.get(name, math.inf), self.tolerance)
         ]
+
+    def differing_buffers(self, other: "Trial") -> Iterator[str]:
+        for name, (before, after) in self.written.items():
+            theirs = other.written.get(name, (before, after))[1]
+            if before.shape == after.shape == theirs.shape:  # One that is resized is a cache.
+                allowed = max(self.tolerance, 1e-3) * (after - before).norm() + ZERO * after.norm()
+                if (after - theirs).norm() > allowed:
+                    yield name
 
 
 def run_trial(
@@ -57,6 +67,7 @@ def run_trial(
             calls += with_sizes(logged, count_rows(batch))
         return results, _logged_values(calls, trainer.stage == "train") | _metric_states(model)
 
+    before = _buffers(model) if trainer.stage == "train" else {}
     with (
         trainer.remember(step, deep=True) as undo,
         trainer.updates.uncounted(),
@@ -68,8 +79,11 @@ def run_trial(
             results, values = closure()
         except gradients.HiddenError as error:
             raise UndecidedError(str(error)) from None
+        after = _buffers(model) if before else {}
+    written = {name: (old, after[name]) for name, old in before.items() if name in after}
     # A submodule's attribute is a cache, or a metric's state, which takes any number of updates.
-    return Trial(results, values, [name for name in undo.changed if "." not in name], tolerance())
+    kept = [name for name in undo.changed if "." not in name]
+    return Trial(results, values, kept, tolerance(), written)
 
 
 def with_sizes(calls: Sequence[dict[str, Any]], rows: int) -> list[dict[str, Any]]:
@@ -112,6 +126,19 @@ def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
             yield from _numbers(f"{name}/{key}", item)
     elif isinstance(value, Number) or (isinstance(value, Tensor) and value.numel() == 1):
         yield name, float(value)  # type: ignore[arg-type]
+
+
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return some values of each buffer that a checkpoint would hold."""
+    found = {}
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(path, recurse=False):
+            saved = name.rpartition(".")[2] not in module._non_persistent_buffers_set  # noqa: SLF001
+            odd = buffer.is_quantized or buffer.is_meta or buffer.layout is not torch.strided
+            if saved and type(buffer) is Tensor and not (odd or buffer.is_complex()):
+                some = buffer.detach().flatten()[:: 1 + buffer.numel() // 4096]
+                found[name] = some.to("cpu", copy=True).double().nan_to_num(0, 0, 0)
+    return found
 
 
 def _metric_states(model: nn.Module) -> dict[str, float]:

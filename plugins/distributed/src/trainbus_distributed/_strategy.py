@@ -150,7 +150,11 @@ class Strategy:
             _replicas.share_buffers(trainer, model)
         self._model = model
         if trainer.stage == "train" and trainer.rank == 0 < trainer.world_size - 1:
-            if not self._warned and any(isinstance(m, _BATCH_NORMS) for m in model.modules()):
+            wakes = not any(module.training for module in model.modules())  # `fit` will see to it.
+            norms = (module for module in model.modules() if isinstance(module, _BATCH_NORMS))
+            if not self._warned and any(
+                wakes or m.training or not m.track_running_stats for m in norms
+            ):
                 warnings.warn(
                     "BatchNorm sees only its own rank's batch, so the result differs from one "
                     "process's. On CUDA, DDP(sync_batchnorm=True) takes statistics over all ranks.",
