@@ -26,6 +26,7 @@ class LanguageModel(tb.Module):
     def __init__(self, name: str, steps: int) -> None:
         super().__init__()
         self.net, self.steps = AutoModelForCausalLM.from_pretrained(name), steps
+        self.net.train()  # transformers loads a model in eval mode, without dropout.
 
     def forward(self, batch: Batch) -> tuple[Tensor, int]:
         """Return the mean loss, and the number of tokens that it is the mean of."""

@@ -1,5 +1,7 @@
 """A model on the meta device starts as its constructor would have made it, or is refused."""
 
+import gc
+
 import pytest
 import torch
 import transformers
@@ -153,3 +155,21 @@ def test_what_the_constructor_did_besides_is_refused_until_init_does_it(pair, ki
 def test_a_parent_may_not_draw_for_what_is_sharded_already(pair):
     found = pair(lambda rank: refusal(filled, Resetting, wrap=nn.Linear))
     assert all("already sharded" in message for message in found)
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_a_unit_that_is_sharded_leaves_no_whole_copy_behind(pair, device):
+    def whole_weights():
+        found = (each for each in gc.get_objects() if type(each) is nn.Parameter)
+        return sum(each.shape == (67, 67) and not each.is_meta for each in found)
+
+    def run(rank):
+        gc.collect()  # An earlier test's model may still be there.
+        with torch.device(device):
+            model = nn.Sequential(*(nn.Linear(67, 67) for _ in range(5)))
+        counts = []
+        model[-1].to = lambda _: counts.append(whole_weights())  # It is about to be sharded.
+        tb.Trainer([FSDP(wrap=nn.Linear)]).predict(model, [torch.ones(1, 67)] * 2)
+        return counts
+
+    assert pair(run) == [[1], [1]]

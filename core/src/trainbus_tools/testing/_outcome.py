@@ -21,7 +21,7 @@ and "private"."""
 
 def read_outcome(trainer: Trainer, names: Collection[str]) -> Outcome:
     """Return what `trainer` trained, and what its plugins of these names hold."""
-    state = trainer.state_dict()
+    state = _state_of(trainer)
     parts: list[tuple[str, str, object]] = [
         ("training", key, state[key]) for key in ("model", "optimizers", "schedulers", "progress")
     ]
@@ -40,9 +40,16 @@ def read_outcome(trainer: Trainer, names: Collection[str]) -> Outcome:
     return {(part, at): leaf for part, path, value in parts for at, leaf in _leaves(path, value)}
 
 
+def _state_of(trainer: Trainer) -> dict[str, Any]:
+    """Leave out the speeds, which no two runs share."""
+    state = trainer.state_dict()
+    metrics = {k: v for k, v in state["metrics"].items() if not k.endswith("_per_second")}
+    return state | {"metrics": metrics}
+
+
 def read_training(trainer: Trainer) -> Outcome:
     """Return what `trainer` trained. A tensor is given as its sum and a checksum of its values."""
-    state = trainer.state_dict()
+    state = _state_of(trainer)
     keys = ("model", "optimizers", "schedulers", "progress", "metrics")
     leaves = (leaf for key in keys for leaf in _leaves(key, _summarized(state[key])))
     return {("training", path): leaf for path, leaf in leaves}

@@ -48,7 +48,18 @@ class Filler:
 
     def modules(self) -> Iterator[nn.Module]:
         """Yield each module, children first, once it has values. It may then be sharded."""
-        return self._fill(self._model)
+        for module in self._fill(self._model):
+            whole = set[Tensor](module.parameters())
+            yield module
+            whole.difference_update(module.parameters())
+            while whole:  # These were sharded, and must not stay in memory here.
+                self._forget(whole.pop())
+
+    def _forget(self, tensor: Tensor) -> None:
+        self._writes.pop(tensor, None)
+        self._doubts.pop(tensor, None)
+        self._trusted.discard(tensor)
+        self._tied.discard(tensor)
 
     def check(self, unit: nn.Module) -> None:
         """Refuse what has no values, or maybe other ones than the constructor's."""
@@ -76,15 +87,15 @@ class Filler:
     def _fill(self, module: nn.Module) -> Iterator[nn.Module]:
         if id(module) in self._seen:
             return
-        parameters = list(module.parameters())
-        all_empty = bool(parameters) and all(parameter.is_meta for parameter in parameters)
+        empty = {parameter.is_meta for parameter in module.parameters()}
+        all_empty = empty == {True}
         if all_empty and _is_pretrained_kind(module):
             self._doubts |= _changes_to(module)
             with _untied(module, self._writes):
                 yield from self._fill_transformers(module)
             return
         self._seen.add(id(module))
-        called = _names_in_constructor(module) if any(p.is_meta for p in parameters) else set()
+        called = _names_in_constructor(module) if True in empty else set()
         hidden = called & _UNCOUNTED or ("data" in called and called & _PARAMETERS)
         if (hidden or "post_init" in called) and self._init is None:
             raise self._refusal_of(module, "its constructor seems to set weights by itself")
