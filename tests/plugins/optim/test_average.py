@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import trainbus as tb
 from support import Regressor, Scalar, assert_same_weights, batches, network, plain_loop
+from trainbus_checkpoint import Checkpoint
 from trainbus_optim import WeightAverage
 
 ONES = [[1.0]]
@@ -104,6 +105,16 @@ def test_a_second_fit_carries_on_with_the_average_also_after_copy_to():
     trainer, model, plugin = fitted()
     plugin.copy_to(model)
     assert go_on(trainer, model) == (-2.25 / 2 - 3.25 / 2) / 2 - 4.25 / 2
+
+
+def test_copy_to_gives_the_best_steps_average_under_load_best(tmp_path):
+    model, plugin = Seen(), WeightAverage(0.5)
+    model.validation_step = lambda batch: model.log("val_loss", (model.w + 1.5).abs(), batch_size=1)
+    best = Checkpoint(tmp_path, monitor="val_loss", load_best=True)
+    tb.Trainer([plugin, best], max_epochs=4).fit(model, ONES, ONES)
+    plugin.copy_to(other := Seen())
+    plugin.copy_to(model)
+    assert model.w.item() == other.w.item() == (-1 - 2) / 2
 
 
 def test_a_state_that_is_loaded_after_a_fit_brings_its_average():

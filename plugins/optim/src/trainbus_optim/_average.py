@@ -134,8 +134,21 @@ class WeightAverage:
         if trainer.stage == "train" and with_modes(trainer.optimizers) and self._is_ours(model):
             self._belong_to(model)  # The optimizers' eval mode has just changed the weights.
 
+    @tb.hookimpl(specname="teardown", wrapper=True)
+    def follow_the_best(self, trainer: tb.Trainer, model: nn.Module) -> Wrapper:
+        """Weights that a fit ends by loading, such as the best step's average, are its result."""
+        if trainer.stage != "train":
+            return (yield)
+        with _changes.watching_loads(model):
+            results = yield
+            loaded, tensors = _changes.loaded_tensors(model), self._tensors(model)
+        if loaded and self._is_ours(model):
+            values = self._averages.values
+            self._averages.restart(tensors, [at for at in values if tensors[at] in loaded])
+        return results
+
     def copy_to(self, model: nn.Module) -> None:
-        """Overwrite the model's weights with the average."""
+        """Overwrite the model's weights with the average, under `load_best` the best step's."""
         if not self._averages.updates:
             raise tb.ConfigurationError("There is no average yet. Call `copy_to` after training.")
         self._check_fits(model)
@@ -177,9 +190,7 @@ class WeightAverage:
         averages = self._averages
         if loaded := _changes.loaded_tensors(fit.model):
             places = [at for at in averages.values if fit.tensors[at] in loaded]
-            for at in (overwritten := self._changed(fit, places)):
-                del averages.values[at]
-            averages.begin(fit.tensors, overwritten)
+            averages.restart(fit.tensors, self._changed(fit, places))
         if averages.updates and fit.frozen:
             unfrozen = [at for at in fit.frozen if fit.tensors[at].requires_grad]
             averages.begin(fit.tensors, [*unfrozen, *self._changed(fit, fit.frozen)])

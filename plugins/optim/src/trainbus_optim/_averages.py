@@ -39,6 +39,11 @@ class Averages:
             if at not in self.values and _can_average(tensor := tensors[at]):
                 self.values[at] = tensor.detach().to(_wide(tensor), copy=True)
 
+    def restart(self, tensors: Sequence[Tensor], places: Sequence[int]) -> None:
+        for at in places:
+            del self.values[at]
+        self.begin(tensors, places)
+
     @torch.no_grad()
     def update(self, tensors: Sequence[Tensor], decay: float) -> None:
         """Blend the tensors in. An average whose tensor has changed its shape is dropped."""
