@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import deepcopy
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -50,7 +49,8 @@ def _field(name: str, doc: str | None = None) -> Any:
             raise ConfigurationError("To replace optimizers, call `trainer.configure_optimizers`.")
         setattr(self._state, name, value)
 
-    return property(attrgetter(f"_state.{name}"), write, doc=doc)
+    # `operator.attrgetter` is quicker, but torch cannot compile a step that reads through it.
+    return property(lambda self: getattr(self._state, name), write, doc=doc)
 
 
 def _limit(name: str) -> Any:
@@ -65,7 +65,7 @@ def _limit(name: str) -> Any:
         self._state.known_total = ()
 
     doc = f"The argument `{name}`. A hook may change it."
-    return property(attrgetter(f"_state.limits.{name}"), write, doc=doc)
+    return property(lambda self: getattr(self._state.limits, name), write, doc=doc)
 
 
 class Trainer:
