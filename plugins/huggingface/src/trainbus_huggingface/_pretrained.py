@@ -121,7 +121,7 @@ def tokenizer_beside(model: nn.Module) -> Any:
 
 def copy_processor(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Copy the settings for images and sound from where `pretrained` found the model."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     base = base_of(model)
     if _NAME in vars(base) and (base.config.sub_configs or base.main_input_name != "input_ids"):
