@@ -247,3 +247,22 @@ def test_a_gpu_that_only_emulates_bf16_gets_a_warning(support, monkeypatch, recw
     with refused if support == "none" else contextlib.nullcontext():
         Precision("bf16").setup(trainer, torch.nn.Linear(1, 1))
     assert ["emulates bf16" in str(w.message) for w in recwarn] == [True] * (support == "emulated")
+
+
+@pytest.mark.parametrize("stage", ["fit", "validate"])
+def test_weights_that_a_step_swaps_in_are_used(stage):
+    class Swapping(Regressor):
+        def training_step(self, batch):
+            weight, loss = self.net[0].weight.data, mse(self.net, batch)
+            weight.neg_()
+            self.other = mse(self.net, batch).detach()
+            weight.neg_()
+            return loss
+
+        validation_step = training_step
+
+    trainer, data = tb.Trainer([Precision("bf16")], max_steps=1), batches(1)
+    getattr(trainer, stage)(model := Swapping(), data)
+    (net := network())[0].weight.data.neg_()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model.other == mse(net, data[0])

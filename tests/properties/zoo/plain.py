@@ -125,9 +125,8 @@ class Loop:
         ]
 
     def _precision(self):
-        """A manual step changes weights under autocast, so its casts must not be cached."""
-        enabled, cached = "bf16" in self.setup.plugins, self.job.automatic_optimization
-        return torch.autocast("cpu", torch.bfloat16, enabled, cache_enabled=cached)
+        enabled = "bf16" in self.setup.plugins
+        return torch.autocast("cpu", torch.bfloat16, enabled, cache_enabled=False)
 
     def _clip(self, parameters):
         for parameter in parameters:

@@ -179,10 +179,8 @@ class Precision:
                 )
 
     def _autocast(self, trainer: tb.Trainer) -> torch.autocast:
-        # A manual step changes weights inside the block, and cached casts of them would go stale.
-        return torch.autocast(
-            trainer.device.type, _DTYPES[self.mode], cache_enabled=not self._manual
-        )
+        # A step may change weights or swap others in, and cached casts of them would go stale.
+        return torch.autocast(trainer.device.type, _DTYPES[self.mode], cache_enabled=False)
 
     def _full_precision(self, trainer: tb.Trainer) -> contextlib.AbstractContextManager[object]:
         """Suspend autocast for what a manual `training_step` does besides its forward pass."""
