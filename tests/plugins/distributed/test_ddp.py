@@ -330,6 +330,37 @@ def test_the_first_manual_step_is_averaged(pair):
     assert pair(train) == [-1.5] * 2
 
 
+class OwnBackward(Manual):
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        mse(self.net, batch).backward()
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize(("rows", "drop_last"), [(20, False), (19, True)])
+def test_torchs_own_backward_trains_on_even_parts(pair, rows, drop_last):
+    def train(rank):
+        model = OwnBackward(torch.optim.AdamW).double()
+        trainer_of().fit(model, DataLoader(doubles(rows), 4, drop_last=drop_last))
+        return weights_of(model)
+
+    plain = torch.optim.AdamW((net := network().double()).parameters())
+    for batch in DataLoader(doubles(rows), 8, drop_last=drop_last):
+        plain.zero_grad()
+        mse(net, batch).backward()
+        plain.step()
+    assert_all_close(pair(train), net)
+
+
+def test_torchs_own_backward_on_uneven_parts_is_refused_before_an_update(pair):
+    def train(rank):
+        with pytest.raises(tb.ConfigurationError, match=r"manual_backward.*drop_last=True"):
+            trainer_of().fit(model := OwnBackward().double(), DataLoader(doubles(19), 4))
+        return weights_of(model)
+
+    assert_all_close(pair(train), network().double())
+
+
 @pytest.mark.parametrize(
     ("shares", "wrap", "message"),
     [

@@ -127,6 +127,11 @@ class Shard(CommonStreams):
         full = sum(sizes) if alone else self._plain.batch_size * self.num_replicas
         return sizes[self.rank] * self.num_replicas / full if batch_idx == steps else 1.0
 
+    def ends_unevenly(self) -> bool:
+        """Return whether the ranks' parts of an epoch's last batch differ in size."""
+        sized = self._plain is not None and hasattr(self._plain.sampler, "__len__")
+        return sized and len(set(self._last_step()[1])) > 1
+
     def _share(self, step: list[Any]) -> list[Any]:
         plain = self._plain
         if plain is None or (len(step) == self.num_replicas and len(step[-1]) == plain.batch_size):

@@ -78,6 +78,7 @@ class DDP(Strategy):
         self._local: bool = False  # It is true if this window's gradients are not averaged.
         self._synced_norms: bool = False
         self._backward_follows: bool = False
+        self._sees_backward: bool = False  # It stays false if a step calls torch's own.
         self._any_loss: bool = False  # It is true if any rank has a loss in this window.
         self._means: list[float] = [0.0, 0.0]  # These are the last two windows' mean weights.
         self._to_join: list[_gathered.Gathered] = []
@@ -221,12 +222,23 @@ class DDP(Strategy):
             self._average_newly_unfrozen(trainer)
             self._agree_after_backward(trainer)
             return
+        if self._manual and not self._sees_backward:
+            self._refuse_unweighted(optimizers)
         parameters = inspection.parameters_of(optimizers)
         mine = _reduction.usage(parameters), trainer.updates.skipping
         purpose = f"the step of optimizer {optimizer_idx}"
         usages, reasons = zip(*self._gather(trainer, purpose, mine), strict=True)
         skip_if_any(trainer, reasons)
         self._average(parameters, usages)
+
+    def _refuse_unweighted(self, optimizers: Sequence[Optimizer]) -> None:
+        uneven = self._shard is not None and self._shard.ends_unevenly()
+        if uneven and inspection.gradients_of(optimizers):
+            raise tb.ConfigurationError(
+                "The ranks get different numbers of rows of an epoch's last batch, and gradients "
+                "that are made without `manual_backward` cannot be weighed by them. Call "
+                "`self.manual_backward(loss)`, or give the DataLoader drop_last=True."
+            )
 
     @tb.provides
     @tb.hookimpl(optionalhook=True)
@@ -258,6 +270,7 @@ class DDP(Strategy):
 
     @tb.hookimpl(wrapper=True)
     def backward(self, trainer: tb.Trainer) -> Wrapper:
+        self._sees_backward = True
         try:
             with self._reducer.backward() if self._reducer else contextlib.nullcontext():
                 return (yield)
