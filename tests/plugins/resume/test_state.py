@@ -11,6 +11,7 @@ import torch
 import torchmetrics
 from opacus.accountants import RDPAccountant
 from torch import nn
+from torch.optim import lr_scheduler as schedules
 from torch.utils.data import DataLoader, Dataset
 
 import trainbus as tb
@@ -257,3 +258,51 @@ def test_a_caches_key_is_never_restored_without_the_cache(savable, tmp_path):
     with contextlib.nullcontext() if savable else warned:
         trainer_of(tmp_path, max_steps=4).fit(model := Caching(), [5])
     assert model.w.item() == -4
+
+
+SCHEDULES = {
+    "lambda": lambda o: schedules.LambdaLR(o, lambda step: 0.5**step),
+    "sequential": lambda o: schedules.SequentialLR(
+        o, [schedules.LinearLR(o, 0.1, total_iters=2), schedules.CosineAnnealingLR(o, 7)], [2]
+    ),
+    "plateau": lambda o: schedules.ReduceLROnPlateau(o, patience=2),
+}
+
+
+def step_by_hand(scheduler):
+    scheduler.step(*[1.0] * isinstance(scheduler, schedules.ReduceLROnPlateau))
+
+
+@pytest.mark.parametrize("place", ["attribute", "list", "saved"])
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_a_scheduler_that_the_script_steps_is_resumed(kind, place, tmp_path):
+    def script(folder, die_at):
+        optimizer = torch.optim.SGD((model := Scalar()).parameters(), 0.1)
+        scheduler = SCHEDULES[kind](optimizer)
+        model.held = {"attribute": scheduler, "list": [scheduler]}.get(place)
+        plugins = [Saved(scheduler=scheduler)] * (place == "saved")
+        trainer = trainer_of(folder, *plugins, die_at=die_at, max_epochs=3)
+        trainer.on("step_end")(lambda: step_by_hand(scheduler))
+        trainer.fit(model, [1, 2, 3], optimizers=optimizer)
+        return model.w
+
+    optimizer = torch.optim.SGD((plain := Scalar()).parameters(), 0.1)
+    scheduler = SCHEDULES[kind](optimizer)
+    for batch in [1, 2, 3] * 3:
+        optimizer.zero_grad()
+        (plain.w * batch).backward()
+        optimizer.step()
+        step_by_hand(scheduler)
+    assert_equal(killed_at([1, 3, 7], script, tmp_path), plain.w)
+
+
+def test_a_scheduler_that_no_checkpoint_would_hold_is_refused(tmp_path):
+    optimizer = torch.optim.SGD((model := Scalar()).parameters(), 0.5)
+    scheduler = SCHEDULES["lambda"](optimizer)
+    with pytest.raises(tb.ConfigurationError, match=r"Saved\(scheduler=scheduler\)"):
+        trainer_of(tmp_path, max_epochs=1).fit(model, [1], optimizers=optimizer)
+    assert model.w == 0
+    # Once a fit has had the scheduler, the next may do without it.
+    tb.Trainer(max_epochs=1).fit(model, [1], optimizers=([optimizer], [scheduler]))
+    trainer_of(tmp_path, max_epochs=1).fit(model, [1], optimizers=optimizer)
+    assert model.w == -0.75

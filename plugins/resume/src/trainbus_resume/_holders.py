@@ -2,10 +2,12 @@
 
 # ruff: noqa: SLF001 (torch has no public names for a module's own dicts)
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 import trainbus as tb
 from trainbus.inspection import plain_name, uncompiled
@@ -19,6 +21,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) | {
 }  # fmt: skip
 # A torchmetrics wrapper keeps these beside the states that the plugin for metrics saves.
 _OF_WRAPPERS = ("min_val", "max_val", "_num_vals_seen", "_increment_called")
+_MOST_SCHEDULERS = 64  # A longer list is data, and is not searched to its end.
 
 
 class _Items:
@@ -29,10 +32,11 @@ class _Items:
 
 
 def of_model(trainer: tb.Trainer, model: nn.Module) -> Holders:
-    """Return the modules, and the objects of the user's own classes that they hold."""
+    """Return the modules, and the schedulers and objects of the user's classes that they hold."""
     engines = (tb.Traits.of(plugin).module_attributes for plugin in trainer.plugins.values())
     left, found = _MODULE_INTERNALS.union(*engines), {}
-    seen = set(map(id, saved_objects(trainer)))
+    stepped = schedulers_in([schedule.scheduler for schedule in trainer.schedulers])
+    seen = set(map(id, [*saved_objects(trainer), *stepped]))
     for name, module in uncompiled(model).named_modules():
         if uncompiled(module) is module:
             values = _of_module(module, left)
@@ -49,6 +53,16 @@ def of_data(trainer: tb.Trainer, source: object) -> Holders:
         for path, value in objects_in(source, but=kept_otherwise)
         if _is_helper(value) and id(value) not in kept_otherwise
     }
+
+
+def schedulers_in(value: Any, but: Collection[int] = ()) -> list[LRScheduler]:
+    """Return the schedulers that the value is or lists, with those inside a `SequentialLR`."""
+    listed = value if type(value) in (list, tuple) else [value]
+    some = itertools.islice(value.values() if type(value) is dict else listed, _MOST_SCHEDULERS)
+    found = [each for each in some if isinstance(each, LRScheduler) and id(each) not in but]
+    for each in found:
+        found += getattr(each, "_schedulers", ())
+    return found
 
 
 def _of_module(module: nn.Module, left: Collection[str]) -> dict[str, Any]:
@@ -71,6 +85,10 @@ def _add_helpers(
     for name, value in values.items() if depth else ():
         if name == "hparams" and isinstance(value, dict):
             found[f"{path}/{name}"] = _Items(value), dict(value)
+        elif schedulers := schedulers_in(value, but=seen):
+            seen.update(map(id, schedulers))
+            for at, each in enumerate(schedulers):
+                found[f"{path}/{name}/{at}"] = each, dict(vars(each))
         elif _is_helper(value) and id(value) not in seen and not hasattr(value, "state_dict"):
             seen.add(id(value))
             found[f"{path}/{name}"] = value, dict(vars(value))

@@ -14,6 +14,7 @@ from trainbus.inspection import is_at_limit
 from trainbus_resume import (
     _holders,
     _next_fit,
+    _own_schedulers,
     _rank_state,
     _replaced,
     _rewind,
@@ -87,6 +88,8 @@ class Resume:
     @tb.hookimpl(wrapper=True, tryfirst=True)
     def restore(self, trainer: tb.Trainer) -> Wrapper:
         baseline = self._baseline
+        if self._given and not trainer.is_fork:
+            _own_schedulers.refuse_unsaved(trainer)
         if self._new_optimizers:
             baseline.note_setup(trainer, asked=not self._given)
         elif self._last is not None and not trainer.is_fork:

@@ -1,0 +1,36 @@
+"""Refusing a scheduler that the script steps itself, and that no checkpoint would hold."""
+
+import weakref
+
+from torch.optim import Optimizer
+
+import trainbus as tb
+from trainbus_resume import _holders
+from trainbus_resume._saved import saved_objects
+
+# torch's mark stays on an optimizer, also in a later fit that no longer uses the scheduler.
+_explained = weakref.WeakSet[Optimizer]()
+
+
+def refuse_unsaved(trainer: tb.Trainer) -> None:
+    step_of = {optimizer: vars(optimizer).get("step") for optimizer in trainer.optimizers}
+    marked = [o for o, step in step_of.items() if hasattr(step, "_wrapped_by_lr_sched")]
+    if not marked:
+        return
+    owners = [
+        *saved_objects(trainer),
+        *(p for p in trainer.plugins.values() if hasattr(p, "state_dict")),
+    ]
+    known = [
+        *(holder for holder, _ in _holders.of_model(trainer, trainer.model).values()),
+        *owners,
+        *(value for owner in owners for value in getattr(owner, "__dict__", {}).values()),
+    ]
+    _explained.update(trainer.optimizers[s.optimizer_idx] for s in trainer.schedulers)
+    _explained.update(s.optimizer for value in known for s in _holders.schedulers_in(value))
+    if trainer.listeners("save_point") and not all(o in _explained for o in marked):
+        raise tb.ConfigurationError(
+            "An optimizer has a scheduler that the trainer was not given, so a resume would start "
+            "its schedule again. To have it stepped, pass `optimizers=([optimizer], [scheduler])`. "
+            "If you step it yourself, add `trainbus_resume.Saved(scheduler=scheduler)`."
+        )
