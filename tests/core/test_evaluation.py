@@ -180,3 +180,8 @@ def test_validation_leaves_the_models_own_generator_alone():
 def test_validate_refuses_to_do_nothing():
     with pytest.raises(tb.ConfigurationError, match="limit_val_batches=0"):
         tb.Trainer(limit_val_batches=0).validate(Regressor(), batches())
+
+
+def test_predicting_on_labelled_batches_names_the_missing_step():
+    with pytest.raises(TypeError, match="with no `predict_step`, the model is given the whole"):
+        tb.Trainer().predict(nn.Linear(4, 1), batches(1))

@@ -100,7 +100,11 @@ class Defaults:
         return nullcontext() if draws else self._state.streams(val=False, deeply=False).preserved()
 
     def predict_step(self, model: nn.Module, batch: Any) -> object:
-        return model(batch)
+        try:
+            return model(batch)
+        except (TypeError, AttributeError) as error:
+            error.add_note("trainbus: with no `predict_step`, the model is given the whole batch.")
+            raise
 
     def gather_predictions(self, outputs: list[Any]) -> list[Any]:
         return outputs
