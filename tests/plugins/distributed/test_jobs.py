@@ -75,6 +75,8 @@ def test_when_one_rank_fails_all_end_soon_and_none_is_left(tmp_path, fault, rank
     assert (alive(tmp_path), list(tmp_path.glob("outcome-*"))) == ([], [])
     if fault == "raise":
         assert "KeyError: 'the first fault'" in done.stderr.split("Traceback")[1]
+    if (fault, rank) == ("SIGKILL", 1):
+        assert "rank 1 was killed by signal 9" in done.stderr
 
 
 @pytest.mark.slow

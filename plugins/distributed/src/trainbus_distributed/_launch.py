@@ -101,6 +101,9 @@ def _at_exit(children: list[subprocess.Popen[bytes]], owner: int) -> None:
     if os.getpid() != owner:
         return
     if has_crashed():
+        for child in children:
+            if (child.poll() or 0) < 0:  # A signal left it no time to say so itself.
+                _report(children, child)
         _kill(children)
         return
     # After a run that was cut short, the others may wait in a reduction that will never come.
@@ -121,11 +124,16 @@ def _kill(children: list[subprocess.Popen[bytes]]) -> None:
         child.wait()
 
 
+def _report(children: list[subprocess.Popen[bytes]], ended: subprocess.Popen[bytes]) -> None:
+    status = ended.returncode
+    how = f"ended with status {status}" if status > 0 else f"was killed by signal {-status}"
+    hint = " The system may have run out of memory." if status == -9 else ""
+    print(f"trainbus: rank {children.index(ended) + 1} {how}.{hint}", file=sys.stderr)
+
+
 def _fail(children: list[subprocess.Popen[bytes]], failed: subprocess.Popen[bytes]) -> None:
     status = failed.returncode
-    print(
-        f"trainbus: rank {children.index(failed) + 1} ended with status {status}.", file=sys.stderr
-    )
+    _report(children, failed)
     _kill(children)
     sys.stdout.flush()
     sys.stderr.flush()
