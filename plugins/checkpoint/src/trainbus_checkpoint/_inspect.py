@@ -51,7 +51,7 @@ def main(arguments: Sequence[str]) -> None:
         "plugins": ", ".join(f"{n} (v{entry['version']})" for n, entry in state["plugins"].items()),
         "random": ", ".join(state["random"]),
         "monitor": contents["monitor"]
-        and f"{contents['monitor']} ({contents['mode']}): {contents['score']}",
+        and f"{contents['monitor']} ({contents['mode']}), in this file {contents['score']}",
         "metrics": ", ".join(f"{name}={value:.6g}" for name, value in state["metrics"].items()),
     }
     text = [f"{label:<12}{value or '-'}" for label, value in lines.items()]
