@@ -330,9 +330,7 @@ def test_faults_that_only_ranks_show_are_named(pair):
     def check(rank):
         with pytest.raises(AssertionError, match=r"ranks end with different values of layers.0"):
             check_plugin(RankNoise, examples=1, ranks=2)
-        with pytest.raises(AssertionError, match=r"on rank 1 = .*the trait `state_per_rank`"):
-            check_plugin(SumsItsBatches, examples=1, ranks=2)
-        check_plugin(type("Own", (SumsItsBatches,), {"state_per_rank": True}), examples=1, ranks=2)
+        check_plugin(SumsItsBatches, examples=1, ranks=2)
 
     pair(check)
 

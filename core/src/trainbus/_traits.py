@@ -20,7 +20,7 @@ class Traits:
             and is the error's advice.
         state_optional: A saved state loads whether or not it holds this plugin's, and whether or
             not the plugin is active. That suits a logger.
-        state_per_rank: Each rank's state is saved, and not only rank 0's.
+        state_per_rank: Its state is a rank's own. On another number of ranks, only rank 0 loads it.
         skips_alike: The plugin raises `SkipUpdate` on all ranks or on none, so that the ranks
             need not ask each other.
         latest_metrics_only: Of several steps that logged the same names, `metrics_ready` may give

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import operator
 import random
 import tempfile
 
@@ -103,6 +105,54 @@ def test_each_rank_gets_its_own_attributes_back(pair, tmp_path):
 
     for found, expected in pair(run):
         assert_equal(found, expected)
+
+
+class Tally:
+    def __init__(self, start, add):
+        self.value, self.add = start(), add
+
+    def batch_end(self, batch):
+        self.value = self.add(self.value, batch)
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+TALLIES = {
+    "number": (int, lambda total, batch: total + batch),
+    "tensor": (lambda: torch.zeros(3), lambda total, batch: total + batch),
+    "keys": (dict, lambda seen, batch: seen | {f"{len(seen)}: {batch}": True}),
+}
+
+
+@pytest.mark.parametrize("kind", TALLIES)
+def test_each_rank_gets_its_own_state_of_a_plugin_back(pair, kind, tmp_path):
+    def run(rank):
+        def script(folder, die_at):
+            trainer = trainer_of(
+                folder, tally := Tally(*TALLIES[kind]), DDP(), die_at=die_at, max_epochs=3
+            )
+            trainer.fit(Scalar(), [1 + rank, 4])
+            return tally.value
+
+        return killed_at([3], script, tmp_path)
+
+    start, add = TALLIES[kind]
+    for rank, found in enumerate(pair(run)):
+        assert_equal(found, functools.reduce(add, [1 + rank, 4] * 3, start()))
+
+
+def test_a_plugins_state_that_is_alike_on_all_ranks_is_saved_once(pair, tmp_path):
+    def run(rank):
+        tally = Tally(lambda: torch.rand(250_000, generator=torch.Generator()), operator.add)
+        trainer_of(tmp_path, tally, DDP(shard=False), max_steps=1).fit(Scalar(), [1])
+
+    pair(run)
+    (file,) = tmp_path.glob("*.ckpt")
+    assert 1e6 < file.stat().st_size < 1.2e6
 
 
 class Fading(Dataset):

@@ -153,14 +153,10 @@ class _Interrupter:
             self.place = (
                 f"step {progress.step} (epoch {progress.epoch}, batch {progress.batch_idx})"
             )
-            # As in a checkpoint, a plugin's state is rank 0's unless it declares otherwise.
-            own = [name for name, p in trainer.plugins.items() if Traits.of(p).state_per_rank]
             try:
                 self.state = pickle.loads(pickle.dumps(state))
             except Exception as error:
                 raise _unsavable(error) from error
-            shared = {k: v for k, v in self.state["plugins"].items() if k not in own}
-            self.state["plugins"] |= trainer.broadcast(shared)
             raise _Killed
         self.points += 1
 
@@ -324,8 +320,6 @@ class _Checker:
                 "`load_state_dict` puts it all back, and that `fit_start`, which follows it, "
                 "resets none of it (`start_over` is the hook for that)."
             )
-        if self._subject.ranks > 1:
-            advice += " A state that differs between the ranks needs the trait `state_per_rank`."
         if all(part in ("attribute", "private") for part, _ in differing):
             advice += " If an attribute is meant to start afresh, begin its name with `_`."
         return advice

@@ -78,7 +78,8 @@ def _encoded(
     frozen["state"] = base.remove_from(state["model"], trainer) if base else {}
     if scratch is not None:
         state = hookspecs.of(trainer).pack_state(state, scratch)
-    own = encode(trainer.hook.own_state_part(state), "state") if trainer.rank else None
+    part = trainer.hook.own_state_part(state) if trainer.world_size > 1 else None
+    own = encode(part, "state") if trainer.rank else None
     contents = {"ranks": trainer.all_gather(own)[1:], "evaluated": evaluated, "frozen": frozen}
     if trainer.rank == 0 or _dtensors.sharded_in(trainer.model):
         contents["state"] = encode(state, "state")

@@ -1,11 +1,17 @@
 """The part of a state that differs from rank to rank."""
 
+import hashlib
+import io
+import pickle
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 import trainbus as tb
-from trainbus.inspection import plugins_with
+from trainbus.inspection import is_sharded, plugins_with
+from trainbus.weights import checksums
 from trainbus_resume import hookspecs
 
 _PER_RANK = ("gradients", "random", "data", "progress", "metrics", "call_counts", "attributes")
@@ -16,8 +22,31 @@ def _keys_per_rank(trainer: tb.Trainer) -> list[str]:
 
 
 def own_part(trainer: tb.Trainer, state: Mapping[str, Any]) -> dict[str, Any]:
-    plugins = {name: state["plugins"][name] for name in plugins_with(trainer, "state_per_rank")}
+    """All ranks call this. A plugin's state is a part of it unless it is the same as rank 0's."""
+    declared, states = plugins_with(trainer, "state_per_rank"), state["plugins"]
+    marks = {name: _digest(own) for name, own in states.items() if name not in declared}
+    first = trainer.broadcast(marks)
+    alike = {name for name, mark in marks.items() if mark and mark == first.get(name)}
+    plugins = {name: own for name, own in states.items() if name not in alike}
     return {key: state[key] for key in _keys_per_rank(trainer)} | {"plugins": plugins}
+
+
+class _Summarizer(pickle.Pickler):
+    def persistent_id(self, value: object) -> object:
+        if is_sharded(value):  # Each rank writes its shard in any case.
+            return "shard"
+        if isinstance(value, torch.Tensor):
+            return repr((value.shape, value.dtype, next(checksums([value.detach()])).tolist()))
+        return None
+
+
+def _digest(state: object) -> bytes | None:
+    """Return None for a state that cannot be compared, such as one with a sparse tensor."""
+    try:
+        _Summarizer(file := io.BytesIO()).dump(state)
+    except Exception:
+        return None
+    return hashlib.sha256(file.getbuffer()).digest()
 
 
 def for_this_rank(

@@ -59,7 +59,10 @@ def per_rank_keys() -> Iterable[str] | None:
 
 @tb.hookspec(kind="action", tier="engine")
 def own_state_part(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the part of this rank's `trainer.state_dict()` that may differ from rank 0's."""
+    """Return the part of this rank's `trainer.state_dict()` that may differ from rank 0's.
+
+    All ranks call it together.
+    """
 
 
 @tb.hookspec(kind="action", tier="engine")
