@@ -126,10 +126,7 @@ def sanity_check(_pair):
 def batching_check(_pair):
     def build():
         model = Model()
-        # The check rightly refuses a BatchNorm, and a saved buffer that counts the passes.
-        model.net.norm = nn.Identity()
-        for name in "written", "replaced":
-            model.net.register_buffer(name, torch.zeros(()), persistent=False)
+        model.net.norm = nn.Identity()  # The check rightly refuses to cut a BatchNorm's batch.
         return model
 
     return after_a_step(build(), MicroBatch(4)), after_a_step(build(), MicroBatch(4, check=False))

@@ -126,7 +126,7 @@ class Check:
                 raise UndecidedError("a few rows give no finite loss")
             return
         if not self._any(trainer, bool(gap)):
-            written = next(whole.differing_buffers(parts), None)
+            written = self._written(trainer, sample, whole, parts)
             if self._any(trainer, written is not None):
                 raise CutError(
                     f"the step writes to the buffer {written!r}, and would do that in each pass. "
@@ -149,6 +149,17 @@ class Check:
             f"cut into other passes, {size * len(sample.originals)} rows give {gap or 'a gap'}. "
             f"{cause}"
         )
+
+    def _written(
+        self, trainer: tb.Trainer, sample: Sample, whole: Trial, parts: Trial
+    ) -> str | None:
+        """Return a buffer that the cut changes, unless it only counts the step's calls."""
+        names = list(whole.differing_buffers(parts))
+        if not self._any(trainer, bool(names)):
+            return None
+        repeated = [sample.passes[0]] * len(sample.passes)
+        other = self._trial(trainer, repeated, count_rows(sample.originals[0])).written
+        return next((n for n in names if not other[n][1].equal(parts.written[n][1])), None)
 
     def _trial(self, trainer: tb.Trainer, batches: Sequence[Any], size: int) -> Trial:
         window, provider = trainer.window, trainer.provider("training_step")
