@@ -1,7 +1,7 @@
 """Stopping when a metric no longer improves."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -16,7 +16,8 @@ class EarlyStopping:
     """Stops the fit after `patience` checks in a row without improvement.
 
     A check is each new epoch value of `monitor`, from a validation or a training epoch. A value
-    that is only logged on steps is checked at each epoch's end.
+    that is only logged on steps is checked at each epoch's end. After a stop, a further fit begins
+    afresh if it has other optimizers or other training data.
 
     Args:
         monitor: The metric's name.
@@ -43,6 +44,8 @@ class EarlyStopping:
     _on_step: float | None = attrs.field(default=None, init=False, repr=False)
     _just_validated: bool = attrs.field(default=False, init=False, repr=False)
     _fitting: bool = attrs.field(default=False, init=False, repr=False)
+    _earlier: list[object] | None = attrs.field(default=None, init=False, repr=False)
+    """As a further fit begins, what the last one trained with. None in a fit that is resumed."""
 
     def __attrs_post_init__(self) -> None:
         options.warn_if_backwards(self.monitor, self.mode, of="EarlyStopping")
@@ -52,7 +55,7 @@ class EarlyStopping:
 
     def start_over(self) -> None:
         self.best, self._waited, self._checked, self._validated = None, 0, False, False
-        self._on_step, self._direction = None, None
+        self._on_step, self._direction, self._earlier = None, None, None
 
     def state_dict(self) -> dict[str, Any]:
         names = ("monitor", "best", "_waited", "_checked", "_validated", "_on_step")
@@ -66,14 +69,28 @@ class EarlyStopping:
             self._checked, self._validated = state["checked"], state["validated"]
             self._on_step = state["on_step"]
 
+    def setup(self, trainer: tb.Trainer) -> None:
+        self._earlier = _trains_with(trainer)
+
+    @tb.hookimpl(wrapper=True, optionalhook=True)
+    def load_stage(self) -> Generator[None, Any, Any]:
+        earlier = self._earlier
+        result = yield
+        self._earlier = earlier  # This state is the last fit's, and not this one's.
+        return result
+
     def tune(self, trainer: tb.Trainer) -> None:
+        earlier, self._earlier = self._earlier, None
+        is_new = earlier is not None and [*map(id, earlier)] != [*map(id, _trains_with(trainer))]
+        if is_new and self._is_out_of_patience():
+            self.start_over()
         self._stop_if_due(trainer)  # A resume must know before `fit_start` that the run is over.
 
     def fit_start(self) -> None:
         self._fitting = True
 
     def teardown(self) -> None:
-        self._fitting = False
+        self._fitting, self._earlier = False, None
 
     def metrics_ready(self, trainer: tb.Trainer, rows: Sequence[Mapping[str, Any]]) -> None:
         for row in rows:
@@ -119,11 +136,18 @@ class EarlyStopping:
             self._waited += 1
             self._stop_if_due(trainer)
 
+    def _is_out_of_patience(self) -> bool:
+        return self._waited >= max(self.patience, 1)
+
     def _stop_if_due(self, trainer: tb.Trainer) -> None:
-        if self._waited >= max(self.patience, 1):
+        if self._is_out_of_patience():
             best = self.best if self.best is None else f"{self.best:.6g}"
             trainer.notify(
                 f"Stopping early: {self.monitor!r} has not improved on {best} in "
                 f"{self._waited} checks."
             )
             trainer.stop()
+
+
+def _trains_with(trainer: tb.Trainer) -> list[object]:
+    return [trainer.run_state.training.cursor.source, *trainer.optimizers]
