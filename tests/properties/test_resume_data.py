@@ -204,9 +204,5 @@ def test_a_resume_is_warned_if_and_only_if_it_is_not_exact(data, dropout, kill_a
     warned = [str(w.message) for w in caught if "resume" in str(w.message)]
     exact = (before + after, weights) == whole
     assert exact != bool(warned), warned
-    if (
-        data[1] != "remembering"
-        and data[2] not in ("ramp", "cycle")
-        and data[::3] != ("shuffled stream", True)
-    ):
+    if data[1] != "remembering" and data[2] not in ("ramp", "cycle"):
         assert exact

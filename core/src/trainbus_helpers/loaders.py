@@ -1,5 +1,6 @@
-"""Keeping a copy of a loader in step with it, and telling how full a loader's batch is."""
+"""Keeping a copy of a loader in step with it, and telling what a loader and its batches hold."""
 
+import sys
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -19,6 +20,17 @@ def following(original: object, clone: object) -> Callable[[], None]:
                 seen[name] = vars(clone)[name] = value
 
     return follow
+
+
+def stream_stages(stream: object) -> list[Any]:
+    """Return the steps from which a stream of `datasets` is built. Any other object has none."""
+    if not isinstance(stream, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+        return []
+    stages = [vars(stream).get("_ex_iterable")]
+    for stage in stages:
+        held = getattr(stage, "__dict__", {})
+        stages += filter(None, (held.get("ex_iterable"), *held.get("ex_iterables", ())))
+    return stages
 
 
 def fullness(loader: object, batch: Any, batch_idx: int) -> float:

@@ -16,6 +16,7 @@ from support import (
     Scalar,
     assert_same_weights,
     batches,
+    dataset,
     loader,
     mse,
     network,
@@ -23,6 +24,7 @@ from support import (
 )
 from trainbus_checkpoint import TimeLimit
 from trainbus_distributed import DDP, FSDP, ZeRO
+from trainbus_metrics import EarlyStopping
 from trainbus_report import CSVLog
 
 
@@ -324,3 +326,55 @@ def test_many_rounds_whose_data_the_model_chooses_resume_under_another_jobs_name
         return model.w.item()
 
     assert killed_at([11], script, tmp_path) == 2 - 2 * 1.5**12
+
+
+class Stuck(Scalar):
+    def validation_step(self):
+        self.log("val_loss", 1.0, batch_size=1)
+
+
+@pytest.mark.parametrize("kills", [[], [2, 4], [5]])
+@pytest.mark.parametrize("news", ["optimizer", "data", "trainer"])
+def test_the_stage_after_an_early_stop_has_its_own_patience(news, kills, tmp_path):
+    def script(folder, die_at):
+        def build():
+            stop = EarlyStopping("val_loss", patience=2)
+            return trainer_of(folder, stop, die_at=die_at, max_epochs=20)
+
+        def sgd(rate):
+            return torch.optim.SGD(model.parameters(), rate)
+
+        model, trainer, data = Stuck(), build(), [1]
+        trainer.fit(model, data, [0], optimizers=sgd(1))
+        trainer = build() if news == "trainer" else trainer
+        if news == "data":
+            trainer.fit(model, [0.5], [0])
+        else:
+            trainer.fit(model, data, [0], optimizers=sgd(0.5))
+        return model.w.item()
+
+    # A stage has its best value after one update, and waits for two more.
+    assert killed_at(kills, script, tmp_path) == -3 - 3 * 0.5
+    assert script(tmp_path, None) == -3 - 3 * 0.5
+
+
+def test_the_same_fit_again_stays_stopped():
+    trainer = tb.Trainer([EarlyStopping("val_loss", patience=2)], max_epochs=20)
+    model, data = Stuck(), [1]
+    for _ in range(2):
+        trainer.fit(model, data, [0])
+    assert trainer.progress.step == 3
+    trainer.fit(model, [2], [0])
+    assert trainer.progress.step == 6
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stage_may_have_another_batch_size_without_a_warning(tmp_path):
+    model, net = Regressor(), network()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for epochs, size in (1, 6), (2, 4):
+        data = torch.utils.data.DataLoader(dataset(12), size)
+        own = torch.optim.SGD(model.parameters(), 0.1)
+        trainer_of(tmp_path, max_epochs=epochs).fit(model, data, optimizers=own)
+        plain_loop(net, optimizer, data)
+    assert_same_weights(model, net)

@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import trainbus as tb
 from trainbus.engine import length
-from trainbus.loaders import following
+from trainbus.loaders import following, stream_stages
 from trainbus_distributed import _data_shards, _sameness
 from trainbus_distributed._dealing import Begun, Dealt, DealtOnce
 from trainbus_distributed._probe import Probe, mark_of
@@ -129,32 +128,20 @@ def _of_stream(trainer: tb.Trainer, source: Any, stage: str) -> Share | None:
 def _knows_ranks(part: object) -> bool:
     held = getattr(part, "__dict__", {})
     return isinstance(held.get("num_replicas"), int) or (
-        _is_of_datasets(part) and held.get("_distributed") is not None
+        bool(stream_stages(part)) and held.get("_distributed") is not None
     )
-
-
-def _is_of_datasets(value: object) -> bool:
-    library = sys.modules.get("datasets")
-    return isinstance(value, getattr(library, "IterableDataset", ()))
-
-
-def _stages_of(stream: Any) -> list[Any]:
-    """Return the steps from which a stream of `datasets` is built."""
-    stages = [vars(stream).get("_ex_iterable")] if _is_of_datasets(stream) else []
-    for stage in stages:
-        held = getattr(stage, "__dict__", {})
-        stages += filter(None, (held.get("ex_iterable"), *held.get("ex_iterables", ())))
-    return stages
 
 
 def _can_split(stream: Any) -> bool:
     """Streams that are interleaved would each end with their own shortest, and lose rows."""
-    stages = _stages_of(stream)
+    stages = stream_stages(stream)
     return bool(stages) and not any("Cycling" in type(stage).__name__ for stage in stages)
 
 
 def _check_seeds(trainer: tb.Trainer, parts: Sequence[Any]) -> None:
-    generators = (getattr(stage, "generator", None) for part in parts for stage in _stages_of(part))
+    generators = (
+        getattr(stage, "generator", None) for part in parts for stage in stream_stages(part)
+    )
     states = [str(each.bit_generator.state) for each in generators if each is not None]
     if any(other != states for other in trainer.all_gather(states)):
         raise tb.ConfigurationError(

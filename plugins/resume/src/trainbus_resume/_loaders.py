@@ -2,6 +2,8 @@
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainbus.loaders import stream_stages
+
 
 def ordered_in_advance(loader: object) -> bool:
     """Return whether what was drawn for earlier samples has no bearing on later ones."""
@@ -13,3 +15,9 @@ def ordered_in_advance(loader: object) -> bool:
 
 def loads_in_process(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not loader.num_workers
+
+
+def has_shuffle_buffer(loader: object) -> bool:
+    """Return whether a stream of `datasets` holds rows back, which its state leaves out."""
+    stages = stream_stages(getattr(loader, "dataset", loader))
+    return any(hasattr(stage, "buffer_size") for stage in stages)

@@ -19,7 +19,7 @@ from trainbus.engine import RandomStreams, length
 from trainbus.loaders import digest, excerpt
 from trainbus_resume import hookspecs
 from trainbus_resume._live import calls_of, is_declared, keeper_of_state
-from trainbus_resume._loaders import loads_in_process, ordered_in_advance
+from trainbus_resume._loaders import has_shuffle_buffer, loads_in_process, ordered_in_advance
 from trainbus_resume._place import lap_from, next_batch
 from trainbus_resume._sample_offset import leave_out
 from trainbus_resume._saved import Saved
@@ -159,16 +159,20 @@ class Seek:
         old, new = place["batch_size"], getattr(self._loader, "batch_size", None)
         if not (isinstance(old, int) and isinstance(new, int)):
             old = new = 1
+        loaded = self._cursor.loaded
+        # A further fit that begins with an epoch has nothing to carry on, whatever its loader is.
+        carries_on = loaded is None or loaded["random"] is not None or progress.batch_idx
         if (old, place["ranks"]) != (new, self._state.world_size):
             old, new = old * place["ranks"], new * self._state.world_size
-            if old != new:
+            if old != new and carries_on:
                 _warn(f"the batch size changed from {old} to {new}", "The new one is used.")
             seen = progress.batch_idx * old + current.offset
             progress.batch_idx, current.offset = divmod(seen, new)
             self._comparable = False
         elif place["length"] != (batches := length(self._loader)):
             cause = f"the loader's length changed from {place['length']} to {batches}"
-            _warn(cause, f"The new loader is used, from its batch {progress.batch_idx}.")
+            if carries_on:
+                _warn(cause, f"The new loader is used, from its batch {progress.batch_idx}.")
             self._comparable = False
         if not self._comparable:
             current.excerpts, self._cursor.previous = {}, None
@@ -180,6 +184,8 @@ class Seek:
             return False
         if workers:
             return not self._replay_workers
+        if self._replay_workers and has_shuffle_buffer(self._loader):
+            return False
         return not _would_fast_forward(self._place["loader"], self._loader)
 
     def _replay_spanned_epochs(self) -> None:
