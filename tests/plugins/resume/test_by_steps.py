@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import trainbus as tb
 from plugins.resume.scripts import assert_equal, killed_at, rates_of, take, trainer_of
 from plugins.resume.test_script_wins import Flat
-from support import Scalar, Unsized
+from support import Killed, Scalar, Unsized
 from trainbus_accumulate import Accumulate
 from trainbus_batching import Mix
 from trainbus_checkpoint import Checkpoint
@@ -255,3 +255,24 @@ def test_the_weights_that_a_hook_has_given_a_mix_are_resumed(tmp_path):
         return model.w.item()
 
     assert killed_at([4], script, tmp_path) == -2 - 6 * 9
+
+
+def test_a_stream_that_ends_with_the_last_step_still_ends_its_epoch_after_a_kill(tmp_path):
+    ends = []
+
+    def script(dies):
+        trainer = trainer_of(tmp_path, Accumulate(2), max_steps=1)
+
+        @trainer.on("epoch_end")
+        def end():
+            if dies:
+                raise Killed
+            ends.append(trainer.progress.step)
+
+        trainer.fit(Scalar(), Unsized([1]))
+
+    with pytest.raises(Killed):
+        script(dies=True)
+    script(dies=False)
+    script(dies=False)
+    assert ends == [1]

@@ -118,6 +118,11 @@ class ResumingCursor(Trail):
             there = seek.run(random, replay_workers=self.replay_workers, may_stop=may_stop)
             self.loaded, self.gave_up = None if there else self.loaded, not there
 
+    def has_an_epoch_to_end(self) -> bool:
+        """Return whether the loaded state is from between the data's end and the epoch's."""
+        loaded = self.loaded
+        return bool(loaded and loaded["random"] is not None and loaded["data"]["exhausted"])
+
     def stay(self) -> None:
         """Leave things as the saved fit did, since this one has nothing to do."""
         if self.loaded is not None and self.loaded["random"] is not None:

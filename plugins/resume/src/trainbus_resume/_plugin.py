@@ -232,7 +232,8 @@ class Resume:
                 earlier()
             if run.progress.unfinished not in (None, "epoch_start"):
                 return _finish_cut_step(trainer, cursor)
-            if is_at_limit(trainer) or any(trainer.all_gather(run.stop_requested)):
+            over = is_at_limit(trainer) or any(trainer.all_gather(run.stop_requested))
+            if over and not all(trainer.all_gather(cursor.has_an_epoch_to_end())):
                 cursor.stay()
             elif any(trainer.all_gather(cursor.loaded is not None)):
                 cursor.go_to_loaded_place(may_stop=True)
