@@ -136,7 +136,7 @@ class WeightAverage:
 
     @tb.hookimpl(specname="teardown", wrapper=True)
     def follow_the_best(self, trainer: tb.Trainer, model: nn.Module) -> Wrapper:
-        """Weights that a fit ends by loading, such as the best step's average, are its result."""
+        # Weights that a fit ends by loading, such as the best step's average, are its result.
         if trainer.stage != "train":
             return (yield)
         with _changes.watching_loads(model):
