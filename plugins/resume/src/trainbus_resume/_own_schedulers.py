@@ -13,8 +13,9 @@ _explained = weakref.WeakSet[Optimizer]()
 
 
 def refuse_unsaved(trainer: tb.Trainer) -> None:
-    step_of = {optimizer: vars(optimizer).get("step") for optimizer in trainer.optimizers}
-    marked = [o for o, step in step_of.items() if hasattr(step, "_wrapped_by_lr_sched")]
+    _explained.update(trainer.optimizers[s.optimizer_idx] for s in trainer.schedulers)
+    others = (optimizer for optimizer in trainer.optimizers if optimizer not in _explained)
+    marked = [o for o in others if hasattr(vars(o).get("step"), "_wrapped_by_lr_sched")]
     if not marked:
         return
     owners = [
@@ -26,7 +27,6 @@ def refuse_unsaved(trainer: tb.Trainer) -> None:
         *owners,
         *(value for owner in owners for value in getattr(owner, "__dict__", {}).values()),
     ]
-    _explained.update(trainer.optimizers[s.optimizer_idx] for s in trainer.schedulers)
     _explained.update(s.optimizer for value in known for s in _holders.schedulers_in(value))
     if trainer.listeners("save_point") and not all(o in _explained for o in marked):
         raise tb.ConfigurationError(

@@ -32,18 +32,27 @@ def own_part(trainer: tb.Trainer, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Summarizer(pickle.Pickler):
+    """Writes a tensor's shape and type, and sets the tensor aside for its checksum."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+
     def persistent_id(self, value: object) -> object:
         if is_sharded(value):  # Each rank writes its shard in any case.
             return "shard"
         if isinstance(value, torch.Tensor):
-            return repr((value.shape, value.dtype, next(checksums([value.detach()])).tolist()))
+            self.tensors.append(value.detach())
+            return repr((value.shape, value.dtype))
         return None
 
 
 def _digest(state: object) -> bytes | None:
     """Return None for a state that cannot be compared, such as one with a sparse tensor."""
+    summarizer = _Summarizer(file := io.BytesIO())
     try:
-        _Summarizer(file := io.BytesIO()).dump(state)
+        summarizer.dump(state)
+        summarizer.dump([sums.tolist() for sums in checksums(summarizer.tensors)])
     except Exception:
         return None
     return hashlib.sha256(file.getbuffer()).digest()
