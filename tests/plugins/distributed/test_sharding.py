@@ -345,6 +345,31 @@ class Manual(Model):
         self.optimizers().step()
 
 
+class SignDescent(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure=None):
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.sub_(group["lr"] * parameter.grad.sign())
+
+
+def test_zero_takes_an_optimizer_that_is_not_torchs_only_if_the_user_vouches_for_it(pair):
+    batches = split([2] * 4, torch.float64)
+
+    def train(rank):
+        said = refusal(fit, ZERO, Model(configure=SignDescent), batches[rank::2])
+        vouching = functools.partial(ZERO, per_parameter=True)
+        return said, fit(vouching, Model(configure=SignDescent), batches[rank::2])
+
+    said, results = zip(*pair(train), strict=True)
+    assert all("ZeRO(per_parameter=True)" in text for text in said)
+    expected = plain(Model(configure=SignDescent), [joined(batches[:2]), joined(batches[2:])])
+    ZERO.assert_close(results, expected)
+
+
 def test_manual_optimization_under_zero(pair):
     batches = split([2] * 4, torch.float64)
     results = pair(lambda rank: fit(ZERO, Manual(), batches[rank::2]))

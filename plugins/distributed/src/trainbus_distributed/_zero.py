@@ -1,6 +1,5 @@
 """The `zero` plugin."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import trainbus as tb
+from trainbus.options import flag
 from trainbus.weights import saved_order
 from trainbus_distributed import _local_updates
 from trainbus_distributed._ddp import DDP
@@ -20,11 +20,33 @@ State = Mapping[str, Any]
 class ZeRO(DDP):
     """DDP in which each rank keeps the optimizer's state for only its share of the parameters.
 
-    It takes DDP's arguments.
+    It takes DDP's arguments, and one more.
+
+    Args:
+        per_parameter: Says that an optimizer that is not torch's treats each parameter alone, as
+            Lion and Adafactor do. One with statistics over all of them, such as Prodigy, does not.
     """
 
     name = "zero"
     traits = attrs.evolve(DDP.traits, standard_updates=True)
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        *,
+        timeout: float = 1800.0,
+        shard: bool = True,
+        sync_batchnorm: bool = False,
+        broadcast_buffers: bool = False,
+        comm_hook: Any = None,
+        per_parameter: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            processes, timeout=timeout, shard=shard, sync_batchnorm=sync_batchnorm,
+            broadcast_buffers=broadcast_buffers, comm_hook=comm_hook, **options,
+        )  # fmt: skip
+        self.per_parameter: bool = flag().check(per_parameter, "per_parameter", of="ZeRO")
 
     def _reset(self) -> None:
         super()._reset()
@@ -37,7 +59,7 @@ class ZeRO(DDP):
     def _take_optimizers(self, trainer: tb.Trainer, model: Any) -> None:
         super()._take_optimizers(trainer, model)
         for index, optimizer in enumerate(trainer.optimizers):
-            _check(optimizer, trainer.updates.needs_closure(index), trainer.rank)
+            _check(optimizer, trainer.updates.needs_closure(index), self.per_parameter)
             self._share(optimizer, index).drop_others()
 
     @tb.provides
@@ -135,7 +157,7 @@ class _Share:
             optimizer.param_groups = whole
 
 
-def _check(optimizer: Optimizer, needs_closure: bool, rank: int) -> None:
+def _check(optimizer: Optimizer, needs_closure: bool, per_parameter: bool) -> None:
     name, kind = type(optimizer).__name__, type(optimizer)
     wraps = any(isinstance(part, Optimizer) for part in vars(optimizer).values())
     if needs_closure or wraps or hasattr(optimizer, "eval"):
@@ -143,11 +165,11 @@ def _check(optimizer: Optimizer, needs_closure: bool, rank: int) -> None:
             f"'zero' cannot shard {name}, which works on all its parameters at once. Use DDP, or "
             "an optimizer such as AdamW."
         )
-    if rank == 0 and not kind.step.__module__.startswith("torch."):
-        warnings.warn(
+    if not (per_parameter or kind.step.__module__.startswith("torch.")):
+        raise tb.ConfigurationError(
             f"Under 'zero' each rank's {name} sees only some of the parameters, and gets no "
-            "closure. If it takes statistics over all of them, use DDP.",
-            stacklevel=2,
+            "closure. If it treats each parameter alone, say so with ZeRO(per_parameter=True). If "
+            "it takes statistics over all of them, use DDP."
         )
 
 
