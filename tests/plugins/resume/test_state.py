@@ -346,6 +346,22 @@ def test_a_scheduler_that_the_script_steps_is_resumed(kind, place, tmp_path):
     assert_equal(killed_at([1, 3, 7], script, tmp_path), plain.w)
 
 
+class OwnPlateau(schedules.ReduceLROnPlateau):
+    pass
+
+
+@pytest.mark.parametrize("kind", [schedules.ReduceLROnPlateau, OwnPlateau])
+def test_a_plateau_scheduler_that_only_the_script_holds_is_refused(kind, tmp_path):
+    optimizer = torch.optim.SGD((model := Scalar()).parameters(), 0.5)
+    of_another_job = kind(torch.optim.SGD(Scalar().parameters(), 0.5))
+    trainer_of(tmp_path / "none", max_epochs=1).fit(model, [1], optimizers=optimizer)
+    scheduler = kind(optimizer)
+    with pytest.raises(tb.ConfigurationError, match=r"Saved\(scheduler=scheduler\)"):
+        trainer_of(tmp_path / "unsaved", max_epochs=1).fit(model, [1], optimizers=optimizer)
+    assert model.w == -0.5
+    assert scheduler.optimizer is not of_another_job.optimizer
+
+
 def test_a_scheduler_that_no_checkpoint_would_hold_is_refused(tmp_path):
     optimizer = torch.optim.SGD((model := Scalar()).parameters(), 0.5)
     scheduler = SCHEDULES["lambda"](optimizer)

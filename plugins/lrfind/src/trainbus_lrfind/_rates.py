@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import trainbus as tb
-from trainbus.inspection import uncompiled
+from trainbus.inspection import uncompiled, with_inner_schedulers
 
 _USUAL = ("lr", "learning_rate")
 _GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
@@ -96,7 +96,4 @@ def rescale(trainer: tb.Trainer, factor: float) -> None:
 
 
 def _schedulers(trainer: tb.Trainer) -> list[Any]:
-    schedulers = [schedule.scheduler for schedule in trainer.schedulers]
-    for scheduler in schedulers:
-        schedulers += getattr(scheduler, "_schedulers", ())  # SequentialLR holds others.
-    return schedulers
+    return with_inner_schedulers(schedule.scheduler for schedule in trainer.schedulers)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from trainbus.inspection import with_inner_schedulers
+
 _RATES = ("max_lr", "min_lr", "swa_lr")  # These options of a group are in proportion to its rate.
 _SHARED = ("base_momentum", "max_momentum")
 _LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
@@ -18,9 +20,7 @@ def follow(scheduler: Any) -> None:
             group["initial_lr"] = float(group["lr"]) / (factor or 1)
         for key in (key for key in (*_RATES, *_SHARED) if key in first and key not in group):
             group[key] = first[key] * (_share(group, first) if key in _RATES else 1)
-    schedulers = [scheduler]
-    for each in schedulers:
-        schedulers += getattr(each, "_schedulers", ())  # SequentialLR holds others.
+    for each in with_inner_schedulers([scheduler]):
         for name in (*_LISTS, "base_lrs", "max_lrs", "_last_lr"):
             values = getattr(each, name, None)
             if isinstance(values, list) and 0 < len(values) < len(groups):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 import trainbus as tb
-from trainbus.inspection import plain_name, uncompiled
+from trainbus.inspection import plain_name, uncompiled, with_inner_schedulers
 from trainbus_resume._attributes import Holders
 from trainbus_resume._saved import saved_objects
 from trainbus_resume._search import is_users, objects_in
@@ -59,10 +59,7 @@ def schedulers_in(value: Any, but: Collection[int] = ()) -> list[LRScheduler]:
     """Return the schedulers that the value is or lists, with those inside a `SequentialLR`."""
     listed = value if type(value) in (list, tuple) else [value]
     some = itertools.islice(value.values() if type(value) is dict else listed, _MOST_SCHEDULERS)
-    found = [each for each in some if isinstance(each, LRScheduler) and id(each) not in but]
-    for each in found:
-        found += getattr(each, "_schedulers", ())
-    return found
+    return with_inner_schedulers(s for s in some if isinstance(s, LRScheduler) and id(s) not in but)
 
 
 def _of_module(module: nn.Module, left: Collection[str]) -> dict[str, Any]:

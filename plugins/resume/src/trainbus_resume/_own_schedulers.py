@@ -1,8 +1,10 @@
 """Refusing a scheduler that the script steps itself, and that no checkpoint would hold."""
 
+import gc
 import weakref
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import trainbus as tb
 from trainbus_resume import _holders
@@ -14,8 +16,11 @@ _explained = weakref.WeakSet[Optimizer]()
 
 def refuse_unsaved(trainer: tb.Trainer) -> None:
     _explained.update(trainer.optimizers[s.optimizer_idx] for s in trainer.schedulers)
-    others = (optimizer for optimizer in trainer.optimizers if optimizer not in _explained)
-    marked = [o for o in others if hasattr(vars(o).get("step"), "_wrapped_by_lr_sched")]
+    others = [optimizer for optimizer in trainer.optimizers if optimizer not in _explained]
+    unmarked = _under_a_plateau() if others and trainer.listeners("save_point") else []
+    marked = [
+        o for o in others if o in unmarked or hasattr(vars(o).get("step"), "_wrapped_by_lr_sched")
+    ]
     if not marked:
         return
     owners = [
@@ -34,3 +39,11 @@ def refuse_unsaved(trainer: tb.Trainer) -> None:
             "its schedule again. To have it stepped, pass `optimizers=([optimizer], [scheduler])`. "
             "If you step it yourself, add `trainbus_resume.Saved(scheduler=scheduler)`."
         )
+
+
+def _under_a_plateau() -> list[object]:
+    """This scheduler leaves no mark on its optimizer. But each instance refers to its class."""
+    kinds = [ReduceLROnPlateau]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [vars(each).get("optimizer") for each in gc.get_referrers(*kinds) if type(each) in kinds]
