@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 from write_hooks import ROOT, hookspec_modules, markdown, packages
 
 import trainbus as tb
@@ -71,6 +72,8 @@ def _entry(module: str, name: str, item: Any) -> Iterator[str]:
         active = " It is active as soon as it is installed." if autoloads else ""
         yield f'Its entry point is `"{plugin_names[0]}"`.{active}\n'
     if meanings:
+        for base in getattr(item, "__bases__", ()):
+            meanings = _split_arguments(_docstring(base))[1] | meanings
         yield _table(item, meanings)
     if inspect.isclass(item):
         yield from _member_tables(name, item, is_plugin=bool(plugin_names))
@@ -162,7 +165,8 @@ class _Literal:
     def __repr__(self) -> str:
         if isinstance(self.value, str):
             return json.dumps(self.value)
-        return "..." if " at 0x" in repr(self.value) else repr(self.value)
+        is_made = self.value is attrs.NOTHING or " at 0x" in repr(self.value)
+        return "..." if is_made else repr(self.value)
 
 
 def _parameters(item: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -19,7 +19,10 @@ HERE = Path(__file__).parent
 SNAPSHOT = HERE / "snapshot.json"
 PACKAGES = ["trainbus", *sorted(p.name for p in HERE.parents[1].glob("plugins/*/src/trainbus_*"))]
 FOR_DEVELOPERS = {"architecture.md", "benchmarks.md", "compatibility.md"}
-LOOP_ONLY = {"applied", "end_window", "skip_window", "logs", "uncounted", "watching_optimizers"}
+LOOP_ONLY = {
+    "applied", "end_window", "logs", "put_buffers_back", "remember_buffers", "skip_window",
+    "uncounted", "watch_optimizers", "watching_optimizers",
+}  # fmt: skip
 
 
 def parameters(function):

@@ -12,8 +12,8 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from properties.zoo import generative, optimizers, sequences, supervised
-from properties.zoo.job import CUTS
-from properties.zoo.trial import Setup, check
+from properties.zoo.job import BATCH, CUTS
+from properties.zoo.trial import Setup, check, start
 
 JOBS = [*supervised.JOBS, *generative.JOBS, *sequences.JOBS, *optimizers.JOBS]
 # The percentage of the set-ups that have each plugin.
@@ -50,9 +50,12 @@ HOOKS = {
 
 
 def known_fault(setup):
-    """Return whether the set-up meets a fault that trainbus still has."""
-    # The check's few rows may all go to one expert, which hides a balancing loss.
-    return setup.job is supervised.Experts and "micro-batch" in setup.plugins
+    """No check can see a balancing loss if a rank's whole first batch goes to one expert."""
+    if not (setup.job is supervised.Experts and "micro-batch" in setup.plugins):
+        return False
+    job, train, _ = start(setup, 0, BATCH * setup.ranks)
+    chosen = job.router(next(iter(train))[0]).argmax(1)
+    return any(len(chosen[rank :: setup.ranks].unique()) == 1 for rank in range(setup.ranks))
 
 
 def draw_setup(random, jobs, ranks):
@@ -113,8 +116,7 @@ def test_a_job_resumes_in_the_middle_of_an_epoch(job, tmp_path):
 def test_each_unsuited_plugin_is_refused_or_exact(job, tmp_path):
     for name in sorted(job.unsuited):
         setup = Setup(job, (name, "csv"), accumulate=2 if name == "accumulate" else 1)
-        if not known_fault(setup):
-            check(setup, tmp_path / name)
+        check(setup, tmp_path / name)
 
 
 def test_a_job_gives_its_plain_loops_results_or_is_refused():

@@ -1,5 +1,9 @@
 """What cannot be cut exactly is refused before the first update, and the check leaves no trace."""
 
+import copy
+import re
+
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -195,21 +199,46 @@ def test_a_lazy_layer_is_initialized_by_the_first_real_pass():
     assert_same_weights(model, expected, 1e-9)
 
 
-@pytest.mark.parametrize("name", ["mean", "average"])
-def test_an_epoch_value_that_a_cut_changes_gets_a_warning_before_the_first_update(name):
-    class Logging(Text):
-        def training_step(self, batch):
-            output = super().training_step(batch)
-            self.log("on_step_only", output["loss"])
-            if name == "mean":
-                self.log("mean", output["loss"], on_epoch=True)
-            else:
-                self.average.update(output["loss"].detach())
-            return output
+class LogsByRows(Text):
+    """It logs a mean over tokens for the epoch, and does not say how many there were."""
 
-    model = Logging("tokens", configure=sgd)
-    model.average = torchmetrics.MeanMetric()
-    trainer = tb.Trainer([Regroup(pass_cost=2)], max_epochs=1)
-    with pytest.raises(UserWarning, match=f"value of '{name}' is not.*batch_size=tokens"):
-        trainer.fit(model, data("tokens"))
+    def __init__(self, name):
+        super().__init__("tokens", configure=sgd)
+        self.logged_as, self.average = name, torchmetrics.MeanMetric()
+
+    def training_step(self, batch):
+        output = super().training_step(batch)
+        self.log("on_step_only", output["loss"])
+        if self.logged_as == "mean":
+            self.log("mean", output["loss"], on_step=False, on_epoch=True)
+        else:
+            self.average.update(output["loss"].detach())
+        return output
+
+
+@pytest.mark.parametrize("name", ["mean", "average"])
+def test_regroup_makes_no_cut_that_would_change_an_epoch_value(name):
+    torch.manual_seed(0)
+    expected, batches, losses = LogsByRows(name), data("tokens"), []
+    model, optimizer = copy.deepcopy(expected), expected.configure_optimizers()
+    for batch in batches:
+        optimizer.zero_grad()
+        (loss := expected.loss(batch)[0]).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    trainer = tb.Trainer([Regroup(pass_cost=2), watch := Watch()], max_epochs=1)
+    metrics = trainer.fit(model, batches)
+    rows = [len(batch["input_ids"]) for batch in batches] if name == "mean" else None
+    found = metrics["mean"] if name == "mean" else model.average.compute().item()
+    assert found == pytest.approx(np.average(losses, weights=rows))
+    assert_same_weights(model, expected)
+    (notice,) = watch.notices
+    assert re.search(f"batches whole.*value of '{name}' depends.*batch_size=tokens", notice)
+
+
+@pytest.mark.parametrize("name", ["mean", "average"])
+def test_a_limit_on_rows_is_refused_if_it_would_change_an_epoch_value(name):
+    trainer = tb.Trainer([MicroBatch(4)], max_epochs=1)
+    with pytest.raises(tb.ConfigurationError, match=f"value of '{name}' .*batch_size=tokens"):
+        trainer.fit(LogsByRows(name), data("tokens"))
     assert trainer.progress.step == 0

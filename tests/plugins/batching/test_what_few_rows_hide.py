@@ -69,3 +69,15 @@ def test_regroup_gives_up_and_does_not_end_a_run_that_is_under_way(capsys):
     net = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
     assert_plain(net, step, [text(*[200] * 8), text(200, *[3] * 7)], Regroup(pass_cost=10))
     assert "leaves the training batches whole. The BatchNorm" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("odd", range(8))
+def test_small_passes_are_checked_on_enough_rows_to_show_a_balancing_loss(odd):
+    def step(model, batch):
+        load = (batch[:, 0] > 0).float().mean()  # Only the odd row takes the other expert.
+        return {"loss": load * model(batch).sigmoid().mean()}
+
+    batch = torch.rand(8, 4) + 0.1
+    batch[odd, 0] = -3
+    with pytest.raises(tb.ConfigurationError, match="couples rows"):
+        fit(nn.Linear(4, 1), step, [batch], MicroBatch(2))

@@ -5,8 +5,10 @@ import torch
 
 import trainbus as tb
 from integration.test_pairs import PLUGINS
-from plugins.huggingface import tiny
+from plugins.huggingface import talk, tiny
 from trainbus_accumulate import Accumulate
+from trainbus_batching import SharePrefixes
+from trainbus_huggingface import Chats, Samples, pretrained
 from trainbus_optim import LossWeight
 from trainbus_speed import Compile
 
@@ -45,6 +47,35 @@ def test_it_gives_the_result_of_steps_written_by_hand(name, tmp_path):
     found = train(name, tmp_path / "ours", by_hand=False)
     expected = train(name, tmp_path / "theirs", by_hand=True)
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return talk.save_model(tmp_path_factory.mktemp("base"))
+
+
+ON_CHATS = {"share-prefixes": SharePrefixes, "samples": lambda: Samples(2, max_new_tokens=3)}
+
+
+@pytest.mark.filterwarnings("ignore:The (curve|loss|sweep)")
+@pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.parametrize("added", ON_CHATS)
+def test_sharing_or_sampling_beside_another_plugin_keeps_the_weights(added, name, base, tmp_path):
+    def train(folder, *more, order=1):
+        tb.seed_everything(0)
+        other = FACTORIES[name](tb.load_plugin(name), tmp_path / folder)
+        trainer = tb.Trainer([other, "huggingface", *more][::order], max_epochs=1)
+        trainer.provide("configure_optimizers")(lambda model: tiny.sgd(model))
+        data = Chats(talk.conversations(), base, batch_size=4, shuffle=False).train
+        trainer.fit(model := pretrained(base), data, data)
+        return tiny.flat(model)
+
+    expected = train("without")
+    first, second = (train(str(order), ON_CHATS[added](), order=order) for order in (1, -1))
+    assert torch.equal(first, second)
+    # bf16 keeps eight bits, and other passes round otherwise.
+    most = 0 if added == "samples" else 2**-5 if name == "precision" else 1e-4
+    assert tiny.distance(first, expected, tiny.flat(pretrained(base))) <= most
 
 
 @pytest.mark.parametrize("order", [1, -1])

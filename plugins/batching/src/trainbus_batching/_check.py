@@ -1,7 +1,6 @@
 """Checking, before the first update, that cutting a window leaves its gradient as it is."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ import trainbus as tb
 from trainbus import inspection
 from trainbus.shortcuts import gradients
 from trainbus.weights import graph_nodes
-from trainbus_batching._fields import CutError, UndecidedError, count_rows
+from trainbus_batching._fields import CutError, LoggedValueError, UndecidedError, count_rows
 from trainbus_batching._rows import Rows
-from trainbus_batching._sample import Sample, sample_of, sample_size
+from trainbus_batching._sample import Sample, further_samples, sample_of, sample_size
 from trainbus_batching._trial import ZERO, Trial, is_close, run_trial
 
 _MOST_TRIES = 4
@@ -67,7 +66,7 @@ class Check:
         self._together = in_lockstep(trainer) and trainer.world_size > 1
         self._checked: frozenset[int] | None = None
         self._tries = 0
-        self._warned = False
+        self._thorough = self._together
         self._norms = norms_in(trainer.model)
 
     def window(
@@ -94,6 +93,11 @@ class Check:
             if sample is not None:
                 self._compare(trainer, sample)
             due = due and not (self._tries or self._covers(axes))
+        if size and self._covers(axes) and not self._thorough:
+            for sample in further_samples(group, size):
+                self._tries = 0
+                self._compare(trainer, sample)
+            self._thorough, self._tries = True, 0
         return self._covers(axes)
 
     def uncut(self, trainer: tb.Trainer, batch: Any) -> str | None:
@@ -132,8 +136,15 @@ class Check:
                     f"the step writes to the buffer {written!r}, and would do that in each pass. "
                     "Cut inside a module that does not, with `around=module`"
                 )
+            names = whole.differing_values(parts)
+            if self._any(trainer, bool(names)):
+                raise LoggedValueError(
+                    f"the epoch's value of {', '.join(map(repr, names)) or 'a metric'} depends on "
+                    "how the rows are grouped. Log a mean over tokens with `batch_size=tokens`, "
+                    "give a MeanMetric that weight, and log a score such as F1 as a torchmetrics "
+                    "object"
+                )
             self._checked, self._tries = sample.axes | (self._checked or frozenset()), 0
-            self._warn_of_logs(whole.differing_values(parts))
             return
         first, second = self._trial(trainer, sample.originals[:1] * 2, size).results
         again = _gap(attrs.evolve(whole, results=[first]), attrs.evolve(whole, results=[second]))
@@ -216,17 +227,6 @@ class Check:
 
     def _any(self, trainer: tb.Trainer, found: bool) -> bool:
         return any(trainer.all_gather(found)) if self._together else found
-
-    def _warn_of_logs(self, names: Sequence[str]) -> None:
-        if names and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"Under {self._who} the update is the same, but the epoch's value of "
-                f"{', '.join(map(repr, names))} is not, because it depends on how the rows are "
-                "grouped. Log a mean over tokens with `batch_size=tokens`, and give a MeanMetric "
-                "that weight.",
-                stacklevel=2,
-            )
 
 
 def _is_mean_by_class(node: Any) -> bool:

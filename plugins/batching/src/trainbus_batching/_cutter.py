@@ -1,5 +1,7 @@
 """What `Regroup` and `MicroBatch` share: cutting windows and evaluation batches, with checks."""
 
+# ruff: noqa: SLF001 (the cutters of one trainer work together, through names that users never see)
+
 import abc
 import contextlib
 import functools
@@ -17,7 +19,7 @@ from trainbus_batching._around import Around, Limit
 from trainbus_batching._check import Check, in_lockstep
 from trainbus_batching._embeddings import large_embeddings, sparse_additions
 from trainbus_batching._evaluation import Evaluation
-from trainbus_batching._fields import CutError, UndecidedError, rebuilt
+from trainbus_batching._fields import CutError, LoggedValueError, UndecidedError, rebuilt
 from trainbus_batching._rows import Piece, Rows, cut
 from trainbus_batching._sample import trimmed_axes
 from trainbus_batching._trial import is_out_of_memory
@@ -58,7 +60,7 @@ class Cutter(abc.ABC):
     # switch autocast off.
     after = ("trait:compiles", "trait:autocasts")
 
-    gives_way: ClassVar[bool] = False
+    _gives_way: ClassVar[bool] = False
     """Whether it only improves on other plugins' plans, and alone cuts only where that is exact."""
 
     check: bool
@@ -139,14 +141,14 @@ class Cutter(abc.ABC):
 
         return plan
 
-    def replanned(self, trainer: tb.Trainer, planner: Planner, most: Callable[[], Any]) -> Planner:  # noqa: ARG002
+    def _replanned(self, trainer: tb.Trainer, planner: Planner, most: Callable[[], Any]) -> Planner:  # noqa: ARG002
         """Return a planner to use in place of another plugin's, whose most rows `most` gives."""
         return planner
 
-    def check_whole(self, trainer: tb.Trainer, batches: Sequence[Any]) -> None:  # noqa: B027
+    def _check_whole(self, trainer: tb.Trainer, batches: Sequence[Any]) -> None:  # noqa: B027
         """Refuse a step that this plugin changes even where nothing is cut."""
 
-    def plainly(self) -> AbstractContextManager[None]:
+    def _plainly(self) -> AbstractContextManager[None]:
         """Return a context in which this plugin leaves the model's calls as they are."""
         return contextlib.nullcontext()
 
@@ -161,13 +163,13 @@ class Cutter(abc.ABC):
     def fit_start(self, trainer: tb.Trainer) -> None:
         if _leader(trainer) is self:
             self._all = cutters(trainer)
-            helper = next((each for each in self._all if each.gives_way), self)
+            helper = next((each for each in self._all if each._gives_way), self)
             planner = self._new_planner(trainer, training=True)
-            self._planner = helper.replanned(trainer, planner, self._most_rows)
+            self._planner = helper._replanned(trainer, planner, self._most_rows)
             self._embeddings = large_embeddings(trainer)
             if self.check:
                 step = self._own_steps["training_step"]
-                self._check = Check(trainer, type(self).__name__, step, helper.plainly)
+                self._check = Check(trainer, type(self).__name__, step, helper._plainly)
 
     def fit_end(self, trainer: tb.Trainer) -> None:
         if self._inside is not None and self._inside.was_missed():
@@ -181,13 +183,13 @@ class Cutter(abc.ABC):
     @tb.provides(default=True)
     def _provide_cut(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
         leader = _leader(trainer) if self._planner is None else self
-        return None if leader is None else leader._cut_window(trainer, batches)  # noqa: SLF001
+        return None if leader is None else leader._cut_window(trainer, batches)
 
     def _cut_window(self, trainer: tb.Trainer, batches: Sequence[Any]) -> list[tb.Pass] | None:
         assert self._planner is not None
         assert trainer.window is not None
         for cutter in self._all:
-            cutter.check_whole(trainer, batches)
+            cutter._check_whole(trainer, batches)
         if self._stays_whole:
             return None
         unchanged = arrive_unchanged(trainer) and not trainer.listeners("transform_batch")
@@ -196,7 +198,7 @@ class Cutter(abc.ABC):
             if not self._check_cuts(trainer, cuts):
                 cuts = [attrs.evolve(one, pieces=None) for one in cuts]
         except Exception as error:
-            if self.gives_way:
+            if self._gives_way:
                 cause = f"{error!s:.200}".partition(". ")[0].rstrip(".")
                 self._leave_whole(
                     trainer, f"It still shares within each. To cut them fails: {cause}"
@@ -205,10 +207,10 @@ class Cutter(abc.ABC):
             if not isinstance(error, CutError):
                 raise
             limited = self._most_rows() or self._most_tokens() or self._may_retry()
-            if trainer.progress.step and not (limited or in_lockstep(trainer)):
-                self._leave_whole(
-                    trainer, str(error)
-                )  # Speed is not worth a run that is under way.
+            # Speed is not worth ending a run that is under way, or one whose updates are right.
+            goes_on = trainer.progress.step or isinstance(error, LoggedValueError)
+            if goes_on and not (limited or in_lockstep(trainer)):
+                self._leave_whole(trainer, str(error))
                 return None
             raise tb.ConfigurationError(
                 f"{type(self).__name__} cannot cut this training data: {error}."
@@ -304,8 +306,8 @@ def _leader(trainer: tb.Trainer) -> Cutter | None:
     found = provider and trainer.plugins.get(provider.plugin)
     if not isinstance(found, Cutter):
         return None
-    others = (each for each in cutters(trainer) if not each.gives_way and each.around is None)
-    return next(others, found) if found.gives_way else found
+    others = (each for each in cutters(trainer) if not each._gives_way and each.around is None)
+    return next(others, found) if found._gives_way else found
 
 
 def arrive_unchanged(trainer: tb.Trainer) -> bool:

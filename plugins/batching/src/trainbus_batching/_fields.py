@@ -22,6 +22,10 @@ class UndecidedError(CutError):
     """A check cannot tell whether a cut is exact."""
 
 
+class LoggedValueError(CutError):
+    """A cut would leave the update as it is, but change a value that is logged for the epoch."""
+
+
 def count_rows(batch: Any) -> int:
     """Return the first dimension of the first array, or else the length of the first list."""
     found = list(_candidates(batch, top=True))

@@ -1,5 +1,7 @@
 """The `micro-batch` plugin."""
 
+# ruff: noqa: SLF001 (as in _cutter.py)
+
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
@@ -116,7 +118,7 @@ class MicroBatch(Cutter):
         if self.around is None:
             rows = max(map(count_rows, trainer.window.batches))
         else:
-            rows = max((p._inside.most_rows_seen for p in cutters(trainer) if p._inside), default=0)  # noqa: SLF001
+            rows = max((p._inside.most_rows_seen for p in cutters(trainer) if p._inside), default=0)
         rows = min(rows, self.size or rows)
         if rows <= 1 and not self._recomputes and any(_checkpointing_switches(trainer.model)):
             self._recomputes = self._failed = True
@@ -156,10 +158,10 @@ class MicroBatch(Cutter):
         return self.rows == "auto"
 
     def _cuts_inside(self, trainer: tb.Trainer) -> bool:
-        return not any(p is not self and not p.gives_way for p in cutters(trainer))
+        return not any(p is not self and not p._gives_way for p in cutters(trainer))
 
     def _cuts_evaluation(self, trainer: tb.Trainer) -> bool:
-        others = (p for p in cutters(trainer) if p is not self and not p.gives_way)
+        others = (p for p in cutters(trainer) if p is not self and not p._gives_way)
         return super()._cuts_evaluation(trainer) and not any(other.evaluation for other in others)
 
 

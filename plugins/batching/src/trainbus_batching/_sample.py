@@ -1,7 +1,7 @@
 """A few rows of a window, as they came and as they might be cut, for comparing the two."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -76,6 +76,14 @@ def sample_of(group: Sequence[Rows], size: int, axis: int | None = None) -> Samp
     ]
     originals = [rows.batch for rows in small]
     return Sample(originals, cut(small, pieces), untrimmed, trimmed_axes(small, pieces))
+
+
+def further_samples(group: Sequence[Rows], size: int) -> Iterator[Sample]:
+    """Yield more samples if one has only two or three rows, which may hide their coupling."""
+    if size < min(4, len(group[0])):
+        rows = spread(group[0], min(MOST_ROWS, len(group[0])))
+        for start in range(0, len(rows) - 1, size - 1):  # They overlap, to link all the rows.
+            yield sample_of([rows.subset(list(range(len(rows)))[start : start + size])], size)
 
 
 def trimmed_axes(group: Sequence[Rows], pieces: Sequence[Piece]) -> frozenset[int]:

@@ -48,7 +48,7 @@ class SharePrefixes(Cutter):
 
     name: ClassVar[str] = "share-prefixes"
     traits = tb.Traits(unique=True, state_optional=True, state_per_rank=True)
-    gives_way = True
+    _gives_way = True
 
     def __init__(
         self, reference: nn.Module | Sequence[nn.Module] | None = None, *, evaluation: bool = True
@@ -109,10 +109,10 @@ class SharePrefixes(Cutter):
         limited = any(isinstance(each, MicroBatch) for each in cutters(trainer))
         if not (limited or in_lockstep(trainer)):
             step = self._own_steps["training_step"]
-            self._whole = Check(trainer, "SharePrefixes", step, self.plainly)
+            self._whole = Check(trainer, "SharePrefixes", step, self._plainly)
             self._seen, self._tries = -1, 0
 
-    def check_whole(self, trainer: tb.Trainer, batches: Sequence[Any]) -> None:
+    def _check_whole(self, trainer: tb.Trainer, batches: Sequence[Any]) -> None:
         """The step may read the padding, or have hooks in the layers that expect plain rows."""
         if self._whole is None or self._saved() == self._seen:
             return  # Nothing was shared since a batch that could not tell.
@@ -211,14 +211,14 @@ class SharePrefixes(Cutter):
         self._backbones, self._whole = [], None
 
     @contextlib.contextmanager
-    def plainly(self) -> Iterator[None]:
+    def _plainly(self) -> Iterator[None]:
         self._paused = True
         try:
             yield
         finally:
             self._paused = False
 
-    def replanned(self, trainer: tb.Trainer, planner: Planner, most: Callable[[], Any]) -> Planner:
+    def _replanned(self, trainer: tb.Trainer, planner: Planner, most: Callable[[], Any]) -> Planner:
         own = self._backbones[0]
         pass_cost = estimate_pass_cost(own.model, trainer.device)
 
