@@ -127,8 +127,7 @@ def compare_on_text(name: str, work: Work, engines: Sequence[str], picture: Path
 
     def loop(label: str, turns: Turns) -> None:
         def note(_model: object, _arguments: object, batch: Any, _output: object) -> None:
-            if model.training:  # Regroup's check is in eval mode.
-                shapes[label].append(batch["input_ids"].numel())
+            shapes[label].append(batch["input_ids"].numel())
             turns.note_memory()
 
         model = models[label] = copy.deepcopy(work.job.model).to(work.device).train()

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -40,6 +42,6 @@ def test_epoch_values_equal_numpys_over_any_batching(batches, factor, read_every
     expected = {
         f"{stage}_{n}": getattr(samples, n)() for stage in ("train", "validate") for n in NAMES
     }
-    assert trainer.fit(Model(), data, data) == pytest.approx(
-        expected, abs=1e-13 * abs(samples).sum()
-    )
+    # The step's own mean is rounded too, and no float lies between 0 and the smallest one.
+    rounding = max(1e-13 * abs(samples).sum(), 2 * math.ulp(0))
+    assert trainer.fit(Model(), data, data) == pytest.approx(expected, abs=rounding)
