@@ -4,11 +4,10 @@ That covers the weights, the logged rows and the best checkpoint. The one other 
 before the first update, of a plugin that the job names as unsuited. A warning fails the test.
 """
 
-import collections
 import tempfile
 
 import pytest
-from hypothesis import Phase, given, note, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from properties.zoo import generative, optimizers, sequences, supervised
@@ -91,8 +90,7 @@ def draw_setup(random, jobs, ranks):
 
 def setups(jobs, ranks):
     """Draw evenly. Hypothesis's own choices favour a few jobs, and repeat most of an example."""
-    drawn = st.randoms(use_true_random=True).map(lambda random: draw_setup(random, jobs, ranks))
-    return drawn.filter(lambda setup: not known_fault(setup))
+    return st.randoms(use_true_random=True).map(lambda random: draw_setup(random, jobs, ranks))
 
 
 def examples(share):
@@ -119,26 +117,39 @@ def test_each_unsuited_plugin_is_refused_or_exact(job, tmp_path):
         check(setup, tmp_path / name)
 
 
-def test_a_job_gives_its_plain_loops_results_or_is_refused():
-    outcomes = collections.Counter()
+def outcomes(share, drawn, trial):
+    """Return whether each set-up was trained. It goes on after a failure, to find them all."""
+    trained, failures = [], []
 
-    @examples(0.4)
-    @given(setups(JOBS, ranks=1))
+    @examples(share)
+    @given(drawn)
     def run(setup):
-        note(setup)
+        assume(not known_fault(setup))
         with tempfile.TemporaryDirectory() as folder:
-            outcome = "trained" if check(setup, folder) else "refused"
-        outcomes[outcome] += 1
+            try:
+                trained.append(trial(setup, folder))
+            except Exception as error:
+                error.add_note(repr(setup))
+                failures.append(error)
 
     run()
-    assert outcomes["refused"] <= outcomes.total() / 5, outcomes
+    if failures:
+        listed = "".join(f"\n{error!r:.200} {error.__notes__[-1]}" for error in failures)
+        raise AssertionError(f"{len(trained)} passed, but not these:{listed}") from failures[0]
+    return trained
 
 
-# DDP warns that BatchNorm sees only its own rank's rows.
-@examples(0.04)
-@given(setup=setups([job for job in JOBS if job is not supervised.BatchNormAndDropout], ranks=2))
-def test_a_job_on_two_ranks_gives_the_results_of_plain_ranks(groups, setup):
-    note(setup)
-    with tempfile.TemporaryDirectory() as folder:
+def test_a_job_gives_its_plain_loops_results_or_is_refused():
+    trained = outcomes(0.4, setups(JOBS, ranks=1), check)
+    assert trained.count(False) <= len(trained) / 5
+
+
+def test_a_job_on_two_ranks_gives_the_results_of_plain_ranks(groups):
+    def trial(setup, folder):
         first, second = groups[2](lambda rank: check(setup, folder, rank))
-    assert first == second
+        assert first == second
+        return first
+
+    # DDP warns that BatchNorm sees only its own rank's rows.
+    jobs = [job for job in JOBS if job is not supervised.BatchNormAndDropout]
+    assert any(outcomes(0.04, setups(jobs, ranks=2), trial))

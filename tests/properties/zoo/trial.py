@@ -88,6 +88,7 @@ class Attempt:
 
     def __init__(self, setup, rank, folder, interruption=None):
         self.setup, self.interrupted, self.metrics = setup, None, None
+        self.has_trained = False
         self.job, self.train, self.val = start(setup, rank, BATCH)
         self.trainer = trainer_for(setup, self.job, self.train, folder)
         if interruption:
@@ -109,6 +110,10 @@ class Attempt:
 
     def _interrupt(self, how, hook, call):
         calls = itertools.count(1)
+
+        @self.trainer.on("step_end", fork=False)
+        def note():
+            self.has_trained = True
 
         @self.trainer.on(hook, fork=False)
         def interrupt(trainer):
@@ -136,7 +141,7 @@ def check(setup, folder, rank=0):
             untrained = start(setup, rank, BATCH)[0].state_dict()
             assert_close(attempt.job.state_dict(), untrained, 0, "a refused job's weights")
             return False
-        if attempt.interrupted == "stop":
+        if attempt.interrupted == "stop" and attempt.has_trained:  # Or it leaves all as it was.
             stops.add(attempt.trainer.progress.step)
 
     job, train, val = start(setup, rank, BATCH * setup.ranks)
