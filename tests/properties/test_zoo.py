@@ -68,9 +68,12 @@ def draw_setup(random, jobs, ranks):
     short_batch = random.random() < 0.5
     if ranks > 1 or plugins & CUTS or (accumulate > 1 and (short_batch or job.weighted)):
         plugins.discard("bf16")  # Other arithmetic would differ by too much to compare.
+    hooks = dict(HOOKS)
+    if ranks > 1 and "regroup" in plugins:
+        del hooks["after_backward"]  # Ranks that cut differently would not be interrupted together.
     interruptions = tuple(
         (random.choice(["stop", "ctrl-c", "exception", "kill"]), hook, random.randint(1, last))
-        for hook, last in random.choices(list(HOOKS.items()), k=random.choice([0, 1, 1, 2, 3]))
+        for hook, last in random.choices(list(hooks.items()), k=random.choice([0, 1, 1, 2, 3]))
     )
     if interruptions:
         plugins.add("checkpoint")
