@@ -195,6 +195,7 @@ DATA = st.tuples(
 @example(("stream", "in order", "cycle", True), False, 4)
 @example(("stream", "in order", "ramp", True), False, 3)
 @example(("own", "random", "lazy", False), True, 9)
+@example(("own", "in order", "lazy", True), False, 0)
 @example(("own", "random", "cycle", False), False, 9)
 def test_a_resume_is_warned_if_and_only_if_it_is_not_exact(data, dropout, kill_at):
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -138,6 +138,7 @@ class Seek:
         if own_state is None:
             self._start_persistent_workers(progress.epoch + exhausted)
         else:
+            self._made_generators(self._now)
             self._loader.load_state_dict(own_state)
             self._if_next_differs = _INCOMPLETE_STATE
         if begun and not exhausted:
@@ -226,17 +227,25 @@ class Seek:
             self._streams().restore(one.opened)
             one.origin = {**(one.origin or {}), **_private_copies(one.opened)}
             one.origin |= {name: one.opened[name] for name in _GLOBAL_STREAMS if name in one.opened}
-        elif one.opened and not isinstance(self._loader, Iterator):
-            missing = one.opened.keys() - self._streams().capture().keys()
-            if any(name.startswith(("train.", "source.")) for name in missing):
-                next(iter(self._loader), None)  # The data makes a generator when it is first read.
-                self._streams().restore(one.opened)
+        elif one.opened and self._made_generators(one.opened):
+            self._streams().restore(one.opened)
         if one.offset:
             self._cursor.full_length = length(self._loader)
             self._cursor.undo_offset = leave_out(self._loader, one.offset, self._state.rank)
             if self._cursor.undo_offset is None:
                 _warn("this loader can skip only whole batches", "A few samples are repeated.")
                 one.offset = 0
+
+    def _made_generators(self, saved: Mapping[str, Any]) -> bool:
+        """Read a batch if the data lacks a saved generator, which it may make when first read."""
+        streams = self._streams()
+        missing = saved.keys() - streams.capture().keys()
+        lacks = any(name.startswith(("train.", "source.")) for name in missing)
+        if not lacks or isinstance(self._loader, Iterator):
+            return False
+        with streams.preserved():
+            next(iter(self._loader), None)
+        return True
 
     def _reopen(self, *, replay: bool) -> None:
         cursor, done = self._cursor, self._state.progress.batch_idx
