@@ -114,6 +114,14 @@ def _raise():
     every=2,
     kill=("on_train_epoch_start", 2),
 )
+@example(
+    module="classifier",
+    flags={"reload_dataloaders_every_n_epochs": 1, "val_check_interval": 0.5},
+    own=["stop"],
+    plugins=[],
+    every=1,
+    kill=("on_train_epoch_end", 1),
+)
 @given(
     module=st.sampled_from(sorted(MODULES)),
     flags=FLAGS,

@@ -150,13 +150,13 @@ class Training:
 
     def epoch_start(self, trainer: tb.Trainer) -> None:
         if not self._carries_on:
-            self._open_epoch()
+            self._open_epoch(again=bool(trainer.progress.batch_idx))
         self._carries_on = list(trainer.optimizers) != self._session.optimizers.raw
         if self._carries_on:
             self._configured = False
             raise OptimizersReplaced
 
-    def _open_epoch(self) -> None:
+    def _open_epoch(self, *, again: bool) -> None:
         session, counters = self._session, self._session.counters
         load_training(session, reopen=True)
         _samplers.set_epoch(session.sources["train"].parts, counters.epoch)
@@ -171,7 +171,8 @@ class Training:
         if session.automatic and not session.run.skips_backward:
             size = session.engine.hook.window_size(counters.epoch)
             session.trainer.accumulate_grad_batches = size
-        session.run.epoch_aborted = session.wants_to_stop()
+        # A resume goes through the batches that were done, even if a stop came after them.
+        session.run.epoch_aborted = not again and session.wants_to_stop()
 
     @tb.provides(default=True)
     def window_size(self, epoch: int) -> int:
