@@ -56,7 +56,7 @@ FLAGS = st.fixed_dictionaries(
         "limit_train_batches": st.just(5),
         "gradient_clip_val": st.just(0.1),
         "max_steps": st.sampled_from([7, 12]),
-        "reload_dataloaders_every_n_epochs": st.just(1),
+        "reload_dataloaders_every_n_epochs": st.integers(1, 2),
     },
 )
 PLACES = [
@@ -76,11 +76,11 @@ def outcome(folder, module, flags, own, plugins, every, kill=None):
             torch.manual_seed(0)
             listed = [PLUGINS[name]() for name in plugins]
             listed.append(Checkpoint("run", every_steps=every, resume=True))
-            saves = {"enable_checkpointing": bool({"best", "steps"} & {*own}), "max_epochs": 3}
+            saves = {"enable_checkpointing": bool({"best", "steps"} & {*own})}
             trainer = Trainer(
                 callbacks=[killer, *(CALLBACKS[name]() for name in own)],
                 plugins=listed,
-                **QUIET | flags | saves | {"logger": Notebook(rows)},
+                **QUIET | {"max_epochs": 3} | flags | saves | {"logger": Notebook(rows)},
             )
             with contextlib.suppress(Killed):
                 trainer.fit(model := MODULES[module](), subjects.Points())
@@ -121,6 +121,22 @@ def _raise():
     plugins=[],
     every=1,
     kill=("on_train_epoch_end", 1),
+)
+@example(
+    module="classifier",
+    flags={"reload_dataloaders_every_n_epochs": 1, "val_check_interval": 2, "log_every_n_steps": 1},
+    own=[],
+    plugins=[],
+    every=1,
+    kill=("on_validation_end", 5),
+)
+@example(
+    module="classifier",
+    flags={"reload_dataloaders_every_n_epochs": 2, "max_epochs": 5, "log_every_n_steps": 1},
+    own=[],
+    plugins=[],
+    every=3,
+    kill=("on_train_batch_end", 23),
 )
 @given(
     module=st.sampled_from(sorted(MODULES)),

@@ -18,7 +18,7 @@ from trainbus_lightning._bridge._counters import COMPLETED, PROCESSED, READY, ST
 from trainbus_lightning._bridge._optimizers import step_schedulers
 from trainbus_lightning._bridge._train_modes import modes_of, set_modes
 from trainbus_lightning._data import _samplers
-from trainbus_lightning._data._loading import load_training
+from trainbus_lightning._data._loading import load_as_in, load_training
 from trainbus_lightning._errors import refusal, unsupported
 from trainbus_lightning._flags._callbacks import of_kind
 from trainbus_lightning._flags._module_checks import wants_batch_idx
@@ -72,6 +72,7 @@ class Training:
         return {
             "counters": attrs.asdict(session.counters),
             "opened_from": session.sources["train"].opened_from,
+            "loaded_in": {name: session.sources[name].loaded_in_epoch for name in ("train", "val")},
             "callbacks": {c.state_key: c.state_dict() for c in session.trainer.callbacks},
             "datamodule": {} if datamodule is None else datamodule.state_dict(),
             "metrics": session.metrics.state_dict(),
@@ -96,6 +97,9 @@ class Training:
                 callback.load_state_dict(saved)
         if trainer.datamodule is not None and state["datamodule"]:
             trainer.datamodule.load_state_dict(state["datamodule"])
+        for name, epoch in state.get("loaded_in", {}).items():
+            if epoch is not None:
+                load_as_in(session, session.sources[name], epoch)
 
     def setup(self, model: nn.Module) -> None:
         self._modes = modes_of(model)

@@ -74,6 +74,22 @@ def load_training(session: Session, *, reopen: bool = False) -> None:
         source.close()
 
 
+def load_as_in(session: Session, source: Source, epoch: int) -> None:
+    """On a resume, get the loaders that the saved run got in `epoch`, unless new ones are due."""
+    counters, every = session.counters, session.trainer.reload_dataloaders_every_n_epochs
+    now, training = counters.epoch, source.prefix == "train"
+    # A resumed epoch is started again, and so loads its own training data again.
+    if epoch == source.loaded_in_epoch or now - epoch >= every or (training and epoch == now):
+        return
+    source.expire()
+    counters.epoch = epoch
+    if training:
+        load_training(session, reopen=True)
+    else:
+        load(session, source)
+    counters.epoch = now
+
+
 def _combined(session: Session, source: Source) -> Any:
     if not source.defined:
         raise refusal(
