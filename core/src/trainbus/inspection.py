@@ -7,12 +7,11 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from trainbus._traits import Traits
-from trainbus_helpers.schedulers import with_inner_schedulers
 
 __all__ = [
     "evaluates_once", "gradients_of", "is_at_limit", "is_automatic", "is_sharded", "local_shard",
     "modules_of", "parameters_of", "plain_name", "plugins_with", "printable", "trains_by_steps",
-    "uncompiled", "user_controls_gradients", "with_inner_schedulers",
+    "uncompiled", "user_controls_gradients",
 ]  # fmt: skip
 
 
