@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainbus as tb
 from text_jobs import Job, pretrained, synthetic
 from trainbus_accumulate import Accumulate
+from trainbus_precision import Precision
 from turns import Turns, in_turns
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -42,6 +43,7 @@ class Work:
     batch_size: int
     accumulate: int
     device: torch.device
+    bf16: bool
 
     def loader(self) -> DataLoader[Any]:
         return DataLoader(self.job.rows, self.batch_size, collate_fn=self.job.collate)  # type: ignore[arg-type]
@@ -57,14 +59,16 @@ def plain(work: Work, model: nn.Module, optimizer: Any) -> None:
                 moved = {
                     key: value.to(work.device, non_blocking=True) for key, value in each.items()
                 }
-                (model(**moved)["loss"] / (sum(weights) / weight)).backward()
+                with torch.autocast(work.device.type, torch.bfloat16, work.bf16):
+                    loss = model(**moved)["loss"]
+                (loss / (sum(weights) / weight)).backward()
             optimizer.step()
             optimizer.zero_grad()
             window = []
 
 
 def trainbus(work: Work, model: nn.Module, optimizer: Any, plugins: Sequence[object] = ()) -> None:
-    listed = [*plugins, Accumulate(work.accumulate)]
+    listed = [*plugins, Accumulate(work.accumulate), *[Precision("bf16")] * work.bf16]
     trainer = tb.Trainer(listed, max_epochs=1, device=work.device, disable=["progress"])
 
     @trainer.provide("training_step")
@@ -91,6 +95,7 @@ def lightning(work: Work, model: nn.Module, optimizer: Any) -> None:
         max_epochs=1, accelerator=work.device.type, devices=1, logger=False,
         accumulate_grad_batches=work.accumulate, enable_progress_bar=False,
         enable_checkpointing=False, enable_model_summary=False,
+        precision="bf16-mixed" if work.bf16 else "32-true",
     ).fit(module, work.loader())  # fmt: skip
 
 
@@ -102,7 +107,7 @@ def transformers(work: Work, model: nn.Module, optimizer: Any, order: str = "seq
             folder, num_train_epochs=1, per_device_train_batch_size=work.batch_size,
             gradient_accumulation_steps=work.accumulate, train_sampling_strategy=order,
             lr_scheduler_type="constant", max_grad_norm=0, save_strategy="no", report_to=[],
-            disable_tqdm=True, use_cpu=work.device.type == "cpu",
+            disable_tqdm=True, use_cpu=work.device.type == "cpu", bf16=work.bf16,
         )  # fmt: skip
         trainer = hf.Trainer(
             model, arguments, work.job.collate, work.job.rows, optimizers=(optimizer, None)
@@ -227,6 +232,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=8, help="updates, or epochs of the MLP")
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--accumulate", type=int, default=4)
+    parser.add_argument("--bf16", action="store_true", help="run the text rows under autocast")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--picture", type=Path, help="draw the row `minilm` to this PNG")
     options = parser.parse_args()
@@ -240,7 +246,7 @@ def main() -> None:
             compare_on_images(options.turns, options.device)
             continue
         job = JOBS[name](options.turns * options.accumulate * options.batch_size)
-        work = Work(job, options.batch_size, options.accumulate, options.device)
+        work = Work(job, options.batch_size, options.accumulate, options.device, options.bf16)
         engines = list(dict.fromkeys(["plain", *options.engines]))
         compare_on_text(name, work, engines, options.picture if name == "minilm" else None)
 

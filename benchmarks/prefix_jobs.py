@@ -1,5 +1,6 @@
 """Language jobs whose rows begin alike, their losses, and their arithmetic."""
 
+import contextlib
 import copy
 import random
 from collections.abc import Callable, Sequence
@@ -31,6 +32,9 @@ class Shape:
     loss: str = "tokens"
     model: str = "two layers"
     sigma: float = 0.5
+    times: int = 1
+    """A factor for the rows of an update, and for those of each engine's pass."""
+    bf16: bool = False
 
 
 SHAPES = {
@@ -62,13 +66,15 @@ def model_for(kind: str) -> Any:
         )
         model.resize_token_embeddings(49152 * layers // 30 // 64 * 64)  # The head keeps its share.
         return model
-    width, layers, words = {
-        "152,000 words": (128, 1, 151936), "tiny": (64, 2, 512), "random": (1024, 12, 32000)
-    }[kind]  # fmt: skip
+    width, inner, layers, keys, words = {
+        "152,000 words": (128, 384, 1, 2, 151936),
+        "tiny": (64, 192, 2, 1, 512),
+        "random": (896, 4864, 24, 2, 151936),  # These are the sizes of Qwen2.5-0.5B.
+    }[kind]
     config = hf.AutoConfig.for_model(
-        "qwen2", vocab_size=words, hidden_size=width, intermediate_size=3 * width,
+        "qwen2", vocab_size=words, hidden_size=width, intermediate_size=inner,
         num_hidden_layers=layers, num_attention_heads=width // 64,
-        num_key_value_heads=width // 64, tie_word_embeddings=True,
+        num_key_value_heads=keys, tie_word_embeddings=True,
     )  # fmt: skip
     return hf.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
 
@@ -76,13 +82,15 @@ def model_for(kind: str) -> Any:
 class Job:
     def __init__(self, shape: Shape, updates: int, device: torch.device, seed: int) -> None:
         self.shape, self.device, self._random = shape, device, random.Random(seed)
-        self.model = model_for(shape.model).to(device).train()
+        with device if device.type == "cuda" else contextlib.nullcontext():  # It draws faster.
+            self.model = model_for(shape.model).to(device).train()
         self.model.config.use_cache = False
         system = self._text(shape.system, 0)
+        prompts = shape.prompts * shape.times
         self.windows = [
             [
                 self._row(prompt)
-                for prompt in [system + self._text(shape.prompt) for _ in range(shape.prompts)]
+                for prompt in [system + self._text(shape.prompt) for _ in range(prompts)]
                 for _ in range(shape.answers)
             ]
             for _ in range(updates)
@@ -105,7 +113,7 @@ class Job:
         return copy.deepcopy(self.model, {id(p): p for p in self.model.parameters()})
 
     def batches(self, rows: Sequence[Row]) -> list[Batch]:
-        size = self.shape.batch_size
+        size = self.shape.batch_size * self.shape.times
         return [collate(rows[at : at + size]) for at in range(0, len(rows), size)]
 
     def weight(self, batch: Batch) -> Any:

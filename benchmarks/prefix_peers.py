@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
+import tokenizers
 import torch
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 
-from prefix_jobs import NAME, Job, Row, collate
+from prefix_jobs import Job, Row, collate
 
 Backward = Callable[[int], None]
 
@@ -20,13 +21,15 @@ Backward = Callable[[int], None]
 def _options(job: Job, size: int, count: int) -> dict[str, Any]:
     return {
         "output_dir": tempfile.gettempdir(), "report_to": "none", "save_strategy": "no",
-        "use_cpu": job.device.type == "cpu", "bf16": False, "gradient_checkpointing": False,
+        "use_cpu": job.device.type == "cpu", "bf16": job.shape.bf16,
+        "gradient_checkpointing": False,
         "dataloader_pin_memory": False, "per_device_train_batch_size": size,
         "gradient_accumulation_steps": count // size,
     }  # fmt: skip
 
 
 def _stepping(trainer: Any, windows: Sequence[Any]) -> Backward:
+    trainer.accelerator.prepare_model(trainer.model)
     loaders = []
     for window in windows:
         trainer.train_dataset = window
@@ -43,14 +46,15 @@ def _stepping(trainer: Any, windows: Sequence[Any]) -> Backward:
 
 
 def transformers(job: Job, size: int, order: str) -> Backward:
-    options = _options(job, size, len(job.windows[0]))
+    options = _options(job, size * job.shape.times, len(job.windows[0]))
     arguments = hf.TrainingArguments(**options, train_sampling_strategy=order)
     return _stepping(hf.Trainer(job.twin(), arguments, collate), job.windows)
 
 
 def trl(job: Job, size: int, **options: Any) -> Backward:
     """TRL makes logits only for the labels where it has Triton. Here it does so on any device."""
-    backward = {"tokens": _sft, "dpo": _dpo, "grpo": _grpo}[job.shape.loss](job, size, **options)
+    make = {"tokens": _sft, "dpo": _dpo, "grpo": _grpo}[job.shape.loss]
+    backward = make(job, size * job.shape.times, **options)
     return mock.patch("trl.trainer.utils._use_triton", mock.Mock(return_value=True))(backward)
 
 
@@ -75,7 +79,7 @@ def _dpo(job: Job, size: int) -> Backward:
     trainer = DPOTrainer(
         job.twin(),
         job.twin(),
-        DPOConfig(max_length=None, **_options(job, size, job.shape.prompts)),
+        DPOConfig(max_length=None, **_options(job, size, len(job.windows[0]) // 2)),
         train_dataset=Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]),
         processing_class=_tokenizer(),
     )
@@ -96,6 +100,7 @@ def _grpo(job: Job, size: int) -> Backward:
         train_dataset=Dataset.from_list([{"prompt": "a"}]),
         processing_class=_tokenizer(),
     )
+    trainer.accelerator.prepare_model(trainer.model)
     trainer.current_gradient_accumulation_steps = count // size
 
     def backward(at: int) -> None:
@@ -121,4 +126,8 @@ def _parts(row: Row) -> tuple[list[int], list[int]]:
 
 
 def _tokenizer() -> Any:
-    return hf.AutoTokenizer.from_pretrained(NAME)
+    """The rows are tokens already, so it only has to name the padding."""
+    words = tokenizers.models.WordLevel({"a": 0, "b": 1, "end": 2}, unk_token="a")
+    return hf.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="end", eos_token="end"
+    )

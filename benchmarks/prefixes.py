@@ -24,6 +24,7 @@ from prefix_jobs import SHAPES, Job, from_all_logits
 from trainbus_accumulate import Accumulate
 from trainbus_batching import Regroup, SharePrefixes
 from trainbus_huggingface import HuggingFace, log_probs
+from trainbus_precision import Precision
 from turns import Turns, in_turns
 
 Engine = Callable[[Job, Any], None]
@@ -48,7 +49,8 @@ def plain(job: Job) -> prefix_peers.Backward:
         weights = [float(job.weight(batch)) for batch in batches]
         for batch, weight in zip(batches, weights, strict=True):
             moved = {key: value.to(job.device, non_blocking=True) for key, value in batch.items()}
-            loss = job.loss(model, reference, moved, from_all_logits)
+            with torch.autocast(job.device.type, torch.bfloat16, job.shape.bf16):
+                loss = job.loss(model, reference, moved, from_all_logits)
             (loss * (weight / sum(weights))).backward()
 
     return backward
@@ -59,6 +61,7 @@ def trainbus(job: Job, optimizer: Any, *, shares: bool) -> None:
     plugins: list[object] = [Accumulate(len(job.batches(job.windows[0])))]
     if job.shape.loss != "masked":
         plugins += [SharePrefixes(reference)] if shares else [Regroup()]
+    plugins += [Precision("bf16")] if job.shape.bf16 else []
     own_step = job.shape.loss in ("dpo", "grpo")
     plugins += [] if own_step else [HuggingFace()]
     trainer = tb.Trainer(plugins, max_epochs=1, device=job.device, disable=["progress"])
@@ -80,10 +83,16 @@ ENGINES: dict[str, tuple[Sequence[str], Engine]] = {
     "regroup": (ANY[:2], functools.partial(trainbus, shares=False)),
     "trl-1": (ANY[:3], looping(prefix_peers.trl, 1)),
     "trl-2": (ANY[1:3], looping(prefix_peers.trl, 2)),
+    "trl-4": (ANY[:3], looping(prefix_peers.trl, 4)),
+    "trl-8": (ANY[:2], looping(prefix_peers.trl, 8)),
     "trl-padding-free": (TOKENS, looping(prefix_peers.trl, 2, padding_free=True)),
     "trl-rebalance": (
         TOKENS,
         looping(prefix_peers.trl, 2, train_sampling_strategy="batch_rebalance"),
+    ),
+    "trl-rebalance-4": (
+        TOKENS,
+        looping(prefix_peers.trl, 4, train_sampling_strategy="batch_rebalance"),
     ),
     "trainer-rebalance": (TOKENS, looping(prefix_peers.transformers, 2, "batch_rebalance")),
 }
@@ -151,10 +160,13 @@ def compare(name: str, job: Job, engines: Sequence[str]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=list(SHAPES), default=list(SHAPES)[:9])
-    parser.add_argument("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    usual = [name for name in ENGINES if name[-1] not in "48"]  # Large passes pay only on a GPU.
+    parser.add_argument("--engines", nargs="+", choices=list(ENGINES), default=usual)
     parser.add_argument("--turns", type=int, default=3, help="the updates that are timed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", choices=["tiny", "random"], help="one that needs no download")
+    parser.add_argument("--times", type=int, default=1, help="a factor for all numbers of rows")
+    parser.add_argument("--bf16", action="store_true", help="run every engine under autocast")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--picture", type=Path, help="draw the rows to this PNG")
     options = parser.parse_args()
@@ -167,7 +179,8 @@ def main() -> None:
         ctypes.CDLL("libc.so.6").mallopt(setting, value)
     found = {}
     for name in options.rows:
-        shape = attrs.evolve(SHAPES[name], model=options.model or SHAPES[name].model)
+        model = options.model or SHAPES[name].model
+        shape = attrs.evolve(SHAPES[name], model=model, times=options.times, bf16=options.bf16)
         labels = [
             e for e in dict.fromkeys(["plain", *options.engines]) if shape.loss in ENGINES[e][0]
         ]

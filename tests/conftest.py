@@ -16,6 +16,7 @@ settings.register_profile("soak", max_examples=10_000, print_blob=True, **_COMMO
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 torch.set_num_threads(1)
+_HAS_GPU = torch.cuda.is_available()  # CUDA counts its devices once, and tests hide them later.
 _DATA_SETS = tempfile.TemporaryDirectory(prefix="trainbus-tests-")
 os.environ.update(
     HF_DATASETS_CACHE=_DATA_SETS.name,
@@ -61,7 +62,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not _HAS_GPU:
         pytest.skip("no GPU")
 
 
@@ -90,7 +91,9 @@ def _same_start(request, monkeypatch):
     torch.manual_seed(0)
     for name in ("TRAINBUS_DISABLE", "TRAINBUS_TRACE"):
         monkeypatch.delenv(name, raising=False)
-    if not any(map(request.node.get_closest_marker, ("cuda", "device"))):
+    marked = any(map(request.node.get_closest_marker, ("cuda", "device")))
+    if not marked and request.config.getoption("device") != "cuda":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

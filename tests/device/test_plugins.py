@@ -25,8 +25,8 @@ def test_auto_takes_the_device_and_one_that_is_not_there_is_refused(device):
 @pytest.mark.filterwarnings("ignore:The (curve|loss|sweep)|This GPU only emulates")
 @pytest.mark.parametrize("name", PLUGINS)
 def test_a_plugin_gives_the_cpus_result(name, device, tmp_path):
-    if name == "tensorboard":
-        pytest.importorskip("tensorboard")
+    if name in ("mlflow", "tensorboard", "wandb"):
+        pytest.importorskip(name)
 
     def run(where):
         torch.compiler.reset()

@@ -4,7 +4,6 @@ import itertools
 import tomllib
 import warnings
 
-import optuna
 import pytest
 import torch
 from torch import nn
@@ -30,7 +29,9 @@ PLUGINS = {
     "metrics": lambda kind, folder: kind(),
     "micro-batch": lambda kind, folder: kind(2),
     "mlflow": lambda kind, folder: kind(f"sqlite:///{folder.parent}/mlflow.db"),
-    "optuna": lambda kind, folder: kind(optuna.create_study().ask(), "val_loss"),
+    "optuna": lambda kind, folder: kind(
+        pytest.importorskip("optuna").create_study().ask(), "val_loss"
+    ),
     "run-record": lambda kind, folder: kind(folder),
     "wandb": lambda kind, folder: kind(mode="offline", directory=folder),
     "optim": lambda kind, folder: kind(),

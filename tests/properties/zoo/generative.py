@@ -19,7 +19,7 @@ class GAN(Job):
         self.critic, self.generator = mlp(4, 1), mlp(2, 4)
 
     def fakes(self, batch):
-        return self.generator(torch.randn(len(batch[0]), 2, dtype=self.dtype))
+        return self.generator(torch.randn(len(batch[0]), 2, **self.like))
 
     def critic_loss(self, batch):
         real, fake = self.critic(batch[0]), self.critic(self.fakes(batch).detach())

@@ -49,6 +49,11 @@ class Job(tb.Module):
     def dtype(self):
         return next(self.parameters()).dtype
 
+    @property
+    def like(self):
+        """The options that put a new tensor beside the weights."""
+        return {"dtype": self.dtype, "device": next(self.parameters()).device}
+
     # With a trainer.
 
     def training_step(self, batch):

@@ -8,6 +8,7 @@ import random
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from properties.zoo.job import PASS
@@ -16,9 +17,9 @@ NORM, DECAY = 0.5, 0.75
 
 
 @contextlib.contextmanager
-def same_random_state():
+def same_random_state(device):
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng([] if device == "cpu" else [0], device_type=device):
         yield
     random.setstate(python)
     np.random.set_state(numpy)  # noqa: NPY002
@@ -53,7 +54,7 @@ class Loop:
         elif isinstance(data, list):
             batches = itertools.islice(batches, self.rank, None, ranks)
         while window := list(itertools.islice(batches, self.setup.accumulate)):
-            yield window
+            yield self._moved(window)
 
     def backward(self, window, loss_of, *optimizers, logged=True):
         """Leave the clipped gradient of the window's mean loss, and return that loss."""
@@ -110,10 +111,13 @@ class Loop:
         for parameter, average in zip(twin.parameters(), self.average or [], strict=False):
             parameter.copy_(average)
         weights = copy.deepcopy(twin.state_dict())
-        with same_random_state(), self._precision():
-            batches = list(self.val)[self.rank :: self.setup.ranks]
+        with same_random_state(self.setup.device), self._precision():
+            batches = self._moved(list(self.val)[self.rank :: self.setup.ranks])
             own = [(twin.held_out_loss(b).item(), twin.count(b)) for b in batches]
         return mean([pair for pairs in self._gather(own) for pair in pairs]), weights
+
+    def _moved(self, batches):
+        return tree_map(lambda field: field.to(self.setup.device), batches)
 
     def _passes(self, batches):
         if not (self.job.noisy and "micro-batch" in self.setup.plugins):
@@ -126,7 +130,7 @@ class Loop:
 
     def _precision(self):
         enabled = "bf16" in self.setup.plugins
-        return torch.autocast("cpu", torch.bfloat16, enabled, cache_enabled=False)
+        return torch.autocast(self.setup.device, torch.bfloat16, enabled, cache_enabled=False)
 
     def _clip(self, parameters):
         for parameter in parameters:

@@ -146,7 +146,7 @@ class QLearning(Job):
     def act(self, place):
         if random.random() < self.exploration:
             return random.randrange(2)
-        return int(self.values(torch.tensor([place], dtype=self.dtype)).argmax())
+        return int(self.values(torch.tensor([place], **self.like)).argmax())
 
     def loss(self, batch):
         start, action, end = batch

@@ -86,7 +86,8 @@ class Contrastive(Job):
 
     def loss(self, batch):
         left, right = (F.normalize(self.encoder(view)) for view in batch)
-        return F.cross_entropy(left @ right.T * self.log_scale.exp(), torch.arange(len(left)))
+        partners = torch.arange(len(left), device=left.device)
+        return F.cross_entropy(left @ right.T * self.log_scale.exp(), partners)
 
     def micro_batch(self):
         return MicroBatch(PASS, around="encoder")
@@ -103,8 +104,9 @@ class QuantizationAware(Job):
         self.weights, self.activations = FakeQuantize(), FakeQuantize()
 
     def _apply(self, convert):
-        """Convert only the layers: torch's fake quantization needs its scales in float32."""
-        self.first._apply(convert), self.last._apply(convert)  # noqa: SLF001
+        """torch's fake quantization needs its scales in float32."""
+        super()._apply(convert)
+        self.weights.float(), self.activations.float()
         return self
 
     def loss(self, batch):

@@ -38,6 +38,7 @@ class Setup:
     every_steps: int | None = None
     interruptions: tuple = ()  # Each is how, in which hook, and at which call of it.
     seed: int = 0
+    device: str = "cpu"
 
     @property
     def cuts(self):
@@ -80,7 +81,7 @@ def trainer_for(setup, job, train, folder):
     }
     plugins = [makers[name]() for name in setup.plugins if name != "sweep"]
     plugins += [*job.own_plugins(train), *([DDP()] if setup.ranks > 1 else [])]
-    return tb.Trainer(plugins, device="cpu", disable=["progress"], **job.limits)
+    return tb.Trainer(plugins, device=setup.device, disable=["progress"], **job.limits)
 
 
 class Attempt:
@@ -145,7 +146,7 @@ def check(setup, folder, rank=0):
             stops.add(attempt.trainer.progress.step)
 
     job, train, val = start(setup, rank, BATCH * setup.ranks)
-    loop = Loop(job, val, setup, rank, stops)
+    loop = Loop(job.to(setup.device), val, setup, rank, stops)
     job.plain(loop, train)
     tolerance = 0 if loop.exact else ROUNDING
     assert attempt.trainer.progress.step == loop.step
@@ -181,5 +182,6 @@ def difference(found, expected):
 
 def assert_close(found, expected, tolerance, what):
     torch.testing.assert_close(
-        found, expected, rtol=tolerance, atol=tolerance, msg=lambda text: f"{what}: {text}"
-    )
+        found, expected, rtol=tolerance, atol=tolerance, check_device=False,
+        msg=lambda text: f"{what}: {text}",
+    )  # fmt: skip

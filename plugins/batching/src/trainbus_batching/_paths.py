@@ -98,6 +98,8 @@ def _attend(name: str, own: Callable[..., Any], module: Any, *given: Any, **opti
             part = mask[..., length - added : length, :length]
         else:
             part = paths.causal(added, length, q) if name == "sdpa" and added < length else None
+        if part is not None and not q.is_cpu:  # CUDA's kernels need a mask's start to be aligned.
+            part = part.clone()
         if ordinary and q.is_cpu:  # transformers would repeat the keys for each head.
             dropout, scale = options.get("dropout", 0.0), options.get("scaling")
             found = F.scaled_dot_product_attention(
@@ -121,10 +123,10 @@ def _in_one_call(paths: Paths, query: Tensor, key: Tensor, value: Tensor, scale:
     # Under autocast the rotary embedding leaves the queries and the keys in float32.
     q, k, v = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
     starts, ends = (bounds.int() for bounds in paths.bounds)
-    found = varlen_attn(
-        q, k, v, starts, ends, max(paths.added), max(paths.lengths),
-        scale=scale, window_size=(-1, 0), enable_gqa=q.shape[1] != k.shape[1],
-    )  # fmt: skip
+    # Before torch had this option, it let heads share their keys without being asked.
+    grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), **grouped}
+    found = varlen_attn(q, k, v, starts, ends, max(paths.added), max(paths.lengths), **options)
     assert isinstance(found, Tensor)
     return found[None]
 
