@@ -135,7 +135,7 @@ def compare_on_text(name: str, work: Work, engines: Sequence[str], picture: Path
             shapes[label].append(batch["input_ids"].numel())
             turns.note_memory()
 
-        model = models[label] = copy.deepcopy(work.job.model).to(work.device).train()
+        model = models[label] = copy.deepcopy(work.job.model).train()
         model.register_forward_hook(note, with_kwargs=True)
         optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
         optimizer.register_step_post_hook(turns.give_way)
@@ -167,10 +167,10 @@ def compare_on_images(epochs: int, device: torch.device) -> None:
     images, labels = (tensor[:6400] for tensor in fashion()[0])
     torch.manual_seed(0)
     layers = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
-    start, models = nn.Sequential(nn.Flatten(), *layers), {}
+    start, models = nn.Sequential(nn.Flatten(), *layers).to(device), {}
 
     def loop(label: str, plugins: Sequence[str] | None, turns: Turns) -> None:
-        model = models[label] = copy.deepcopy(start).to(device)
+        model = models[label] = copy.deepcopy(start)
         optimizer = torch.optim.AdamW(model.parameters())
         generator = torch.Generator().manual_seed(0)
         loader = DataLoader(TensorDataset(images, labels), 64, shuffle=True, generator=generator)
@@ -198,7 +198,7 @@ def compare_on_images(epochs: int, device: torch.device) -> None:
 
 
 def weights_of(model: nn.Module) -> Tensor:
-    return torch.cat([parameter.detach().cpu().flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def report(
@@ -215,7 +215,7 @@ def report(
     print(f"{title}: the plain loop takes {sum(usual) / len(usual):.3f} s a turn")
     for label, clock in clocks.items():
         ratios = [own / other for own, other in zip(clock.seconds[1:], usual, strict=True)]
-        gap = (weights_of(models[label]) - expected).norm() / moved
+        gap = (weights_of(models[label]).to(expected.device) - expected).norm() / moved
         print(
             f"  {label:<16}{sum(clock.seconds[1:]) / sum(usual):.2f} ({min(ratios):.2f} to "
             f"{max(ratios):.2f}), first turn {clock.seconds[0] / first:.2f}, "
@@ -246,6 +246,7 @@ def main() -> None:
             compare_on_images(options.turns, options.device)
             continue
         job = JOBS[name](options.turns * options.accumulate * options.batch_size)
+        job.model.to(options.device)
         work = Work(job, options.batch_size, options.accumulate, options.device, options.bf16)
         engines = list(dict.fromkeys(["plain", *options.engines]))
         compare_on_text(name, work, engines, options.picture if name == "minilm" else None)

@@ -22,7 +22,7 @@ def _options(job: Job, size: int, count: int) -> dict[str, Any]:
     return {
         "output_dir": tempfile.gettempdir(), "report_to": "none", "save_strategy": "no",
         "use_cpu": job.device.type == "cpu", "bf16": job.shape.bf16,
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "dataloader_pin_memory": False, "per_device_train_batch_size": size,
         "gradient_accumulation_steps": count // size,
     }  # fmt: skip

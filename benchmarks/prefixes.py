@@ -117,26 +117,28 @@ def compare(name: str, job: Job, engines: Sequence[str]) -> dict[str, float]:
         parameter.grad = zeros
     adamw.step()  # All engines share its state, which is made in no one's turn.
     adamw.zero_grad()
+    on_cpu = job.device.type != "cuda"  # CUDA's allocator keeps its own peak.
 
     def loop(label: str, turns: Turns) -> None:
         noting, optimizer = Noting(), torch.optim.AdamW(parameters, 0, fused=True)  # type: ignore[no-untyped-call]
         noting.turns, optimizer.state = turns, adamw.state
 
         def end_turn(*_: object) -> None:
-            if len(turns.seconds) == 1:
+            if len(turns.seconds) == 1 and on_cpu:
                 noting.__exit__(None, None, None)  # type: ignore[no-untyped-call]
             with turns.stopped():
                 pairs = [(p.grad, own) for p, own in zip(parameters, expected, strict=True)]
                 if label == "plain":
                     torch._foreach_copy_(expected, [found for found, _ in pairs])  # type: ignore[misc]
-                wrong = sum(float((found - own).square().sum()) for found, own in pairs)  # type: ignore[operator]
-                size = sum(float(own.square().sum()) for own in expected)
-                gaps[label] = max(gaps[label], (wrong / size) ** 0.5)
+                wrong = sum((found - own).square().sum() for found, own in pairs)  # type: ignore[operator]
+                size = sum(own.square().sum() for own in expected)
+                gaps[label] = max(gaps[label], float(wrong / size) ** 0.5)
                 del pairs
             optimizer.zero_grad()
             turns.give_way()
             if len(turns.seconds) == 1:
                 turns.begin_peak()
+            if len(turns.seconds) == 1 and on_cpu:
                 noting.__enter__()  # type: ignore[no-untyped-call]
 
         optimizer.register_step_post_hook(end_turn)

@@ -38,6 +38,8 @@ class Turns:
 
     def give_way(self, *_: object) -> None:
         self.seconds.append(self._now() - self._began)
+        if self._device.type == "cuda" and len(self.seconds) > 1:
+            self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated() - self._others)
         self._held = self._allocated() - self._others
         self._paused.release()
         self._wait()
@@ -54,6 +56,8 @@ class Turns:
 
     def note_memory(self) -> None:
         """Count what this loop has allocated, and not freed, in its own turns."""
+        if self._device.type == "cuda":
+            return  # Its allocator keeps the peak.
         began = time.process_time()
         self.peak_bytes = max(self.peak_bytes, self._allocated() - self._others)
         self._began += time.process_time() - began if self._device.type == "cpu" else 0
@@ -74,6 +78,8 @@ class Turns:
     def _wait(self) -> None:
         self._go.acquire()
         self._others = self._allocated() - self._held
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         self._began = self._now()
 
     def _now(self) -> float:
@@ -93,6 +99,8 @@ def in_turns(
     loops: Mapping[str, Callable[[Turns], None]], device: torch.device
 ) -> dict[str, Turns]:
     _GLIBC.mallopt(_MOST_ARENAS, 1)  # Each thread allocates as a script's main thread would.
+    # cuDNN's attention plans anew for each shape. The batching plugins turn it off, so all do.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     clocks = {name: Turns(device) for name in loops}
     for name, loop in loops.items():
         threading.Thread(target=clocks[name].run, args=(loop,), daemon=True).start()

@@ -50,7 +50,7 @@ def assert_alike(actual, expected, tolerance=1e-5):
 
 @contextlib.contextmanager
 def recording_waits(device):
-    """Yield a list that holds, after the block, where the host waited for the device."""
+    """Yield a list that gains each place where the host waits for the device."""
     if device == "sim":
         import simulator  # noqa: PLC0415 (importing it changes the process)
 
@@ -58,14 +58,18 @@ def recording_waits(device):
             yield waits
         return
     waits = []
-    with warnings.catch_warnings(record=True, action="always") as caught:
+
+    def note(message, _category, filename, lineno, *_):
+        if "called a synchronizing CUDA operation" in str(message):
+            waits.append(f"{filename}:{lineno}")
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield waits
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    said = "called a synchronizing CUDA operation"
-    waits += [f"{each.filename}:{each.lineno}" for each in caught if said in str(each.message)]
 
 
 def waits_in_fit(trainer, model, data):

@@ -14,21 +14,27 @@ pytest.importorskip("peft")
 
 
 def own(waits):
-    parts = ("trainbus_huggingface", "trainbus_batching", "host_copies", "torchmetrics")
+    parts = ("trainbus_huggingface", "trainbus_batching", "host_copies", "steady", "torchmetrics")
     return [wait for wait in waits if any(part in wait for part in parts)]
 
 
 def test_it_adds_no_wait_for_a_batch_and_gives_the_cpus_weights(device, tmp_path):
     from plugins.huggingface import tiny  # noqa: PLC0415 (it needs transformers)
 
-    model, data = tiny.build("lora").to(device), tiny.batches("lora", 2)
-    saving = Checkpoint(tmp_path, frozen=False)
-    trainer = tb.Trainer(["huggingface", Accumulate(3), saving], device=device, max_epochs=1)
-    with recording_waits(device) as waits:
-        trainer.fit(model, data, data, optimizers=tiny.sgd(model))
-    assert not [wait for wait in own(waits) if "_origin.py" not in wait]  # It marks the weights.
+    def run(repeats):
+        model, data = tiny.build("lora").to(device), tiny.batches("lora", 2) * repeats
+        model.config.use_cache = False  # The simulator cannot make one in the head's check.
+        saving = Checkpoint(tmp_path / str(repeats), frozen=False)
+        trainer = tb.Trainer(["huggingface", Accumulate(3), saving], device=device, max_epochs=1)
+        with recording_waits(device) as waits:
+            trainer.fit(model, data, data, optimizers=tiny.sgd(model))
+        return model, [wait for wait in own(waits) if "_origin.py" not in wait]  # It marks weights.
+
+    model, waits = run(1)
+    assert waits  # These are from the check of the labelled head.
+    assert run(3)[1] == waits
     assert_alike(weights_of(model), weights_of(tiny.plain_loop("lora", 6)[0]))
-    load_weights(on_cpu := tiny.build("lora"), tmp_path)  # The fingerprints are the same there.
+    load_weights(on_cpu := tiny.build("lora"), tmp_path / "1")  # Its fingerprints are the same.
     assert all(map(torch.equal, weights_of(on_cpu), weights_of(model)))
 
 

@@ -40,7 +40,7 @@ class Reads(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **(options or {}))
-        if function.__name__ in self.NAMES:
+        if function.__name__ in self.NAMES and not arguments[0].is_cpu:
             self.steps.append(self.trainer.progress.step)
         if function.__name__ in ("clone", "detach", "stack"):
             self.copies[id(result)] = result

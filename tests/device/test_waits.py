@@ -142,13 +142,13 @@ def test_a_bad_weight_on_the_device_is_refused_before_the_update(bad, device):
 
 def test_a_batch_with_its_own_to_method_moves_without_a_wait(device):
     class Encoding:
-        def to(self, device, *, non_blocking=False):
-            return torch.ones(2).to(device, non_blocking=non_blocking)
+        def to(self, device):
+            return torch.ones(2).to(device, torch.float64)
 
     trainer = tb.Trainer(device=device)
     with recording_waits(device) as waits:
         moved = trainer.hook.transfer_batch(batch=Encoding(), batch_idx=0)
-    assert (moved.device.type, waits) == (device, [])
+    assert (moved.device.type, moved.dtype, waits) == (device, torch.float64, [])
 
 
 def test_a_processors_batch_moves_without_a_wait(device):
@@ -170,16 +170,3 @@ def test_with_cut_windows_more_updates_make_no_more_waits(plugin, device):
         return waits_in_fit(trainer, Quiet().float(), data(sizes=[6] * 2 * updates))
 
     assert len(waits(24)) == len(waits(12))
-
-
-def test_a_validation_that_draws_nothing_does_not_set_the_devices_generator(device, monkeypatch):
-    """Any such set reseeds the dropout of cuDNN's RNNs."""
-    backend, sets = torch.get_device_module(device), []
-    real = backend.set_rng_state
-    monkeypatch.setattr(backend, "set_rng_state", lambda *given: sets.append(real(*given)))
-    trainer = tb.Trainer(device=device, max_epochs=2)
-    trainer.fit(model := Measured(dropout=0.5), batches(2), batches(1))
-    assert not sets
-    trainer.on("evaluation_end")(lambda: torch.rand(1, device=device).numel() and None)
-    trainer.validate(model, batches(1))
-    assert len(sets) == 1

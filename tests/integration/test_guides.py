@@ -40,8 +40,8 @@ def first_block(guide, language):
 
 
 def outline(text):
-    """Return the text without what depends on the machine: its folder, numbers and spacing."""
-    text = text.replace(f"{Path.cwd()}/", "")
+    """Return the text without what depends on the machine: its folder, device and numbers."""
+    text = text.replace(f"{Path.cwd()}/", "").replace("on cuda", "on cpu")
     text = re.sub(r"\d[\d,.]*", "0", text)
     # A rate of less than one step a second is printed the other way up.
     return " ".join(text.replace("0s/step", "0step/s").split())

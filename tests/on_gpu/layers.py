@@ -11,11 +11,16 @@ import trainbus as tb
 WIDTH, LENGTH = 64, 32
 
 
+class Outputs(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 class Net(tb.Module):
     def __init__(self, kind, dropout=0.0):
         super().__init__()
         torch.manual_seed(0)
-        self.kind, self.head = kind, nn.Linear(WIDTH, 1)
+        self.head = nn.Linear(WIDTH, 1)
         self.body = {
             "linear": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(dropout)),
             "convolution": lambda: nn.Sequential(
@@ -24,13 +29,14 @@ class Net(tb.Module):
             "attention": lambda: nn.TransformerEncoderLayer(
                 WIDTH, 2, 128, dropout, "gelu", batch_first=True
             ),
-            "lstm": lambda: nn.LSTM(WIDTH, WIDTH, 2, batch_first=True, dropout=dropout),
+            "lstm": lambda: Outputs(WIDTH, WIDTH, 2, batch_first=True, dropout=dropout),
         }[kind]()
 
+    def hidden(self, x):
+        return self.body(x)
+
     def loss(self, batch):
-        hidden = self.body(batch[0])
-        hidden = hidden[0] if self.kind == "lstm" else hidden
-        return F.mse_loss(self.head(hidden.tanh()).float(), batch[1])
+        return F.mse_loss(self.head(self.hidden(batch[0]).tanh()).float(), batch[1])
 
     def training_step(self, batch):
         self.log("loss", loss := self.loss(batch), on_step=True, on_epoch=True)

@@ -93,7 +93,7 @@ def test_auto_with_room_to_spare_is_the_plain_loop_bit_for_bit(kind):
     assert torch.equal(found, plain(Net(kind, 0.3), batches())[0])
 
 
-@pytest.mark.filterwarnings("ignore:TensorFloat32 tensor cores")
+@pytest.mark.filterwarnings("ignore:TensorFloat32 tensor cores|The CUDA Graph is empty")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize(("accumulate", "cut"), [(1, []), (3, []), (2, [8])])
 def test_compiled_kernels_and_graphs_give_the_plain_weights_and_losses(mode, accumulate, cut):
@@ -103,3 +103,39 @@ def test_compiled_kernels_and_graphs_give_the_plain_weights_and_losses(mode, acc
     expected, own = plain(Net("linear"), batches(12), 2, accumulate)
     assert gap(found, expected, "linear") < 1e-4
     assert losses == pytest.approx(own, rel=1e-4)
+
+
+def test_flash_attentions_dropout_is_not_taken_for_a_coupling_of_rows():
+    data = [(x.bfloat16(), y) for x, y in batches()]
+    assert len(fitted(Net("attention", 0.3).bfloat16(), data, [MicroBatch(4)])[1]) == 6
+
+
+@each_kind
+def test_a_pass_that_is_computed_again_has_the_same_masks(kind):
+    """The plain loop makes the same passes, and keeps their activations."""
+
+    class InPasses(Net):
+        def hidden(self, x):
+            return torch.cat([Net.hidden(self, part) for part in x.split(4)])
+
+    found, _ = fitted(Net(kind, 0.3), batches(), [MicroBatch(4, around="body")])
+    assert gap(found, plain(InPasses(kind, 0.3), batches())[0], kind) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:The (curve|loss|sweep)")
+def test_a_sweep_between_two_fits_changes_no_mask_of_cudnn():
+    trainer = tb.Trainer(device="cuda", max_epochs=1)
+    trainer.fit(model := Net("lstm", 0.3), batches())
+    lr_find(trainer, model, batches(), max_lr=0.1, steps=14)
+    trainer.max_epochs = 2
+    trainer.fit(model, batches())
+    assert torch.equal(weights(model), plain(Net("lstm", 0.3), batches(), epochs=2)[0])
+
+
+def test_a_validation_that_draws_nothing_changes_no_mask_of_an_rnn_outside_the_model():
+    def run(val):
+        model, outside = Net("linear"), Net("lstm", 0.3).cuda().requires_grad_(False)
+        model.hidden = lambda x: model.body(outside.body(x) if model.training else x)
+        return fitted(model, batches(), [], val, max_epochs=2)[0]
+
+    assert torch.equal(run(batches(2)), run(None))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from trainbus_accumulate import Accumulate
-from trainbus_batching import Regroup
+from trainbus_batching import Regroup, _paths
 from trainbus_precision import Precision
 
 pytestmark = pytest.mark.cuda
@@ -23,9 +23,8 @@ CASES = [
 @pytest.fixture
 def fused_rows(monkeypatch):
     """The number of queries in each call of torch's kernel for rows of many lengths."""
-    kernels, rows = pytest.importorskip("torch.nn.attention.varlen"), []
-    own = kernels._varlen_attn  # noqa: SLF001
-    monkeypatch.setattr(kernels, "_varlen_attn", lambda *a: rows.append(len(a[0])) or own(*a))
+    rows, own = [], _paths._in_one_call  # noqa: SLF001
+    monkeypatch.setattr(_paths, "_in_one_call", lambda *a: rows.append(a[1].shape[2]) or own(*a))
     return rows
 
 

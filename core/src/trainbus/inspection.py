@@ -11,7 +11,7 @@ from trainbus._traits import Traits
 __all__ = [
     "evaluates_once", "gradients_of", "is_at_limit", "is_automatic", "is_sharded", "local_shard",
     "modules_of", "parameters_of", "plain_name", "plugins_with", "printable", "trains_by_steps",
-    "uncompiled", "user_controls_gradients",
+    "uncompiled", "user_controls_gradients", "with_inner_schedulers",
 ]  # fmt: skip
 
 
@@ -99,6 +99,14 @@ def evaluates_once(optimizer: object) -> bool:
     """
     module = getattr(getattr(type(optimizer), "step", None), "__module__", None) or ""
     return module.startswith("torch.optim.") and not isinstance(optimizer, LBFGS)
+
+
+def with_inner_schedulers(schedulers: Iterable[Any]) -> list[Any]:
+    """Return the schedulers, and those inside a `SequentialLR` or a `ChainedScheduler`."""
+    found = list(schedulers)
+    for each in found:
+        found += getattr(each, "_schedulers", ())
+    return found
 
 
 def is_sharded(value: object) -> bool:

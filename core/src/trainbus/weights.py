@@ -3,7 +3,6 @@
 from trainbus.inspection import plain_name
 from trainbus_helpers.finite import FiniteCheck
 from trainbus_helpers.graphs import graph_nodes
-from trainbus_helpers.schedulers import with_inner_schedulers
 from trainbus_helpers.weights import (
     check_fit,
     checksums,
@@ -15,5 +14,5 @@ from trainbus_helpers.weights import (
 
 __all__ = [
     "FiniteCheck", "check_fit", "checksums", "graph_nodes", "load", "parameter_names",
-    "plain_name", "saved_order", "state_of", "with_inner_schedulers",
+    "plain_name", "saved_order", "state_of",
 ]  # fmt: skip

@@ -25,7 +25,7 @@ def watching_precision(model: nn.Module, device: torch.device) -> Iterator[Calla
         if any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes):
             return 2e-2
         # An accelerator may round float32 products to 10 bits, as CUDA's TF32 does.
-        return 1e-4 if device.type == "cpu" else 2e-3
+        return 1e-4 if device.type == "cpu" or torch.float32 not in dtypes else 2e-3
 
     with contextlib.ExitStack() as stack:
         for module in model.modules():

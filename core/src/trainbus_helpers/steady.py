@@ -1,5 +1,6 @@
 """Running a model in training mode with its random draws replaced by constants."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,17 +18,31 @@ class Steady(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        names, changes = _dropout_in(func)
+        if changes:
+            args = [changes.get(key, value) for key, value in zip(names, args, strict=False)]
+            kwargs = {key: changes.get(key, value) for key, value in kwargs.items()}
+        result = func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
-            return func(*args, **kwargs)
-        names = [argument.name for argument in func._schema.arguments]  # noqa: SLF001
+            return result
         given, name = dict(zip(names, args, strict=False)) | kwargs, func.overloadpacket.__name__
-        rates = {"dropout_p", "dropout", *(["p"] if "dropout" in name else [])}
-        args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
-        result = func(*args, **{key: 0.0 if key in rates else kwargs[key] for key in kwargs})
         value = _constant(name.removesuffix("_").removesuffix("_like"), given, name.endswith("_"))
         if isinstance(value, torch.Tensor):
             return result.copy_(value)
         return result if value is None else result.fill_(value)
+
+
+@functools.cache
+def _dropout_in(func: Any) -> tuple[list[str], dict[str, Any]]:
+    """Return the names of an operation's arguments, and the values that turn its dropout off.
+
+    A fused kernel's backward pass has them too, though torch does not mark it as random.
+    """
+    schema = getattr(func, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    off = {"dropout_p": 0.0, "dropout": 0.0, "dropout_state": None}
+    off |= {"p": 0.0} if "dropout" in func.__name__ else {}
+    return names, {name: off[name] for name in names if name in off}
 
 
 def _constant(name: str, given: Mapping[str, Any], in_place: bool) -> Any:

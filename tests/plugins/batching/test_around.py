@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -107,11 +108,14 @@ def test_a_transformers_model_with_a_large_embedding(cut):
     assert "forward" not in vars(model)
 
 
-def test_passes_that_are_computed_again_have_the_same_dropout():
+@pytest.mark.parametrize("by_numpy", [False, True])
+def test_passes_that_are_computed_again_have_the_same_dropout(by_numpy):
     def train(tokens):
-        torch.manual_seed(0)
+        tb.seed_everything(0)
         model = Encoder(dropout=0.5)
-        plugin = Regroup(around=model, pass_cost=0, max_tokens=tokens)
+        if by_numpy:  # The check would refuse this.
+            model.dropout.forward = lambda x: x * torch.tensor(np.random.rand())  # noqa: NPY002
+        plugin = Regroup(around=model, pass_cost=0, max_tokens=tokens, check=not by_numpy)
         fit(model, [(side([12, 6, 6, 4, 4, 4]),) * 2] * 3, BY_KEYWORDS, [plugin])
         return model
 
@@ -276,3 +280,12 @@ def test_a_resume_with_dropout_is_exact():
         return trainer, model, data
 
     check_resume(build, at_steps=[2, 3])
+
+
+@pytest.mark.parametrize(("cut", "expected"), [(Regroup, False), (MicroBatch, True)])
+def test_cudnns_attention_is_off_only_while_the_widths_change(cut, expected):
+    model, seen = Encoder(), set()
+    model.linear.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    fit(model, [(side(LENGTHS),) * 2], BY_KEYWORDS, [cut(around=model)])
+    assert seen == {expected}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -315,7 +315,7 @@ def test_an_evaluation_that_reads_the_padding_gets_it():
 def test_the_one_call_of_attention_gets_each_rows_own_keys(monkeypatch):
     """torch has the kernel on CUDA alone. This stands in for it, as its documentation describes."""
 
-    def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+    def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
         assert (window_size, cu_q.dtype) == ((-1, 0), torch.int32)
         assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
         split = (

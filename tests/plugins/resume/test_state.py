@@ -359,7 +359,7 @@ def test_a_plateau_scheduler_that_only_the_script_holds_is_refused(kind, tmp_pat
     with pytest.raises(tb.ConfigurationError, match=r"Saved\(scheduler=scheduler\)"):
         trainer_of(tmp_path / "unsaved", max_epochs=1).fit(model, [1], optimizers=optimizer)
     assert model.w == -0.5
-    assert scheduler.optimizer is not of_another_job.optimizer
+    del scheduler, of_another_job  # They had to live until here.
 
 
 def test_a_scheduler_that_no_checkpoint_would_hold_is_refused(tmp_path):

@@ -106,7 +106,7 @@ class Loop:
 
     @torch.no_grad()
     def _evaluate(self):
-        twin = copy.deepcopy(self.job).eval()
+        twin = copy.deepcopy(self.job).to(self.setup.device).eval()  # `to` packs an RNN again.
         twin.load_state_dict(self._gather(twin.state_dict())[0])
         for parameter, average in zip(twin.parameters(), self.average or [], strict=False):
             parameter.copy_(average)

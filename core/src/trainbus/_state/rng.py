@@ -4,9 +4,9 @@ import contextlib
 import random
 import sys
 import types
-from collections.abc import Container, Iterator, Mapping, Sized
+from collections.abc import Callable, Container, Iterator, Mapping, Sized
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -33,6 +33,9 @@ def seed_everything(seed: int) -> int:
 class RandomStreams:
     """The global random streams, and the generators that some loaders and modules own."""
 
+    on_devices: ClassVar[dict[str, Callable[[torch.device], Any]]] = {}
+    """By type of device: what makes its stream, with `getstate` and `setstate`, if not torch."""
+
     def __init__(
         self, device: torch.device, owners: Mapping[str, object], hidden: Mapping[str, object]
     ) -> None:
@@ -41,7 +44,7 @@ class RandomStreams:
         if numpy := sys.modules.get("numpy"):
             self._streams["numpy"] = numpy.random
         if device.type not in ("cpu", "meta"):
-            self._streams[device.type] = _DeviceStream(device)
+            self._streams[device.type] = self.on_devices.get(device.type, _device_stream)(device)
         seen: set[int] = set()
         for name, owner in owners.items():
             self._streams.update(_public_generators(owner, plain_name(name), seen))
@@ -116,20 +119,16 @@ def _public_generators(
     yield from found
 
 
-class _DeviceStream:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._backend = device, torch.get_device_module(device)
-
-    def get_state(self) -> Any:
-        return self._backend.get_rng_state(self._device)
-
-    def set_state(self, state: torch.Tensor) -> None:
-        if not torch.equal(state, self.get_state()):  # Any set reseeds cuDNN's dropout for RNNs.
-            self._backend.set_rng_state(state, self._device)
+def _device_stream(device: torch.device) -> object:
+    backend = torch.get_device_module(device)
+    return types.SimpleNamespace(
+        getstate=lambda: backend.get_rng_state(device),
+        setstate=lambda state: backend.set_rng_state(state.cpu(), device),
+    )
 
 
 def _get_state(stream: Any) -> Any:
-    if isinstance(stream, (torch.Generator, _DeviceStream)):
+    if isinstance(stream, torch.Generator):
         return stream.get_state()
     if hasattr(stream, "getstate"):
         return stream.getstate()
@@ -138,7 +137,7 @@ def _get_state(stream: Any) -> Any:
 
 
 def _set_state(stream: Any, state: Any) -> None:
-    if isinstance(stream, (torch.Generator, _DeviceStream)):
+    if isinstance(stream, torch.Generator):
         stream.set_state(state.cpu())
     elif hasattr(stream, "setstate"):
         stream.setstate(state)

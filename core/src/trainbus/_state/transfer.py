@@ -2,10 +2,9 @@
 
 import copy
 import functools
-import inspect
 import operator
 from collections import UserDict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from trainbus import nested
 # A copy to an accelerator is ordered with the work that follows it. But one to the host or to MPS
 # can be read, or have its source freed, before it has arrived.
 _BLOCKING = ("cpu", "mps")
+_copy_stream = functools.cache(torch.cuda.Stream)
 
 
 def move(batch: Any, device: torch.device) -> Any:
@@ -32,13 +32,11 @@ def move(batch: Any, device: torch.device) -> Any:
         if device.type == "cuda" and batch.is_cpu and plain and not batch.requires_grad:
             return _beside_compute(batch, device)
         return batch.to(device, non_blocking=device.type not in _BLOCKING)
-    if isinstance(batch, type):
-        return batch
     if callable(getattr(kind, "to", None)):
         # The `to` of transformers' BatchEncoding works in place.
         batch = copy.copy(batch) if isinstance(batch, UserDict) else batch
-        queued = device.type not in _BLOCKING and _takes_non_blocking(kind.to)
-        moved = batch.to(device, non_blocking=True) if queued else batch.to(device)
+        with _Moving(device):
+            moved = batch.to(device)
         return batch if moved is None else moved
     if (items := nested.parts(batch)) is None:
         return batch
@@ -49,24 +47,24 @@ def move(batch: Any, device: torch.device) -> Any:
     return batch if unchanged and isinstance(batch, Collection) else nested.rebuilt(batch, moved)
 
 
-@functools.cache
-def _takes_non_blocking(method: Callable[..., Any]) -> bool:
-    """transformers' `BatchFeature` takes it through `**kwargs`, and names it only in its code."""
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    return code is not None and "non_blocking" in code.co_varnames + code.co_cellvars
+class _Moving(torch.overrides.TorchFunctionMode):
+    """It has the tensors that a batch's own `to` method sends to a device moved without a wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = *args, *(kwargs or {}).values()
+        if func is torch.Tensor.to and any(each is self.device for each in given):
+            args = move(args[0], self.device), *args[1:]
+        return func(*args, **kwargs or {})
 
 
 def _beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy on a stream of its own. The host runs ahead, so the last step's kernels still run."""
     compute = torch.cuda.current_stream(device)
-    copies = _copy_stream(compute.device)
-    with torch.cuda.stream(copies):
+    with torch.cuda.stream(copies := _copy_stream(compute.device)):
         moved = tensor.to(compute.device, non_blocking=True)
-    compute.wait_stream(copies)
+    copies.record_event().synchronize()  # The data may fill the same pinned buffer again.
     moved.record_stream(compute)
     return moved
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import trainbus as tb
+from trainbus.engine import RandomStreams
 from trainbus_batching._check import norms_in, refuse_norms
 from trainbus_batching._embeddings import all_sparse, large_embeddings
 from trainbus_batching._fields import CutError, count_rows, fields_of, rebuilt
@@ -160,10 +162,10 @@ class Around:
             starts = range(0, len(rows), step)
             pieces = [Piece(range(at, min(at + step, len(rows))), rows.widths) for at in starts]
         again = limit.recomputed(pieces, last_call=last) if torch.is_grad_enabled() else 0
-        outputs = []
+        outputs, device = [], self._trainer.device
         for at, part in enumerate(cut([rows], pieces)):
             with all_sparse(self._large_embeddings() if at else ()):
-                outputs.append(_recomputing(call, part) if at < again else call(part))
+                outputs.append(_recomputing(call, part, device) if at < again else call(part))
         joined = form.outputs.join(outputs, pieces, rows.widths)
         if site.guarded < _GUARDED_CALLS and axes:
             site.guarded += 1
@@ -184,10 +186,19 @@ def _whole(rows: Rows) -> Piece:
     return Piece(range(len(rows)), rows.widths)
 
 
-def _recomputing(call: Call, part: Any) -> Any:
+def _recomputing(call: Call, part: Any, device: torch.device) -> Any:
     """Run a pass, and keep only its inputs. The backward pass runs it again, with its dropout."""
-    fields = fields_of(part, count_rows(part))
-    # The tensors tell `checkpoint` which device's random state to keep. A module may add to its
-    # mapping, so each run gets a new one.
+    fields, streams = fields_of(part, count_rows(part)), RandomStreams(device, {}, {})
+    start, runs = streams.capture(), itertools.count()
+
+    def run(*_: Tensor) -> Any:
+        own = rebuilt(part, fields)  # A module may add to its mapping, so each run gets a new one.
+        if not next(runs):
+            return call(own)
+        with streams.preserved():  # `checkpoint` would leave out numpy's stream, and cuDNN's.
+            streams.restore(start)
+            return call(own)
+
+    # The tensors tell `checkpoint` which device's autocast to repeat.
     tensors = [field for field in fields.values() if isinstance(field, Tensor)]
-    return checkpoint(lambda *_: call(rebuilt(part, fields)), *tensors, use_reentrant=False)
+    return checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)

@@ -66,7 +66,6 @@ class Check:
         self._together = in_lockstep(trainer) and trainer.world_size > 1
         self._checked: frozenset[int] | None = None
         self._tries = 0
-        self._thorough = self._together
         self._norms = norms_in(trainer.model)
 
     def window(
@@ -93,11 +92,14 @@ class Check:
             if sample is not None:
                 self._compare(trainer, sample)
             due = due and not (self._tries or self._covers(axes))
-        if size and self._covers(axes) and not self._thorough:
-            for sample in further_samples(group, size):
-                self._tries = 0
-                self._compare(trainer, sample)
-            self._thorough, self._tries = True, 0
+        if size and self._covers(axes) and not self._together:
+            try:
+                for sample in further_samples(group, size):
+                    self._compare(trainer, sample)
+                    self._tries = 0
+            except Exception:  # If memory ran out, the window's next try is checked again.
+                self._checked = None
+                raise
         return self._covers(axes)
 
     def uncut(self, trainer: tb.Trainer, batch: Any) -> str | None:

@@ -63,6 +63,8 @@ class Cutter(abc.ABC):
     _gives_way: ClassVar[bool] = False
     """Whether it only improves on other plugins' plans, and alone cuts only where that is exact."""
 
+    _changes_widths: ClassVar[bool] = True
+
     check: bool
     evaluation: bool
     around: torch.nn.Module | str | None
@@ -78,6 +80,7 @@ class Cutter(abc.ABC):
         self._embeddings: list[torch.nn.Embedding] = []
         self._own_steps: dict[str, Callable[..., Any]] = {}
         self._evaluations: dict[str, Evaluation] = {}
+        self._installed = contextlib.ExitStack()
 
     @property
     def recorded_options(self) -> dict[str, object]:
@@ -159,6 +162,11 @@ class Cutter(abc.ABC):
     def setup(self, trainer: tb.Trainer) -> None:
         providers = filter(None, map(trainer.provider, _STEPS.values()))
         self._own_steps = {provider.hook: provider.function for provider in providers}
+        cuda = torch.backends.cuda
+        # cuDNN's attention makes a plan for each new shape, which takes longer than a whole pass.
+        if self._changes_widths and cuda.cudnn_sdp_enabled() and cuda.mem_efficient_sdp_enabled():
+            cuda.enable_cudnn_sdp(False)
+            self._installed.callback(cuda.enable_cudnn_sdp, True)
 
     def fit_start(self, trainer: tb.Trainer) -> None:
         if _leader(trainer) is self:
@@ -176,6 +184,7 @@ class Cutter(abc.ABC):
             trainer.notify(f"{type(self).__name__} cut nothing: no step called its module.")
 
     def teardown(self) -> None:
+        self._installed.close()
         self._inside, self._stays_whole = None, False
         self._planner, self._check, self._embeddings = None, None, []
         self._own_steps, self._evaluations, self._all = {}, {}, []

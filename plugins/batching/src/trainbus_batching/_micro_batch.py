@@ -43,6 +43,7 @@ class MicroBatch(Cutter):
 
     name: ClassVar[str] = "micro-batch"
     traits = tb.Traits(unique=True, state_optional=True)
+    _changes_widths = False
 
     def __init__(
         self,

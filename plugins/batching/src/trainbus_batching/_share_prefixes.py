@@ -62,7 +62,6 @@ class SharePrefixes(Cutter):
         self._all_logits: bool | None = None
         """Whether any training pass has made logits for all its positions."""
         self._backbones: list[Backbone] = []
-        self._installed = contextlib.ExitStack()
         self._paused, self._loader_idx, self._seen, self._tries = False, 0, -1, 0
 
     @property
@@ -207,7 +206,6 @@ class SharePrefixes(Cutter):
 
     def teardown(self) -> None:
         super().teardown()
-        self._installed.close()
         self._backbones, self._whole = [], None
 
     @contextlib.contextmanager

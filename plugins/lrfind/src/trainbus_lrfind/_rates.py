@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import trainbus as tb
-from trainbus.inspection import uncompiled
-from trainbus.weights import with_inner_schedulers
+from trainbus.inspection import uncompiled, with_inner_schedulers
 
 _USUAL = ("lr", "learning_rate")
 _GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")

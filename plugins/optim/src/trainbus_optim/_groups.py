@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainbus.weights import with_inner_schedulers
+from trainbus.inspection import with_inner_schedulers
 
 _RATES = ("max_lr", "min_lr", "swa_lr")  # These options of a group are in proportion to its rate.
 _SHARED = ("base_momentum", "max_momentum")

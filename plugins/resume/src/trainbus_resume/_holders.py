@@ -10,8 +10,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 import trainbus as tb
-from trainbus.inspection import plain_name, uncompiled
-from trainbus.weights import with_inner_schedulers
+from trainbus.inspection import plain_name, uncompiled, with_inner_schedulers
 from trainbus_resume._attributes import Holders
 from trainbus_resume._saved import saved_objects
 from trainbus_resume._search import is_users, objects_in

@@ -17,7 +17,9 @@ _explained = weakref.WeakSet[Optimizer]()
 def refuse_unsaved(trainer: tb.Trainer) -> None:
     _explained.update(trainer.optimizers[s.optimizer_idx] for s in trainer.schedulers)
     others = [optimizer for optimizer in trainer.optimizers if optimizer not in _explained]
-    unmarked = _under_a_plateau() if others and trainer.listeners("save_point") else []
+    saves = trainer.listeners("save_point")
+    # The script may have made a scheduler since the last fit, so the search is not remembered.
+    unmarked = _under_a_plateau() if others and saves else []
     marked = [
         o for o in others if o in unmarked or hasattr(vars(o).get("step"), "_wrapped_by_lr_sched")
     ]
@@ -33,7 +35,7 @@ def refuse_unsaved(trainer: tb.Trainer) -> None:
         *(value for owner in owners for value in getattr(owner, "__dict__", {}).values()),
     ]
     _explained.update(s.optimizer for value in known for s in _holders.schedulers_in(value))
-    if trainer.listeners("save_point") and not all(o in _explained for o in marked):
+    if saves and not all(o in _explained for o in marked):
         raise tb.ConfigurationError(
             "An optimizer has a scheduler that the trainer was not given, so a resume would start "
             "its schedule again. To have it stepped, pass `optimizers=([optimizer], [scheduler])`. "

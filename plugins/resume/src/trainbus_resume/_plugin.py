@@ -22,6 +22,7 @@ from trainbus_resume import (
     _snapshot,
     hookspecs,
 )
+from trainbus_resume._cudnn import keep_dropout_of
 from trainbus_resume._cursor import ResumingCursor
 from trainbus_resume._format import upgraded
 from trainbus_resume._rescue import Rescue
@@ -61,7 +62,9 @@ class Resume:
     def start_over(self) -> None:
         self._baseline, self._waiting, self._last = Baseline(), self._offered, None
 
-    def setup(self, trainer: tb.Trainer, stage: str, optimizers: object) -> None:
+    def setup(self, trainer: tb.Trainer, model: nn.Module, stage: str, optimizers: object) -> None:
+        if trainer.device.type == "cuda":
+            keep_dropout_of(model)
         if stage == "fit":
             self._offered = None
             self._given, self._begun = optimizers is not None, False
