@@ -8,6 +8,7 @@ and the others give the time.
 import argparse
 import ctypes
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -77,6 +78,7 @@ def trainbus(job: Job, optimizer: Any, *, shares: bool) -> None:
 
 
 ANY, TOKENS = ("tokens", "grpo", "dpo", "masked"), ("tokens",)
+REBALANCE = {"train_sampling_strategy": "batch_rebalance"}
 ENGINES: dict[str, tuple[Sequence[str], Engine]] = {
     "plain": (ANY, looping(plain)),
     "trainbus": (ANY, functools.partial(trainbus, shares=True)),
@@ -86,14 +88,9 @@ ENGINES: dict[str, tuple[Sequence[str], Engine]] = {
     "trl-4": (ANY[:3], looping(prefix_peers.trl, 4)),
     "trl-8": (ANY[:2], looping(prefix_peers.trl, 8)),
     "trl-padding-free": (TOKENS, looping(prefix_peers.trl, 2, padding_free=True)),
-    "trl-rebalance": (
-        TOKENS,
-        looping(prefix_peers.trl, 2, train_sampling_strategy="batch_rebalance"),
-    ),
-    "trl-rebalance-4": (
-        TOKENS,
-        looping(prefix_peers.trl, 4, train_sampling_strategy="batch_rebalance"),
-    ),
+    "trl-padding-free-4": (TOKENS, looping(prefix_peers.trl, 4, padding_free=True)),
+    "trl-rebalance": (TOKENS, looping(prefix_peers.trl, 2, **REBALANCE)),
+    "trl-rebalance-8": (TOKENS, looping(prefix_peers.trl, 8, **REBALANCE)),
     "trainer-rebalance": (TOKENS, looping(prefix_peers.transformers, 2, "batch_rebalance")),
 }
 
@@ -188,6 +185,8 @@ def main() -> None:
         ]
         job = Job(shape, options.turns + 2, options.device, options.seed)
         found[name] = compare(name, job, labels)
+        del job
+        gc.collect()  # The peers' trainers hold their models in cycles.
     if options.picture is not None:
         from picture import draw_jobs  # noqa: PLC0415 (the table needs no matplotlib)
 

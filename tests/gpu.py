@@ -1,6 +1,6 @@
 """Run everything that needs a GPU, within ten minutes and with no network, and write a report.
 
-It needs torch, the dependencies of trainbus, pytest, pytest-timeout, hypothesis and cloudpickle.
+It needs torch, the dependencies of trainbus and the packages in `tests/requirements.txt`.
 With `--device sim` it runs on the simulated device, which proves this command and no GPU.
 """
 
@@ -22,7 +22,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 TIME_LIMIT = 570  # This leaves half a minute for starting and for the report.
-PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark"]
 
 
 def stages(device):
@@ -32,8 +32,11 @@ def stages(device):
     tests = sorted(ROOT.glob("tests/**/test_*.py"))
     marked = [path.relative_to(ROOT) for path in tests if "mark.cuda" in path.read_text("utf-8")]
     on_device = [*PYTEST, "--device", device]
-    counter = "the simulator's count" if simulated else "torch.cuda.set_sync_debug_mode"
+    workers = ["-n", min(12, os.cpu_count()), "--dist", "worksteal"]
+    manual = [f"tests/integration/test_{name}.py" for name in ("manual", "guides", "examples")]
     waits = "tests/device/test_waits.py"
+    others = ["tests/device", "--ignore", waits, *manual * (not simulated)]
+    counter = "the simulator's count" if simulated else "torch.cuda.set_sync_debug_mode"
     step = ["benchmarks/speed.py", "--device", device, "--rows", "small", "logged"]
     step += ["--rounds", 2, "--batches", 10] if simulated else ["transformer", "--rounds", 5]
     ranks = 2 if simulated else min(2, torch.cuda.device_count())
@@ -44,19 +47,23 @@ def stages(device):
     strategies = ["benchmarks/ddp_step.py", "--device", device, "--rows", *rows]
     strategies += ["--rounds", 2, "--repeats", 1] if simulated else ["--rounds", 13, "--repeats", 3]
     strategies += ["--batch-size", 8] * simulated
-    batching = ["benchmarks/batching.py", "--device", device, "--engines", "trainbus", "regroup"]
-    batching += ["--rows", "synthetic-tiny" if simulated else "synthetic"]
-    batching += ["--turns", 2] if simulated else ["--turns", 12, "--batch-size", 32]
-    prefixes = ["benchmarks/prefixes.py", "--device", device, "--engines", "trainbus", "--model"]
-    prefixes += ["tiny", "--turns", 1, "--rows", "tiny"] if simulated else ["random", "--rows"]
-    prefixes += [] if simulated else ["few-shot", "grpo", "dpo", "chat", "dense", "long"]
+    batching = ["benchmarks/batching.py", "--device", device, "--rows"]
+    prefixes = ["benchmarks/prefixes.py", "--device", device, "--engines", "trainbus"]
+    if simulated:
+        batching += ["synthetic-tiny", "--turns", 2, "--engines", "trainbus", "regroup"]
+        prefixes += ["--model", "tiny", "--turns", 1, "--rows", "tiny"]
+    else:
+        batching += ["synthetic", "--turns", 20, "--batch-size", 128, "--bf16"]
+        prefixes += ["trl-4", "trl-8", "trl-padding-free-4", "trl-rebalance-8", "--turns", 4]
+        prefixes += ["--model", "random", "--times", 4, "--bf16"]
+        prefixes += ["--rows", "few-shot", "grpo", "dpo", "system", "chat", "dense"]
     return [
         (f"Waits for the device, by {counter}", 1, [*on_device, "-rP", waits]),
-        *[("The CUDA tests", 2, [*PYTEST, "-m", "cuda", *marked])] * (not simulated),
-        ("Against the CPU's results", 3, [*on_device, "tests/device", "--ignore", waits]),
+        *[("The CUDA tests", 3, [*PYTEST, *workers, "-m", "cuda", *marked])] * (not simulated),
+        ("Against the CPU's results", 2, [*on_device, *workers, *others]),
+        ("SharePrefixes beside the plain loop and the peers", 4, [*launcher, *prefixes]),
+        ("Regroup beside the plain loop and the peers", 1, [*launcher, *batching]),
         ("A step beside the plain loop and the peers", 2, [*launcher, *step]),
-        ("Regroup beside the plain loop", 1, [*launcher, *batching]),
-        ("SharePrefixes beside the plain loop", 1, [*launcher, *prefixes]),
         ("A step of each strategy", 2, [*torchrun, *launcher, *strategies]),
     ]
 
@@ -124,6 +131,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         env = os.environ | {"PYTHONPATH": search_path(Path(scratch)), "HF_HUB_OFFLINE": "1"}
         env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        env |= {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
         for at, (title, _, arguments) in enumerate(waiting):
             # A stage may overrun, as long as the later ones keep half of their shares.
             later = sum(stage[1] for stage in waiting[at + 1 :]) / sum(s[1] for s in waiting)

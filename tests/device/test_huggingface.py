@@ -15,6 +15,7 @@ pytest.importorskip("peft")
 
 def own(waits):
     parts = ("trainbus_huggingface", "trainbus_batching", "host_copies", "steady", "torchmetrics")
+    parts += ("_device_weights",)
     return [wait for wait in waits if any(part in wait for part in parts)]
 
 

@@ -18,10 +18,10 @@ class Steady(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        names, changes = _dropout_in(func)
-        if changes:
-            args = [changes.get(key, value) for key, value in zip(names, args, strict=False)]
-            kwargs = {key: changes.get(key, value) for key, value in kwargs.items()}
+        names, rates = _dropout_in(func)
+        if rates:
+            args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
+            kwargs = {key: 0.0 if key in rates else value for key, value in kwargs.items()}
         result = func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return result
@@ -33,16 +33,16 @@ class Steady(TorchDispatchMode):
 
 
 @functools.cache
-def _dropout_in(func: Any) -> tuple[list[str], dict[str, Any]]:
-    """Return the names of an operation's arguments, and the values that turn its dropout off.
+def _dropout_in(func: Any) -> tuple[list[str], set[str]]:
+    """Return the names of an operation's arguments, and those that are rates of dropout.
 
     A fused kernel's backward pass has them too, though torch does not mark it as random.
     """
     schema = getattr(func, "_schema", None)
     names = [argument.name for argument in schema.arguments] if schema else []
-    off = {"dropout_p": 0.0, "dropout": 0.0, "dropout_state": None}
-    off |= {"p": 0.0} if "dropout" in func.__name__ else {}
-    return names, {name: off[name] for name in names if name in off}
+    off = {"dropout_p", "dropout", *(["p"] if "dropout" in func.__name__ else [])}
+    seeds = "init_dropout_state" in func.__name__  # cuDNN's seeding refuses a rate of 0.
+    return names, set() if seeds else off.intersection(names)
 
 
 def _constant(name: str, given: Mapping[str, Any], in_place: bool) -> Any:

@@ -59,6 +59,13 @@ class Unweighted(Text):
         self.log("val_loss", self.loss(batch)[0])
 
 
+class Noisy(Text):
+    def validation_step(self, batch):
+        """The noise is too small for a comparison of passes to see."""
+        noise = torch.rand(len(batch["labels"])).mean()
+        self.log("score", 1 + noise / 10_000)
+
+
 class Unmasked(Text):
     def pool(self, hidden, mask):
         return hidden.mean(1)
@@ -70,6 +77,7 @@ class Unmasked(Text):
         (Collecting, False, "it keeps values in `seen`"),
         (Unweighted, False, "log it with `batch_size=tokens`"),
         (Unmasked, False, "'val_loss' depends on the cut"),
+        (Noisy, False, "'score' depends on random draws"),
         (Text, True, "padded on the left"),
     ],
 )

@@ -338,3 +338,18 @@ def test_the_one_call_of_attention_gets_each_rows_own_keys(monkeypatch):
     found, _ = fit(built(), batches, [SharePrefixes()])
     assert gap(found, plain(built(), batches, 1), built()) < 1e-4
     assert calls[-2:] == [6, 6]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("half", ["autocast", "weights"])
+def test_in_bf16_a_thousand_rows_add_their_gradients_to_one_prefix_without_loss(half, device):
+    start = tries.with_lora(model_of(head_dim=16, initializer_range=0.05).bfloat16(), ["v_proj"])
+    prefix = rows_of(1)[0][0][:12]
+    data = batches_of([([*prefix, 2, 2 + at % 32, 2 + at // 32], 12) for at in range(1024)], 1024)
+    true = plain(whole := copy.deepcopy(start).float(), data, 1)
+    model, plugins = (whole, [Precision("bf16")]) if half == "autocast" else (start, [])
+    shared, alone = (
+        gap(fit(model, data, [*plugins, *cut], device=device)[0], true, start)
+        for cut in ([SharePrefixes()], [])
+    )
+    assert shared < 2 * alone < 0.1

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import trainbus as tb
 from trainbus.shortcuts import gap_between, on_host
-from trainbus_batching._paths import KEYWORD, Paths, masks_for_one_path
+from trainbus_batching._paths import KEYWORD, Paths, masks_for_one_path, repeated
 from trainbus_batching._trie import Memory, Trie, rows_of
 
 _WORTH_PACKING = 0.97
@@ -222,7 +222,7 @@ class Backbone:
             raise tb.ConfigurationError(
                 f"SharePrefixes cannot give the model's {list(output)[1]}. Turn them off."
             )
-        hidden = output[0][0].index_select(0, paths.places).view(*paths.kept.shape, -1)
+        hidden = repeated(output[0][0], 0, paths.places).view(*paths.kept.shape, -1)
         watch = self._watched < _PASSES_WATCHED and not (self._checking or paths.kept.all())
         if watch and hidden.requires_grad:
             hidden.register_hook(lambda gradient: self._check_padding(gradient, paths.kept))

@@ -7,11 +7,13 @@ import attrs
 import torch
 
 import trainbus as tb
+from trainbus import nested
+from trainbus.engine import RandomStreams
 from trainbus_batching._fields import CutError
 from trainbus_batching._outputs import Outputs
 from trainbus_batching._rows import Piece, Rows, cut
 from trainbus_batching._sample import sample_size, spread, trimmed_axes, uneven_pieces
-from trainbus_batching._trial import is_out_of_memory, run_trial, with_sizes
+from trainbus_batching._trial import Trial, is_out_of_memory, run_trial, with_sizes
 
 Step = Callable[..., Any]
 Planner = Callable[[Any, Any], tuple[Rows, Sequence[Piece] | None]]
@@ -116,13 +118,26 @@ class Evaluation:
 
     def _check(self, loader: _Loader, small: Rows, step: Step) -> None:
         trainer, pieces = self._trainer, uneven_pieces([small])
-        with torch.autocast(trainer.device.type, enabled=False):
-            whole, parts = (
-                run_trial(trainer, self._own_step, batches, lambda _, batch: step(batch))
-                for batches in ([small.batch], cut([small], pieces))
-            )
+        draws = {_random_state(trainer)}
+
+        def run(_at: int, batch: Any) -> Any:
+            output = step(batch)
+            draws.add(_random_state(trainer))
+            return output
+
+        def trial(batches: Sequence[Any]) -> Trial:
+            with torch.autocast(trainer.device.type, enabled=False):
+                return run_trial(trainer, self._own_step, batches, run)
+
+        whole, parts = trial([small.batch]), trial(cut([small], pieces))
         if whole.kept:
             raise CutError(f"it keeps values in `{whole.kept[0]}`, which would get other ones")
+        if len(draws) > 1:  # The passes have drawn other noise, which may agree by chance.
+            with trainer.preserve_random():
+                tb.seed_everything(int(torch.randint(2**32, (), device="cpu")))
+                again = attrs.evolve(trial([small.batch]), tolerance=whole.tolerance / 100)
+            if names := again.differing_values(whole):
+                raise CutError(f"the value of {names[0]!r} depends on random draws")
         if names := whole.differing_values(parts):
             raise CutError(
                 f"the value of {names[0]!r} depends on the cut. If it is a mean over tokens, log "
@@ -147,3 +162,8 @@ class Evaluation:
     def _leave_whole(self, loader: _Loader, reason: CutError) -> None:
         loader.stays_whole = True
         self._trainer.notify(f"{self._who} leaves the batches of `{self._name}` whole: {reason}.")
+
+
+def _random_state(trainer: tb.Trainer) -> tuple[object, ...]:
+    states = nested.leaves(RandomStreams(trainer.device, {}, {}).capture())
+    return tuple(x.numpy().tobytes() if isinstance(x, torch.Tensor) else x for x in states)

@@ -44,6 +44,14 @@ class Paths:
         return self._causal[like.dtype][:added, longest - (length - added) : longest + added]
 
 
+def repeated(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Return a shared token's values once for each of its rows."""
+    if tensor.element_size() > 2 or not tensor.requires_grad:
+        return tensor.index_select(dim, index)
+    # torch would add the rows' gradients in half precision, and lose the later ones.
+    return tensor.float().index_select(dim, index).to(tensor.dtype)
+
+
 @contextlib.contextmanager
 def attending_along_paths() -> Iterator[None]:
     """Have every transformers model's attention follow `Paths`, in the calls that have some."""
@@ -86,7 +94,7 @@ def _attend(name: str, own: Callable[..., Any], module: Any, *given: Any, **opti
     paths.calls += 1
     options.pop("position_ids", None)  # Flash attention would take them for packing.
     query, key, value, mask = given if len(given) == 4 else (*given, options.pop("attention_mask"))
-    key, value = key.index_select(2, paths.attended), value.index_select(2, paths.attended)
+    key, value = repeated(key, 2, paths.attended), repeated(value, 2, paths.attended)
     ordinary = name == "sdpa" and all(options.get(k) is None for k in ("position_bias", "s_aux"))
     if ordinary and mask is None and _has_one_call(query, value, options):
         return _in_one_call(paths, query, key, value, options.get("scaling")), None

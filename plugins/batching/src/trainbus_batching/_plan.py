@@ -19,7 +19,7 @@ _WORTH_CUTTING = 0.97  # The cost is an estimate, so a smaller gain than this ma
 _SMALL_ROW = 256  # A field with more values a row, such as an image, makes rows cost memory.
 # What a pass costs for each parameter and each module, in the arithmetic that takes as long.
 _FIXED_ON_CPU = 200, 5e6
-_FIXED_ON_ACCELERATOR = 600, 4e10
+_FIXED_ON_ACCELERATOR = 600, 3e10
 
 
 def estimate_pass_cost(model: nn.Module, device: torch.device) -> float:

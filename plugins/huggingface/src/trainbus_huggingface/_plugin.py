@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import trainbus as tb
 from trainbus import options
 from trainbus.inspection import is_sharded, parameters_of, plugins_with, uncompiled
-from trainbus.shortcuts import note_host_copies
+from trainbus.shortcuts import host_copy, note_host_copies
 from trainbus_huggingface import _adapters, _float32, _head, _packing, _recipe
 from trainbus_huggingface._chats import Collate
 from trainbus_huggingface._models import base_of, usual_arguments
@@ -406,7 +406,7 @@ class HuggingFace:
             return {"loss": output["loss"], "loss_weight": self.loss_weight(batch)}
         if (task := self._run.task) is None or not self._run.knows_loss:
             raise _unknown_loss(base_of(self._run.model()))  # type: ignore[arg-type]
-        loss, count = output["loss"], task.count(batch)
+        loss, count = output["loss"], task.count(_from_host(batch))
         # The weighted mean of these is the sum over the update, or in evaluation a row's mean.
         return {"loss": loss * (rows / count) if task.summed else loss, "loss_weight": count}
 
@@ -457,3 +457,11 @@ def _unknown_loss(base: nn.Module) -> tb.ConfigurationError:
         "so it cannot weigh the batches. Give a function that counts the terms, as in "
         '`HuggingFace(loss_weight=lambda batch: len(batch["labels"]))`, or provide the steps.'
     )
+
+
+def _from_host(batch: Batch) -> Batch:
+    """A weight that is counted on the device costs a wait, and a mask on every gradient."""
+    if torch.compiler.is_compiling():
+        return batch
+    copies = {name: host_copy(field) for name, field in batch.items() if isinstance(field, Tensor)}
+    return {**batch, **{name: own for name, own in copies.items() if own is not None}}
