@@ -58,7 +58,11 @@ def stages(device):
         prefixes += ["--model", "random", "--times", 4, "--bf16"]
         prefixes += ["--rows", "few-shot", "grpo", "dpo", "system", "chat", "dense"]
     return [
-        (f"Waits for the device, by {counter}", 1, [*on_device, "-rP", waits]),
+        (
+            f"Waits for the device, by {counter}",
+            1,
+            [*on_device, "-rP", "--show-capture=stdout", waits],
+        ),
         *[("The CUDA tests", 3, [*PYTEST, *workers, "-m", "cuda", *marked])] * (not simulated),
         ("Against the CPU's results", 2, [*on_device, *workers, *others]),
         ("SharePrefixes beside the plain loop and the peers", 4, [*launcher, *prefixes]),
@@ -122,10 +126,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "sim"], default="cuda")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--stages", type=int, nargs="+", help="run only these, counting from 1")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. To try this command without one, pass `--device sim`.")
     deadline, waiting = time.monotonic() + TIME_LIMIT, stages(options.device)
+    waiting = [waiting[number - 1] for number in options.stages] if options.stages else waiting
     sections, outcomes = [heading(options.device)], []
     options.report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -56,3 +56,13 @@ def test_shared_prefixes_wait_only_in_their_checks(device, precision):
     assert own(waits)[counts[1] :] == []
     assert sum(sizes[-2:]) < 0.7 * sum(batch["input_ids"].numel() for batch in data[-2:])
     assert tries.gap(found, tries.plain(start, data, 2), start) < (0.05 if precision else 5e-3)
+
+
+def test_a_row_may_add_a_single_token_to_a_shared_prefix(device):
+    from plugins.batching import tries  # noqa: PLC0415 (it needs transformers)
+
+    start, prefix = tries.model_of(initializer_range=0.05), list(range(2, 15))
+    data = tries.batches_of([([*prefix, 20 + at], 5) for at in range(6)], 6)
+    found, sizes = tries.fit(start, data, ["share-prefixes"], device=device)
+    assert sizes == [13 + 6]
+    assert tries.gap(found, tries.plain(start, data, 1), start) < 1e-4

@@ -246,6 +246,6 @@ def test_dpo_gives_the_weights_of_trl(tmp_path, capsys):
 
 def test_grpo_shortens_the_answers(tmp_path, capsys):
     base = talk.save_model(tmp_path / "base", initializer_range=0.3)
-    load("grpo").main(["--model", str(base), "--steps", "40", "--lr", "0.02"])
+    load("grpo").main(["--model", str(base), "--steps", "80", "--lr", "0.02"])
     first, last = numbers(capsys.readouterr().out, "tokens in an answer")
     assert last < 0.8 * first

@@ -62,6 +62,8 @@ def _apply_rules(op, name, arguments, tensors, written):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but found sim:0 and cpu in {op}."
             )
+    if name == "where" and tensors[0].is_cpu:
+        waits.note("a condition from the host")
     if name in _WAITING or any(index.dtype is torch.bool for index in indices):
         waits.note(name)
 

@@ -39,9 +39,9 @@ class Paths:
         pairs = zip(self.added, self.lengths, strict=True)
         most, longest = max(own for own, all_ in pairs if own < all_), max(self.lengths)
         if like.dtype not in self._causal:
-            blocked = like.new_full((most, longest + most), -torch.inf)
+            blocked = like.new_full((1, 1, most, longest + most), -torch.inf)
             self._causal[like.dtype] = blocked.triu_(longest + 1)
-        return self._causal[like.dtype][:added, longest - (length - added) : longest + added]
+        return self._causal[like.dtype][..., :added, longest - (length - added) : longest + added]
 
 
 def repeated(tensor: Tensor, dim: int, index: Tensor) -> Tensor:

@@ -439,7 +439,7 @@ def _tokens_in(batch: Any) -> int:
 def _summed(output: Mapping[str, Any]) -> tuple[Tensor, Any]:
     """Return a batch's summed loss and its weight. A mean over no labels is NaN, and adds 0."""
     loss, weight = output["loss"].detach().float().reshape(()), output["loss_weight"]
-    if isinstance(weight, Tensor):
+    if isinstance(weight, Tensor) and not weight.is_cpu:
         return torch.where(weight > 0, loss * weight, 0), weight
     return loss * weight if weight else torch.zeros_like(loss), weight
 
