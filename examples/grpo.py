@@ -41,8 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
-    tb.seed_everything(0)
+    tb.seed_everything(options.seed)
     model = pretrained(options.model, lora={"r": 8}, dtype="float32")
     tokenizer, history = AutoTokenizer.from_pretrained(options.model), []
     plugins = [HuggingFace(lr=options.lr, schedule="constant"), SharePrefixes()]

@@ -34,7 +34,7 @@ def stages(device):
     on_device = [*PYTEST, "--device", device]
     workers = ["-n", min(12, os.cpu_count()), "--dist", "worksteal"]
     manual = [f"tests/integration/test_{name}.py" for name in ("manual", "guides", "examples")]
-    waits = "tests/device/test_waits.py"
+    waits, printing = "tests/device/test_waits.py", ["-rP", "--show-capture=stdout"]
     others = ["tests/device", "--ignore", waits, *manual * (not simulated)]
     counter = "the simulator's count" if simulated else "torch.cuda.set_sync_debug_mode"
     step = ["benchmarks/speed.py", "--device", device, "--rows", "small", "logged"]
@@ -58,11 +58,7 @@ def stages(device):
         prefixes += ["--model", "random", "--times", 4, "--bf16"]
         prefixes += ["--rows", "few-shot", "grpo", "dpo", "system", "chat", "dense"]
     return [
-        (
-            f"Waits for the device, by {counter}",
-            1,
-            [*on_device, "-rP", "--show-capture=stdout", waits],
-        ),
+        (f"Waits for the device, by {counter}", 1, [*on_device, *printing, waits]),
         *[("The CUDA tests", 3, [*PYTEST, *workers, "-m", "cuda", *marked])] * (not simulated),
         ("Against the CPU's results", 2, [*on_device, *workers, *others]),
         ("SharePrefixes beside the plain loop and the peers", 4, [*launcher, *prefixes]),

@@ -246,6 +246,9 @@ def test_dpo_gives_the_weights_of_trl(tmp_path, capsys):
 
 def test_grpo_shortens_the_answers(tmp_path, capsys):
     base = talk.save_model(tmp_path / "base", initializer_range=0.3)
-    load("grpo").main(["--model", str(base), "--steps", "80", "--lr", "0.02"])
-    first, last = numbers(capsys.readouterr().out, "tokens in an answer")
-    assert last < 0.8 * first
+    ratios = []
+    for seed in "012":  # Three seeds of fifty draw too few end tokens to learn from.
+        load("grpo").main(["--model", str(base), "--steps", "40", "--lr", "0.02", "--seed", seed])
+        first, last = numbers(capsys.readouterr().out, "tokens in an answer")
+        ratios.append(last / first)
+    assert sorted(ratios)[1] < 0.8
