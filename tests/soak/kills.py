@@ -148,8 +148,10 @@ def attempt(folder, setup, seed, scratch, chance):
             assert codes == {128 + number}, codes
             return f"{number.name} to {'the group' if whole_group else 'one process'}", news
         assert number, f"the job failed with {codes}"
+        if -number in codes and "lost another rank" in Path(f"{store}.log").read_text():
+            codes.discard(1)
         assert codes <= {0, -number}, f"{number.name} ended the job with {codes}"
-        return None, None  # The signal came when the fit was over.
+        return None, None  # The signal came before a fit's loop, or after it.
     except BaseException:
         print(setup, number, whole_group, Path(f"{store}.log").read_text())
         raise

@@ -191,14 +191,17 @@ def test_a_replay_shows_its_progress(tmp_path, capsys):
     assert "finding the place in the data: batch 25/50" in capsys.readouterr().err
 
 
-def test_a_signal_ends_a_replay_and_loses_nothing(tmp_path):
+@pytest.mark.parametrize("ends_the_loader", [False, True])
+def test_a_signal_ends_a_replay_and_loses_nothing(ends_the_loader, tmp_path):
     def at_row(index):
         count(tmp_path)
         if index == 20:
             os.kill(os.getpid(), signal.SIGTERM)
+            if ends_the_loader:  # A worker that is still starting has no handler yet.
+                raise RuntimeError("DataLoader worker exited unexpectedly")
 
     trainer_of(tmp_path, max_steps=90).fit(Scalar(), Stream(int))
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="143"):
         trainer_of(tmp_path, max_steps=99).fit(Scalar(), Stream(at_row))
     assert counted(tmp_path) == 21
     trainer_of(tmp_path, max_steps=99).fit(model := Scalar(), Stream(int))

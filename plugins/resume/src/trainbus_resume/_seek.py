@@ -81,7 +81,8 @@ class Seek:
         except BaseException as error:
             cursor.release()
             progress.batch_idx = done
-            if not isinstance(error, _StoppedError):
+            # The signal that interrupts a replay may also have ended the loader's workers.
+            if not (may_stop and self._state.interrupted and isinstance(error, Exception)):
                 raise
             return False
         finally:
