@@ -59,7 +59,21 @@ def deaths_deferred(trainer: tb.Trainer) -> Iterator[None]:
     try:
         yield
     finally:
+        # The signal that has stopped the fit may not have ended every worker yet.
+        doomed = [p.pid for p in multiprocessing.active_children()] if trainer.interrupted else []
+        if doomed and callable(before):
+            before = functools.partial(_ignoring_deaths_of, doomed, before)
         signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
+
+
+def _ignoring_deaths_of(
+    pids: Sequence[int | None], handler: Callable[..., Any], *given: Any
+) -> None:
+    try:
+        handler(*given)
+    except RuntimeError as error:
+        if not any(f"(pid {pid})" in str(error) for pid in pids):
+            raise
 
 
 @functools.cache
