@@ -5,22 +5,8 @@ import pytest
 from api.surface import SNAPSHOT, breaks, current, shown_in
 from support import ROOT
 
-KEEP = "`new_schedule=False`"
 # Each break since the release, with the words by which the changelog gives its upgrade step.
-ANNOUNCED = {
-    "hook idle_hooks (event) is gone": "`idle_hooks`",
-    "hook ranks_all_gather (action) is gone": "`ranks_all_gather`",
-    "hook ranks_barrier (action) is gone": "`ranks_barrier`",
-    "hook ranks_broadcast (action) is gone": "`ranks_broadcast`",
-    "hook ranks_reduce (action) is gone": "`ranks_reduce`",
-    "hook replay_closure (action) is gone": "`replay_closure`",
-    "hook stand_in (action) is gone": "`stand_in`",
-    "trainbus_checkpoint.Checkpoint has changed the default of *mode": '`mode="min"`',
-    "trainbus.Trainer.load_state_dict has changed the default of *new_schedule": KEEP,
-    "trainbus_checkpoint.Checkpoint has changed the default of *new_schedule": KEEP,
-    "trainbus_optim.WeightAverage has changed the default of decay": "`WeightAverage(0.999)`",
-    "trainbus_metrics.EarlyStopping has changed the default of mode": '`mode="min"`',
-}
+ANNOUNCED = {}
 
 
 def test_what_the_released_docs_show_is_unchanged_or_has_an_upgrade_step():
