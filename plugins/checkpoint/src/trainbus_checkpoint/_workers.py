@@ -60,7 +60,8 @@ def deaths_deferred(trainer: tb.Trainer) -> Iterator[None]:
         yield
     finally:
         # The signal that has stopped the fit may not have ended every worker yet.
-        doomed = [p.pid for p in multiprocessing.active_children()] if trainer.interrupted else []
+        children = vars(multiprocessing.process)["_children"]  # `active_children` would poll them.
+        doomed = [child.pid for child in list(children)] if trainer.interrupted else []
         if doomed and callable(before):
             before = functools.partial(_ignoring_deaths_of, doomed, before)
         signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
