@@ -2,9 +2,7 @@
 
 import os
 import signal
-import time
 
-import psutil
 import pytest
 
 import trainbus as tb
@@ -13,10 +11,8 @@ from trainbus_checkpoint import Checkpoint
 
 
 def kill_worker_of(batches):
-    worker = psutil.Process(batches._workers[0].pid)  # noqa: SLF001
-    os.kill(worker.pid, signal.SIGKILL)
-    while worker.status() != psutil.STATUS_ZOMBIE:
-        time.sleep(0.01)
+    os.kill(pid := batches._workers[0].pid, signal.SIGKILL)  # noqa: SLF001
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     signal.raise_signal(signal.SIGCHLD)
 
 

@@ -62,7 +62,9 @@ def deaths_deferred(trainer: tb.Trainer) -> Iterator[None]:
         # The signal that has stopped the fit may not have ended every worker yet.
         children = vars(multiprocessing.process)["_children"]  # `active_children` would poll them.
         doomed = [child.pid for child in list(children)] if trainer.interrupted else []
-        if doomed and callable(before):
+        if doomed and isinstance(before, functools.partial) and before.func is _ignoring_deaths_of:
+            before.args[0].extend(doomed)  # An earlier fit has left this handler.
+        elif doomed and callable(before):
             before = functools.partial(_ignoring_deaths_of, doomed, before)
         signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
 
