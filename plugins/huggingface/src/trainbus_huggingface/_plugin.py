@@ -341,7 +341,7 @@ class HuggingFace:
         if task is not None and task.language:
             sums["perplexity"] = (
                 _scores.Perplexity,
-                (output["token_losses"].sum(), task.count(batch)),
+                (output["token_losses"].sum(), task.count(_from_host(batch))),
             )
         for name, (kind, values) in sums.items():
             if name not in self._means:
