@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import signal
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -23,16 +23,24 @@ import trainbus as tb
 @contextlib.contextmanager
 def shielded(trainer: tb.Trainer, numbers: Sequence[int]) -> Iterator[None]:
     """Have new workers ignore the signals until the block ends."""
-    given = {id(each): each for stage in trainer.loaders.values() for each in stage.values()}
+    given = [each for stage in trainer.loaders.values() for each in stage.values()]
     with contextlib.ExitStack() as stack:
-        for loader in given.values():
-            if isinstance(loader, DataLoader) and loader.num_workers:
+        for loader in {id(each): each for each in _data_loaders_in(given)}.values():
+            if loader.num_workers:
                 fitting, own = _fitting_flag(os.getpid()), loader.worker_init_fn
                 stack.callback(setattr, loader, "worker_init_fn", own)
                 stack.callback(setattr, fitting, "value", fitting.value)
                 loader.worker_init_fn = _StartWorker(own, fitting, numbers)
                 fitting.value = True
         yield
+
+
+def _data_loaders_in(loaders: Iterable[object]) -> Iterator[DataLoader[Any]]:
+    for loader in loaders:
+        if isinstance(loader, DataLoader):
+            yield loader
+        elif isinstance(inner := getattr(loader, "loaders", None), Mapping):  # It is like a `Mix`.
+            yield from _data_loaders_in(inner.values())
 
 
 @contextlib.contextmanager
@@ -59,24 +67,28 @@ def deaths_deferred(trainer: tb.Trainer) -> Iterator[None]:
     try:
         yield
     finally:
-        # The signal that has stopped the fit may not have ended every worker yet.
-        children = vars(multiprocessing.process)["_children"]  # `active_children` would poll them.
-        doomed = [child.pid for child in list(children)] if trainer.interrupted else []
-        if doomed and isinstance(before, functools.partial) and before.func is _ignoring_deaths_of:
-            before.args[0].extend(doomed)  # An earlier fit has left this handler.
-        elif doomed and callable(before):
-            before = functools.partial(_ignoring_deaths_of, doomed, before)
+        if trainer.interrupted and callable(before):  # Its signal may yet end some workers.
+            before = before if isinstance(before, _Expecting) else _Expecting(before)
+            before.expect_deaths()
         signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
 
 
-def _ignoring_deaths_of(
-    pids: Sequence[int | None], handler: Callable[..., Any], *given: Any
-) -> None:
-    try:
-        handler(*given)
-    except RuntimeError as error:
-        if not any(f"(pid {pid})" in str(error) for pid in pids):
-            raise
+class _Expecting:
+    """torch's handler of SIGCHLD, but silent about the workers of the last interrupted fit."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self._handler, self._pids = handler, list[int]()
+
+    def expect_deaths(self) -> None:
+        children = vars(multiprocessing.process)["_children"]  # `active_children` would poll them.
+        self._pids = [child.pid for child in list(children)]
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._handler(number, frame)
+        except RuntimeError as error:
+            if not any(f"(pid {pid})" in str(error) for pid in self._pids):
+                raise
 
 
 @functools.cache
