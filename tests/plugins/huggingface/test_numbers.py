@@ -215,6 +215,7 @@ def test_classification_metrics_get_probabilities_and_whole_labels(task):
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_a_learned_prefix_with_activation_checkpointing_is_refused():
     config = peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
     model = peft.get_peft_model(tiny.build("sequence"), config)

@@ -35,7 +35,7 @@ def check_same_settings(model: nn.Module, saved: Mapping[str, Any]) -> None:
 
 
 def check_prefix(model: nn.Module) -> None:
-    if learns_prefix(model) and base_of(model).is_gradient_checkpointing:
+    if learns_prefix(model) and base_of(model).is_activation_checkpointing:
         raise tb.ConfigurationError(
             "A learned prefix reaches the blocks as a cache, which activation checkpointing drops, "
             "so the prefix would not train. Turn the checkpointing off, or use LoRA."
