@@ -44,9 +44,9 @@ def test_cut_windows_give_the_cpus_result_and_add_no_wait_after_the_check(plugin
 
         trainer.on("batch_end")(lambda output: None)
 
-        @trainer.on("epoch_start")
+        @trainer.on("step_end")
         def record_the_second_epoch():
-            if trainer.progress.epoch == 1:
+            if trainer.progress.step == 4:  # Its first update has had a check.
                 waits.append(recording.enter_context(recording_waits(device)))
 
         with recording:

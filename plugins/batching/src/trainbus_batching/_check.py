@@ -1,6 +1,6 @@
-"""Checking, before the first update, that cutting a window leaves its gradient as it is."""
+"""Checking that cutting a window leaves its gradient as it is, and that this stays so."""
 
-import math
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +12,13 @@ from trainbus import inspection
 from trainbus.shortcuts import gradients
 from trainbus.weights import graph_nodes
 from trainbus_batching._fields import CutError, LoggedValueError, UndecidedError, count_rows
+from trainbus_batching._readings import Reading, gap_of, is_suspect
 from trainbus_batching._rows import Rows
 from trainbus_batching._sample import Sample, further_samples, sample_of, sample_size
-from trainbus_batching._trial import ZERO, Trial, is_close, run_trial
+from trainbus_batching._trial import Trial, is_out_of_memory, run_trial
 
 _MOST_TRIES = 4
+_MOST_UNWATCHED = 100  # So many updates may lie between two looks at the loss.
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LAZY_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
 
@@ -42,16 +44,6 @@ _WRONG_WEIGHT = (
 )
 
 
-@attrs.frozen
-class _Reading:
-    """One pass's loss, its weight, and some of the values of its gradient."""
-
-    loss: float
-    weight: float
-    sampled: gradients.Gradients
-    weighted: bool
-
-
 class Check:
     """Compares a few rows' loss and gradient, cut and whole, once for each kind of cut."""
 
@@ -66,6 +58,7 @@ class Check:
         self._together = in_lockstep(trainer) and trainer.world_size > 1
         self._checked: frozenset[int] | None = None
         self._tries = 0
+        self._seen_at = (0, 0)  # The loss was last found exact in this epoch, at this step.
         self._norms = norms_in(trainer.model)
 
     def window(
@@ -102,6 +95,31 @@ class Check:
                 raise
         return self._covers(axes)
 
+    def again(self, trainer: tb.Trainer, group: Sequence[Rows], most: int | None) -> None:
+        """Now and then, compare the loss alone, to which the step may have added a term.
+
+        It raises as `window` does. Where every pass is a collective it does nothing, since a rank
+        that ran out of memory here, beside the optimizer's state, would end the job.
+        """
+        (epoch, step), now = self._seen_at, trainer.progress
+        since = abs(now.step - step)
+        # A new term most often comes with an epoch. Of very short ones, ever fewer are looked at.
+        new_epoch = now.epoch != epoch and since >= min(now.step / 8, 32)
+        if not (new_epoch or since >= _MOST_UNWATCHED) or in_lockstep(trainer):
+            return
+        self._seen_at = now.epoch, now.step
+        sample = sample_of(group, sample_size(len(group[0]), most))
+        try:
+            if is_suspect(*self._both(trainer, sample, glance=True)):
+                self._compare(trainer, sample)
+        except CutError as error:
+            raise type(error)(
+                f"its passes stopped being exact between steps {step} and {now.step}: {error}"
+            ) from None
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+
     def uncut(self, trainer: tb.Trainer, batch: Any) -> str | None:
         """Describe how one batch's update differs from its plain one. It is None if unknown."""
         try:
@@ -113,19 +131,30 @@ class Check:
             found = self._trial(trainer, [batch], count_rows(batch))
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             return f"an error ({error!s:.150})"
-        if (gap := _gap(plain, found)) == "" and (names := plain.differing_values(found)):
+        if (gap := gap_of(plain, found)) == "" and (names := plain.differing_values(found)):
             return f"another value of {names[0]!r}"
         return gap
 
     def _covers(self, axes: frozenset[int]) -> bool:
         return self._checked is not None and axes <= self._checked
 
-    def _compare(self, trainer: tb.Trainer, sample: Sample) -> None:
+    def _both(
+        self, trainer: tb.Trainer, sample: Sample, *, glance: bool = False
+    ) -> tuple[Trial, Trial]:
+        """Run the sample as it came, and cut."""
         size = count_rows(sample.originals[0])
         with self._plainly():
-            whole = self._trial(trainer, sample.originals, size)
-        parts = self._trial(trainer, sample.passes, size)
-        gap = _gap(whole, parts)
+            whole = self._trial(trainer, sample.originals, size, glance=glance)
+        return whole, self._trial(trainer, sample.passes, size, glance=glance)
+
+    def _compare(self, trainer: tb.Trainer, sample: Sample) -> None:
+        size, (whole, parts) = count_rows(sample.originals[0]), self._both(trainer, sample)
+        if self._any(trainer, bool(gap_of(whole, parts, zero=0))):
+            # Near a perfect fit a loss is mostly rounding. Other values leave a real error.
+            nudged = self._trial(trainer, sample.shrunk(1e-6).originals, size)
+            if self._any(trainer, bool(gap_of(whole, nudged, zero=0))):
+                whole, parts = self._both(trainer, sample := sample.shrunk(0.2))
+        gap = gap_of(whole, parts)
         if self._any(trainer, gap is None):
             self._tries += 1
             if self._tries >= _MOST_TRIES:
@@ -147,16 +176,17 @@ class Check:
                     "object"
                 )
             self._checked, self._tries = sample.axes | (self._checked or frozenset()), 0
+            self._seen_at = trainer.progress.epoch, trainer.progress.step
             return
         first, second = self._trial(trainer, sample.originals[:1] * 2, size).results
-        again = _gap(attrs.evolve(whole, results=[first]), attrs.evolve(whole, results=[second]))
+        again = gap_of(attrs.evolve(whole, results=[first]), attrs.evolve(whole, results=[second]))
         if self._any(trainer, bool(again)):
             raise UndecidedError(
                 "the same rows give another loss each time. Draw noise from torch, and shuffle or "
                 "mix rows in the collate function"
             )
         cause = _WRONG_WEIGHT if any(r and r.weighted for r in first) else _NO_WEIGHT
-        if sample.axes and _gap(whole, self._trial(trainer, sample.untrimmed, size)) == "":
+        if sample.axes and gap_of(whole, self._trial(trainer, sample.untrimmed, size)) == "":
             cause = _PADDING
         raise CutError(
             f"cut into other passes, {size * len(sample.originals)} rows give {gap or 'a gap'}. "
@@ -174,7 +204,10 @@ class Check:
         other = self._trial(trainer, repeated, count_rows(sample.originals[0])).written
         return next((n for n in names if not other[n][1].equal(parts.written[n][1])), None)
 
-    def _trial(self, trainer: tb.Trainer, batches: Sequence[Any], size: int) -> Trial:
+    def _trial(
+        self, trainer: tb.Trainer, batches: Sequence[Any], size: int, *, glance: bool = False
+    ) -> Trial:
+        """A glance takes no gradients, and lets each pass toss the same coins."""
         window, provider = trainer.window, trainer.provider("training_step")
         assert window is not None
         assert provider is not None
@@ -182,15 +215,16 @@ class Check:
         passes = [tb.Pass(batch, {0: count_rows(batch) / size}) for batch in batches]
         indices = [window.first_batch_idx] * len(passes)
 
-        def run(at: int, batch: Any) -> list[_Reading | None]:
+        def run(at: int, batch: Any) -> list[Reading | None]:
             trainer.window = attrs.evolve(
                 window, batches=list(batches), batch_indices=indices, passes=passes, position=at,
                 evaluating=at,
             )  # fmt: skip
-            return [
-                self._read(trainer, batch, index, passes[at].shares[0])
-                for index in (range(len(trainer.optimizers)) if separate else [None])
-            ]
+            with trainer.preserve_random() if glance else contextlib.nullcontext():
+                return [
+                    self._read(trainer, batch, index, passes[at].shares[0], glance)
+                    for index in (range(len(trainer.optimizers)) if separate else [None])
+                ]
 
         self.running = True
         try:
@@ -207,8 +241,8 @@ class Check:
             self.running, trainer.window = False, window
 
     def _read(
-        self, trainer: tb.Trainer, batch: Any, index: int | None, share: float
-    ) -> _Reading | None:
+        self, trainer: tb.Trainer, batch: Any, index: int | None, share: float, glance: bool
+    ) -> Reading | None:
         assert trainer.window is not None
         try:
             result = trainer.hook.training_step(batch, trainer.window.first_batch_idx, index)
@@ -222,10 +256,10 @@ class Check:
             raise CutError(_BY_CLASS)  # A few rows may all have one class, and hide it.
         optimizers = trainer.optimizers if index is None else [trainer.optimizers[index]]
         # An engine that shards the parameters computes gradients only in its own backward pass.
-        held = [] if in_lockstep(trainer) else inspection.parameters_of(optimizers)
+        held = [] if glance or in_lockstep(trainer) else inspection.parameters_of(optimizers)
         parameters = gradients.named(trainer.model, held)
         found = gradients.sampled(loss, parameters, alone=trainer.world_size == 1)
-        return _Reading(float(loss.detach()), float(weight), found, "loss_weight" in output)
+        return Reading(float(loss.detach()), float(weight), found, "loss_weight" in output)
 
     def _any(self, trainer: tb.Trainer, found: bool) -> bool:
         return any(trainer.all_gather(found)) if self._together else found
@@ -267,34 +301,3 @@ def _shared(trainer: tb.Trainer, own: Sample | None) -> Sample | None:
         return None
     sample: Sample = trainer.broadcast(own and own.moved(Tensor.cpu), offers.index(True))
     return sample.moved(lambda tensor: tensor.to(trainer.device))
-
-
-def _gap(whole: Trial, parts: Trial) -> str | None:
-    """Describe how two trials' updates differ. It is "" if they agree, and None if unknown."""
-    by_optimizer = (zip(*trial.results, strict=True) for trial in (whole, parts))
-    for first, second in zip(*by_optimizer, strict=True):
-        if not (expected := _mean(first)):
-            return None
-        if not (found := _mean(second)):
-            return "no finite loss or gradient"
-        if not is_close(expected[0], found[0], whole.tolerance):
-            return f"the loss {found[0]:.6g} in place of {expected[0]:.6g}"
-        slack = ZERO / max(abs(expected[0]), ZERO)  # Rounding grows as the loss nears 0.
-        if gap := gradients.difference(expected[1], found[1], whole.tolerance, slack):
-            return gap
-    return ""
-
-
-def _mean(readings: Sequence[_Reading | None]) -> tuple[float, list[gradients.Gradients]] | None:
-    """Return the weighted mean of the losses, and the terms of its gradient."""
-    counted = [reading for reading in readings if reading and reading.weight]
-    if not counted:
-        return None
-    total = sum(reading.weight for reading in counted)
-    loss = sum(reading.loss * reading.weight for reading in counted) / total
-    terms: list[gradients.Gradients] = [
-        {name: values * (reading.weight / total) for name, values in reading.sampled.items()}
-        for reading in counted
-    ]
-    size = sum(float(values.sum()) for term in terms for values in term.values())
-    return (loss, terms) if math.isfinite(loss + size) else None

@@ -241,7 +241,10 @@ class Cutter(abc.ABC):
             default=((), ()),
         )
         try:
-            return self._check.window(trainer, group, frozenset(axes), self._most_rows())
+            passed = self._check.window(trainer, group, frozenset(axes), self._most_rows())
+            if passed and any(one.pieces for one in cuts):
+                self._check.again(trainer, group, self._most_rows())
+            return passed
         except UndecidedError as error:
             reason = str(error)
         except (RuntimeError, MemoryError) as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainbus_batching._fields import with_tensors
@@ -32,6 +33,17 @@ class Sample:
             for batches in (self.originals, self.passes, self.untrimmed)
         )
         return Sample(originals, passes, untrimmed, self.axes)
+
+    def shrunk(self, most: float) -> "Sample":
+        """Shrink each value by a share of its own. Whole numbers may be labels, and stay."""
+
+        def shrink(field: Tensor) -> Tensor:
+            if not field.is_floating_point() or field.layout is not torch.strided:
+                return field
+            share = most * (10 * field.abs().log()).sin().square()
+            return field.where(field == field.round(), field * (1 - share))
+
+        return self.moved(shrink)
 
 
 def sample_size(rows: int, most: int | None) -> int:
