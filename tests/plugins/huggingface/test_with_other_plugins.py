@@ -60,7 +60,11 @@ ON_CHATS = {"share-prefixes": SharePrefixes, "samples": lambda: Samples(2, max_n
 @pytest.mark.filterwarnings("ignore:The (curve|loss|sweep)")
 @pytest.mark.parametrize("name", FACTORIES)
 @pytest.mark.parametrize("added", ON_CHATS)
-def test_sharing_or_sampling_beside_another_plugin_keeps_the_weights(added, name, base, tmp_path):
+def test_sharing_or_sampling_beside_another_plugin_keeps_the_weights(
+    added, name, base, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)  # MLflow keeps the samples in the working folder.
+
     def train(folder, *more, order=1):
         tb.seed_everything(0)
         other = FACTORIES[name](tb.load_plugin(name), tmp_path / folder)
