@@ -58,7 +58,7 @@ class Check:
         self._together = in_lockstep(trainer) and trainer.world_size > 1
         self._checked: frozenset[int] | None = None
         self._tries = 0
-        self._seen_at = (0, 0)  # The loss was last found exact in this epoch, at this step.
+        self._seen_at = (0, 0)  # These are the epoch and the step of the last look at the loss.
         self._norms = norms_in(trainer.model)
 
     def window(
@@ -149,12 +149,13 @@ class Check:
 
     def _compare(self, trainer: tb.Trainer, sample: Sample) -> None:
         size, (whole, parts) = count_rows(sample.originals[0]), self._both(trainer, sample)
-        if self._any(trainer, bool(gap_of(whole, parts, zero=0))):
+        gap = gap_of(whole, parts, zero=0)
+        if self._any(trainer, bool(gap)):
             # Near a perfect fit a loss is mostly rounding. Other values leave a real error.
             nudged = self._trial(trainer, sample.shrunk(1e-6).originals, size)
             if self._any(trainer, bool(gap_of(whole, nudged, zero=0))):
                 whole, parts = self._both(trainer, sample := sample.shrunk(0.2))
-        gap = gap_of(whole, parts)
+            gap = gap_of(whole, parts)
         if self._any(trainer, gap is None):
             self._tries += 1
             if self._tries >= _MOST_TRIES:

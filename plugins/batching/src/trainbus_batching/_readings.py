@@ -24,7 +24,10 @@ class Reading:
 
 
 def gap_of(whole: Trial, parts: Trial, zero: float = ZERO) -> str | None:
-    """Describe how two trials' updates differ. It is "" if they agree, and None if unknown."""
+    """Describe how two trials' updates differ. It is "" if they agree, and None if unknown.
+
+    With `zero=0`, the gradients get no allowance for the rounding of a loss that is near 0.
+    """
     for expected, found in zip(_means(whole), _means(parts), strict=True):
         if not expected:
             return None
